@@ -1,0 +1,22 @@
+"""What the harness's fork server imports once, for all the ranks that it starts."""
+
+import gc
+import importlib
+
+for name in (
+    "torch._dynamo",
+    "torch.distributed.fsdp",
+    "deepspeed",
+    "jsonargparse",
+    "matplotlib.figure",
+    "matplotlib.backends.backend_agg",
+    "pandas",
+    "pytest",
+    "sklearn.metrics",
+    "transformers.models.llama.modeling_llama",
+    "transformers.models.auto.tokenization_auto",
+    "peft",
+    "trainer.fsdp",
+):
+    importlib.import_module(name)
+gc.freeze()

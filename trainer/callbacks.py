@@ -1,0 +1,229 @@
+"""Optional behaviour. Every hook runs on every rank, with the same arguments."""
+
+from __future__ import annotations
+
+import statistics
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .config import TrainConfig
+from .errors import notify
+from .progress import is_better
+
+if TYPE_CHECKING:
+    from .base import Trainer
+
+
+class Callback:
+    def on_start(self, trainer: Trainer) -> None:
+        """Before this launch's first step, after any state has been restored."""
+
+    def before_update(self, trainer: Trainer) -> str | None:
+        """After the backward passes. Return a reason, on every rank, to drop the step."""
+        return None
+
+    def on_step_end(self, trainer: Trainer, updated: bool) -> None:
+        """After each step, before it is logged or saved."""
+
+    def on_evaluate(self, trainer: Trainer, metrics: dict[str, float]) -> None:
+        """After an evaluation. What is added to `metrics` is logged with them."""
+
+    def on_log(self, trainer: Trainer, metrics: dict[str, float]) -> None:
+        """Before a row of training or evaluation metrics is written. It may add to them."""
+
+    def on_end(self, trainer: Trainer) -> None:
+        """When this launch ends, also by a signal or an error. Use no collective here."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """JSON to keep in each checkpoint."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back `state_dict()`."""
+
+    def weight_copies(self) -> dict[str, dict[str, torch.Tensor]]:
+        """Labelled dicts of tensors like `shard.weight()`, to be saved, and refilled on resume."""
+        return {}
+
+
+def callbacks_from_flags(config: TrainConfig) -> list[Callback]:
+    callbacks: list[Callback] = []
+    if config.skip_loss_spikes:
+        callbacks.append(SkipLossSpikes(config.skip_loss_spikes))
+    if config.ema_decay:
+        callbacks.append(MovingAverage(config.ema_decay))
+    if config.log_layer_norms:
+        callbacks.append(LayerNorms())
+    if config.profile_steps:
+        callbacks.append(Profiler(*config.profile_steps))
+    if config.early_stopping_patience and config.monitor:
+        callbacks.append(
+            EarlyStopping(config.monitor, config.early_stopping_patience, config.monitor_mode)
+        )
+    return callbacks
+
+
+class EarlyStopping(Callback):
+    """Finish when `patience` values of the monitor in a row bring no new best."""
+
+    def __init__(self, monitor: str, patience: int, mode: str = "min") -> None:
+        self.monitor, self.patience, self.mode = monitor, patience, mode
+        self.best: float | None = None
+        self.waited = 0
+
+    def on_start(self, trainer: Trainer) -> None:
+        self._finish_if_out_of_patience(trainer)
+
+    def on_log(self, trainer: Trainer, metrics: dict[str, float]) -> None:
+        if self.monitor in metrics:
+            self.waited += 1
+            if is_better(metrics[self.monitor], self.best, self.mode):
+                self.best, self.waited = metrics[self.monitor], 0
+            self._finish_if_out_of_patience(trainer)
+
+    def _finish_if_out_of_patience(self, trainer: Trainer) -> None:
+        if self.waited >= self.patience:
+            notify(f"Stopping early: no better {self.monitor} in the last {self.waited} values.")
+            trainer.is_finishing = True
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"watching": [self.monitor, self.mode], "best": self.best, "waited": self.waited}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["watching"] == [self.monitor, self.mode]:
+            self.best, self.waited = state["best"], state["waited"]
+
+
+class SkipLossSpikes(Callback):
+    """Drop a step whose loss is `deviations` standard deviations above the recent mean."""
+
+    HISTORY, LEAST_HISTORY = 100, 10
+
+    def __init__(self, deviations: float) -> None:
+        self.deviations = deviations
+        self.losses: list[float] = []
+        self._loss = 0.0
+
+    def before_update(self, trainer: Trainer) -> str | None:
+        self._loss = trainer.metric_window.step_loss()
+        if len(self.losses) < self.LEAST_HISTORY:
+            return None
+        mean, spread = statistics.fmean(self.losses), statistics.pstdev(self.losses)
+        if self._loss > mean + self.deviations * max(spread, 1e-3 * abs(mean)):
+            return f"its loss of {self._loss:.4g} is a spike over the recent {mean:.4g}"
+        return None
+
+    def on_step_end(self, trainer: Trainer, updated: bool) -> None:
+        if updated:
+            self.losses = [*self.losses[1 - self.HISTORY :], self._loss]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"losses": self.losses}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.losses = state["losses"]
+
+
+class MovingAverage(Callback):
+    """An exponential moving average of the trained weights, sharded as they are."""
+
+    def __init__(self, decay: float) -> None:
+        self.decay = decay
+        self.average: dict[str, torch.Tensor] = {}
+
+    def on_start(self, trainer: Trainer) -> None:
+        for name, shard in trainer.parameter_shards.items():
+            if shard.parameter.requires_grad and name not in self.average:
+                self.average[name] = shard.weight().clone()
+
+    def on_step_end(self, trainer: Trainer, updated: bool) -> None:
+        if updated:
+            weights = [trainer.parameter_shards[name].weight() for name in self.average]
+            torch._foreach_lerp_(list(self.average.values()), weights, 1 - self.decay)
+
+    def on_evaluate(self, trainer: Trainer, metrics: dict[str, float]) -> None:
+        self._swap(trainer)
+        averaged = trainer.score()
+        self._swap(trainer)
+        metrics.update({k.replace("eval/", "eval/ema/", 1): v for k, v in averaged.items()})
+
+    def _swap(self, trainer: Trainer) -> None:
+        for name, average in self.average.items():
+            weight = trainer.parameter_shards[name].weight()
+            self.average[name] = weight.clone()
+            weight.copy_(average)
+        trainer._publish_weights()
+
+    def weight_copies(self) -> dict[str, dict[str, torch.Tensor]]:
+        return {"ema": self.average}
+
+
+class LayerNorms(Callback):
+    """Log each parameter's weight norm, and its gradient norm before clipping."""
+
+    def on_start(self, trainer: Trainer) -> None:
+        self._squares: dict[str, float] = {}
+        self._is_watching = False
+        # The one moment at which every backend has its gradients on the masters.
+        trainer.optimizer.register_step_pre_hook(lambda *_: self._measure(trainer))
+
+    def before_update(self, trainer: Trainer) -> None:
+        self._squares = {}
+        self._is_watching = trainer.step % trainer.config.log_every == 0 or trainer._is_complete()
+
+    def _measure(self, trainer: Trainer) -> None:
+        if not self._is_watching:
+            return
+        # An engine may step one group at a time.
+        stepping = {
+            master for group in trainer.optimizer.param_groups for master in group["params"]
+        }
+        for name, shard in trainer.parameter_shards.items():
+            if shard.is_primary and shard.master in stepping and shard.master is not None:
+                assert shard.master.grad is not None
+                self._squares[name] = shard.piece(shard.master.grad).norm().item() ** 2
+
+    def on_log(self, trainer: Trainer, metrics: dict[str, float]) -> None:
+        if "train/grad_norm" not in metrics:
+            return
+        shards = {k: s for k, s in trainer.parameter_shards.items() if s.parameter.requires_grad}
+        gradients = trainer.world.sum([self._squares.get(name, 0.0) for name in shards])
+        weights = trainer.world.sum(
+            [s.is_primary * s.weight().norm().item() ** 2 for s in shards.values()]
+        )
+        for name, gradient, weight in zip(shards, gradients, weights, strict=True):
+            metrics[f"weight_norm/{name}"] = weight**0.5
+            if total := sum(gradients):  # they were measured after clipping
+                metrics[f"grad_norm/{name}"] = (
+                    metrics["train/grad_norm"] * (gradient / total) ** 0.5
+                )
+
+
+class Profiler(Callback):
+    """Write a torch.profiler trace of steps `first` to `last`, a file for each rank."""
+
+    def __init__(self, first: int, last: int) -> None:
+        self.first, self.last = first, last
+        self._profile: torch.profiler.profile | None = None
+
+    def on_start(self, trainer: Trainer) -> None:
+        if not trainer.step < self.first <= (trainer.training_data.total_steps or self.first):
+            notify(f"Notice: this launch does not take step {self.first}, so it profiles nothing.")
+        self.on_step_end(trainer, False)
+
+    def on_step_end(self, trainer: Trainer, updated: bool) -> None:
+        if trainer.step == self.first - 1:
+            self._profile = torch.profiler.profile(record_shapes=True)
+            self._profile.start()
+        elif trainer.step == self.last:
+            self.on_end(trainer)
+
+    def on_end(self, trainer: Trainer) -> None:
+        if self._profile:
+            self._profile.stop()
+            path = trainer.output_dir / "profile" / f"rank-{trainer.world.rank}.json"
+            path.parent.mkdir(exist_ok=True)
+            self._profile.export_chrome_trace(str(path))
+            self._profile = None
+            notify(f"Profile: {path}")

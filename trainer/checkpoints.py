@@ -1,0 +1,386 @@
+"""A run's checkpoints: when to save, what goes in, which to keep, and which to resume from."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import dataclasses
+import shutil
+import time
+from collections import Counter
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from . import state_json
+from .checkpoint_format import Checkpoint, WeightsFile, folder_name, list_steps, remove, seal
+from .config import stored_settings
+from .errors import TrainerError, notify
+from .fingerprints import fingerprint_tensors, refuse
+from .progress import Progress
+from .tensor_files import Layout, TensorFile
+from .tensor_state import (
+    Collection,
+    deal_files,
+    entry_of,
+    host_copy,
+    layout_of,
+    own_tensors,
+    read_optimizer,
+    whole_entry,
+    write_optimizer,
+)
+from .world import World
+
+if TYPE_CHECKING:
+    from .base import Trainer
+    from .batching import Plan
+
+
+def open_weights(path: Path, world: World, prefer_best: bool = True) -> Checkpoint | WeightsFile:
+    """A file, a checkpoint, or of a run's folder the best checkpoint, or else the newest."""
+    if path.is_file():
+        return WeightsFile(path)
+    if path.name.startswith("step-") and path.is_dir() or (path / "manifest.json").exists():
+        if damage := Checkpoint(path).find_damage(world):
+            raise TrainerError(f"{path} is damaged: {damage}. Choose another checkpoint.")
+        return Checkpoint(path)
+    newest, _ = _newest_whole(path / "checkpoints", world)
+    if newest is None:
+        if (path / "model.safetensors").is_file():
+            return WeightsFile(path / "model.safetensors")
+        raise TrainerError(
+            f"There is no checkpoint in {path}. Name a run's folder, or train first."
+        )
+    best_step = newest.state["progress"]["best_step"]
+    if not prefer_best or best_step in (None, newest.state["progress"]["step"]):
+        return newest
+    best = Checkpoint(newest.path.with_name(folder_name(best_step)))
+    if damage := best.find_damage(world):
+        notify(f"Warning: the best checkpoint, {best.path}, is damaged: {damage}.")
+        return newest
+    return best
+
+
+def _newest_whole(root: Path, world: World) -> tuple[Checkpoint | None, list[Path]]:
+    """The newest checkpoint that verifies, and the damaged ones after it."""
+    damaged: dict[Path, str] = {}
+    for step in reversed(world.on_main(partial(list_steps, root))):
+        checkpoint = Checkpoint(root / folder_name(step))
+        if (damage := checkpoint.find_damage(world)) is None:
+            for path, damage in damaged.items():
+                notify(f"Warning: {path} is damaged: {damage}. Using {checkpoint.path.name}.")
+            return checkpoint, list(damaged)
+        damaged[checkpoint.path] = damage
+    if damaged:
+        found = "; ".join(f"{path.name}: {damage}" for path, damage in damaged.items())
+        raise TrainerError(
+            f"Every checkpoint in {root} is damaged ({found}). Restore one from a backup, or "
+            "start afresh with --overwrite."
+        )
+    return None, []
+
+
+class Checkpoints:
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer, self.config, self.world = trainer, trainer.config, trainer.world
+        self.root = trainer.output_dir / "checkpoints"
+        self.dataset_fingerprint: dict[str, Any] = {}
+        self.base_fingerprint: str | None = None
+        self.aliases: dict[str, str] = {}
+        """Every saved name of a parameter, with the first name of that same parameter."""
+        self._saved_at = time.monotonic()
+        self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self._writing: Future[None] | None = None
+        self.world.patient_group("save")  # made here, as only the main thread may make a group
+
+    # Saving
+
+    def is_due(self, plan: Plan) -> bool:
+        config, progress = self.config, self.trainer.progress
+        epochs = config.save_every_epochs
+        if epochs is None:
+            epochs = int(config.save_every is None)
+        return (
+            any(
+                every and plan.step % every == 0 for every in (config.save_every, config.keep_every)
+            )
+            or (plan.ends_epoch and epochs > 0 and progress.epoch % epochs == 0)
+            or progress.best_step == plan.step
+        )
+
+    def is_overdue(self) -> bool:
+        """Rank 0's clock decides. A failed write also calls for a save, which then reports it."""
+        if self._writing and self._writing.done() and self._writing.exception():
+            return True
+        seconds = self.config.save_every_minutes * 60
+        return self.world.is_main and 0 < seconds < time.monotonic() - self._saved_at
+
+    def save(self, wait: bool) -> None:
+        trainer, config, progress = self.trainer, self.config, self.trainer.progress
+        self.wait()
+        if config.keep_every and progress.step % config.keep_every == 0:
+            progress.permanent_steps.append(progress.step)
+        collections, scalars = read_optimizer(
+            trainer.optimizer, trainer.parameter_shards, self.world
+        )
+        collections = {"model": self._weights(), **collections}
+        for callback in trainer.callbacks:
+            for label, pieces in callback.weight_copies().items():
+                shards = trainer.parameter_shards
+                collections[label] = {name: entry_of(shards[name], pieces[name]) for name in pieces}
+        state = state_json.dumps(self._state(scalars))
+        files = deal_files(collections, self.world.size)[self.world.rank]
+        tensors: Iterable[tuple[str, torch.Tensor]] = own_tensors(collections, files)
+        write = partial(
+            self._write,
+            progress.step,
+            state,
+            files,
+            {progress.best_step, *progress.permanent_steps},
+        )
+        if config.background_save and not wait:
+            copies = [(label, host_copy(tensor)) for label, tensor in tensors]
+            self._writing = self._writer.submit(write, (copies.pop(0) for _ in range(len(copies))))
+        else:
+            write(tensors)
+        self._saved_at = time.monotonic()
+
+    def wait(self) -> None:
+        """Let a background save finish, and raise its failure, which is the same on every rank."""
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def close(self) -> None:
+        """After a crash, still let a save that is under way finish."""
+        if self._writing:
+            concurrent.futures.wait([self._writing], timeout=60)
+        self._writer.shutdown(wait=False)
+
+    def _weights(self) -> Collection:
+        shards = self.trainer.parameter_shards
+        weights = {
+            name: entry_of(shards[name], shards[name].weight()) for name in self.aliases.values()
+        }
+        buffers = self.trainer.model_buffers.named()
+        return weights | {name: whole_entry(buffer) for name, buffer in buffers.items()}
+
+    def _state(self, optimizer_scalars: dict[str, Any]) -> dict[str, Any]:
+        trainer = self.trainer
+        return {
+            "settings": stored_settings(self.config),
+            "dataset": self.dataset_fingerprint,
+            "progress": dataclasses.asdict(trainer.progress),
+            "optimizer": {"class": type(trainer.optimizer).__name__, "scalars": optimizer_scalars},
+            "schedule": trainer.lr_schedule.state_dict(),
+            "loss_scale": trainer.loss_scaler.state_dict(),
+            "window": trainer.metric_window.state_dict(),
+            "callbacks": {
+                key: callback.state_dict() for key, callback in self._callbacks().items()
+            },
+            "task": trainer.task_state(),
+            "tied": {alias: name for alias, name in self.aliases.items() if alias != name},
+            "base_fingerprint": self.base_fingerprint,
+            "run_id": trainer.run_folder.info["id"],
+        }
+
+    def _write(
+        self,
+        step: int,
+        state: str,
+        layouts: dict[str, Layout],
+        spared: set[int | None],
+        tensors: Iterable[tuple[str, torch.Tensor]],
+    ) -> None:
+        destination = self.root / folder_name(step)
+        unfinished = self.root / f".partial-{destination.name}"
+        names = {label: f"{label}-{self.world.rank:05d}.safetensors" for label in layouts}
+
+        def write_own_files() -> dict[str, Any]:
+            files = {
+                label: TensorFile(unfinished / names[label], layouts[label]) for label in names
+            }
+            weight_names, not_finite = iter(layouts.get("model", ())), []
+            for label, tensor in tensors:
+                files[label].add(tensor)
+                name = next(weight_names) if label == "model" else None
+                if name in self._trained_names and not tensor.sum().isfinite():
+                    not_finite.append(name)
+            written = {names[label]: file.finish() for label, file in files.items()}
+            if not_finite:
+                raise TrainerError(
+                    f"the weight {not_finite[0]} is not finite; lower --learning_rate"
+                )
+            return written
+
+        def finish(written: list[dict[str, Any]]) -> None:
+            seal(
+                unfinished, destination, state, {k: v for part in written for k, v in part.items()}
+            )
+            for old in list_steps(self.root)[: -self.config.keep_last or 0]:
+                if old not in spared:
+                    remove(self.root / folder_name(old))
+
+        try:
+            self.world.on_main(partial(unfinished.mkdir, parents=True, exist_ok=True), "save")
+            written = self.world.on_every_rank(write_own_files, "save")
+            self.world.on_main(partial(finish, written), "save")
+        except (OSError, TrainerError) as error:
+            shutil.rmtree(unfinished, ignore_errors=True)
+            raise TrainerError(
+                f"Could not save {destination}: {error}. The earlier checkpoints are whole. Mend "
+                "that, then run the same command to continue."
+            ) from None
+
+    def write_final_weights(self) -> None:
+        """model.safetensors and the task's export. Does nothing if they are already there."""
+        trainer, folder = self.trainer, self.trainer.run_folder
+        marker = {"step": trainer.progress.step, "settings": stored_settings(self.config)}
+        path = folder.path / "model.safetensors"
+        if self.world.on_main(lambda: folder.info.get("finished") == marker and path.exists()):
+            return
+        if trainer.progress.skipped_steps == trainer.progress.step:
+            raise TrainerError("Every step was skipped, so the weights are untrained.")
+        weights = self._weights()
+        copies = {k: v for each in trainer.callbacks for k, v in each.weight_copies().items()}
+        for name, piece in copies["ema"].items() if self.config.use_ema else ():
+            weights[name] = entry_of(trainer.parameter_shards[name], piece)
+        # Under each of its names, so that `load_state_dict` takes the file as it is.
+        weights |= {alias: weights[name] for alias, name in self.aliases.items()}
+        layout, unfinished = layout_of(weights), path.with_suffix(".partial")
+        stored = {"task": trainer.task_state(), "base_fingerprint": self.base_fingerprint}
+        metadata = {"samestep": state_json.dumps(stored)}
+        file = TensorFile(unfinished, layout, metadata) if self.world.is_main else None
+        for name in layout:
+            tensor = weights[name].assemble()
+            if file:
+                file.add(tensor)
+
+        def finish() -> None:
+            assert file
+            file.finish()
+            unfinished.replace(path)
+            folder.write_export(partial(trainer.export, path))
+            folder.update_info(finished=marker)
+
+        self.world.on_main(finish)
+
+    # Loading
+
+    def find_resume_point(self) -> Checkpoint | None:
+        """This run's newest whole checkpoint, or else the one that `resume_from` names."""
+        own, damaged = _newest_whole(self.root, self.world)
+        source = self.config.resume_from
+        for setting in ("resume_from", "init_from"):
+            asked = getattr(self.config, setting)
+            if own and asked and asked != own.settings[setting]:
+                raise TrainerError(
+                    f"{self.root.parent} already holds a run that did not begin with --{setting} "
+                    f"{asked}. Use another --output_dir, or drop --{setting} to continue that run."
+                )
+        self.world.on_main(partial(self._tidy, damaged))
+        if own or not source:
+            return own
+        found = open_weights(Path(source), self.world, prefer_best=False)
+        if isinstance(found, WeightsFile):
+            raise TrainerError(f"{found.path} holds weights alone. Use --init_from for those.")
+        return found
+
+    def _tidy(self, damaged: list[Path]) -> None:
+        for leftover in [*self.root.glob(".partial-*"), *self.root.glob(".removing-*")]:
+            shutil.rmtree(leftover)
+        for path in damaged:
+            aside = path.rename(path.with_name(f"damaged-{path.name}-{time.time_ns()}"))
+            notify(f"Set aside as {aside}.")
+
+    def describe_model(self, weights: Checkpoint | WeightsFile | None) -> None:
+        """Note the plain model's names, and refuse weights that do not fit it."""
+        model = self.trainer.model
+        base = {name: model.get_parameter(name) for name in self.trainer.base_parameters(model)}
+        if base:
+            self.base_fingerprint = self.world.on_main(lambda: fingerprint_tensors(base.values()))
+        left_out = set(base.values())
+        first_names = {parameter: name for name, parameter in model.named_parameters()}
+        self._trained_names = {name for p, name in first_names.items() if p.requires_grad}
+        self.aliases = {
+            alias: first_names[parameter]
+            for alias, parameter in model.named_parameters(remove_duplicate=False)
+            if parameter not in left_out
+        }
+        if weights is None:
+            return
+        if weights.base_fingerprint not in (None, self.base_fingerprint):
+            raise TrainerError(
+                f"{weights.path} holds changes to another base model than the one that was just "
+                "loaded. Use the base that the run's config.yaml names, in the same revision."
+            )
+        saved = weights.shapes("model")
+        every = {k: tuple(v.shape) for k, v in model.state_dict().items() if torch.is_tensor(v)}
+        needed = set(self.aliases.values()) | (set(every) & set(dict(model.named_buffers())))
+        found = {self.aliases.get(name, name) for name in saved}
+        differences = [
+            *(f"{name} is not in the checkpoint" for name in sorted(needed - found)),
+            *(f"the model has no {name}" for name in saved if name not in every),
+            *(
+                f"{name} had shape {list(shape)} and now has {list(every[name])}"
+                for name, shape in saved.items()
+                if every.get(name, shape) != shape
+            ),
+        ]
+        if differences:
+            raise TrainerError(
+                f"The model's shape does not fit {weights.path}: {'; '.join(differences[:4])}. "
+                "Use the settings in the run's config.yaml, or start afresh with another "
+                "--output_dir or --overwrite."
+            )
+
+    def load_weights(self, weights: Checkpoint | WeightsFile, collection: str) -> None:
+        trainer, buffers = self.trainer, self.trainer.model_buffers.named()
+        for name in weights.shapes(collection):
+            whole = weights.read(collection, name)
+            if name in buffers:
+                buffers[name].copy_(whole)
+            elif name in self.aliases:
+                shard = trainer.parameter_shards[self.aliases[name]]
+                shard.weight().copy_(shard.select(whole))
+        trainer._publish_weights()
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Everything but the weights and the task's state, which are needed earlier."""
+        trainer, state, config = self.trainer, checkpoint.state, self.config
+        before, now = state["optimizer"]["class"], type(trainer.optimizer).__name__
+        if before != now:
+            raise refuse(checkpoint, f"the optimizer was {before} and is now {now}")
+        write_optimizer(trainer.optimizer, trainer.parameter_shards, checkpoint)
+        progress = trainer.progress = Progress(**state["progress"])
+        trainer.step, trainer.epoch = progress.step, progress.epoch
+        monitor = ("monitor", "monitor_mode")
+        if any(checkpoint.settings[name] != getattr(config, name) for name in monitor) or (
+            progress.best_step and not (self.root / folder_name(progress.best_step)).is_dir()
+        ):
+            progress.best_step = progress.best_value = None
+        trainer.lr_schedule.load_state_dict(state["schedule"])
+        trainer.loss_scaler.load_state_dict(state["loss_scale"])
+        trainer.metric_window.load_state_dict(state["window"])
+        for key, callback in self._callbacks().items():
+            if key in state["callbacks"]:
+                callback.load_state_dict(state["callbacks"][key])
+            for label, pieces in callback.weight_copies().items():
+                for name in checkpoint.shapes(label):
+                    shard = trainer.parameter_shards[name]
+                    piece = shard.select(checkpoint.read(label, name))
+                    pieces[name] = torch.empty_like(shard.weight()).copy_(piece)
+
+    def _callbacks(self) -> dict[str, Any]:
+        """Keyed by class and count, so that adding a callback does not shift the others' state."""
+        seen: Counter[str] = Counter()
+        keyed = {}
+        for callback in self.trainer.callbacks:
+            name = type(callback).__name__
+            seen[name] += 1
+            keyed[name if seen[name] == 1 else f"{name}.{seen[name]}"] = callback
+        return keyed

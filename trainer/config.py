@@ -1,0 +1,283 @@
+"""Every setting of the library. A field is a flag, and the string under it is its help."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from .errors import TrainerError
+
+LAUNCH_SETTINGS = ("mode", "stop_at_step", "overwrite", "debug")
+"""Settings that belong to one launch, and so are not stored with the run."""
+
+BACKEND_SETTINGS = {
+    "zero_stage": ("deepspeed",),
+    "deepspeed_config": ("deepspeed",),
+    "pipeline_parallel": ("deepspeed",),
+    "offload": ("fsdp", "deepspeed"),
+    "tensor_parallel": ("fsdp",),
+    "shard_size": ("fsdp",),
+    "reshard_after_forward": ("fsdp",),
+}
+"""Settings that only the named backends understand."""
+
+
+@dataclass
+class TrainConfig:
+    """Subclass this, as a dataclass, to add flags or change defaults."""
+
+    # Run
+    task: str | None = None
+    """Which of the entry script's tasks to run."""
+    mode: Literal["train", "eval", "predict", "check"] = "train"
+    """What to do. `check` tests that every backend takes the same steps with your code."""
+    output_dir: str | None = None
+    """The run's folder. Naming it again continues the run. Unset: a new folder under runs/."""
+    overwrite: bool = False
+    """Delete the run in `output_dir` and start afresh."""
+    resume_from: str | None = None
+    """Another run's folder or checkpoint, to continue in this run's folder."""
+    init_from: str | None = None
+    """A run's folder, a checkpoint or a safetensors file, from which to take the weights alone."""
+    seed: int = 0
+    """Decides the initial weights, the order of the samples, augmentation and dropout."""
+    max_epochs: int | None = None
+    """Train this many epochs. With `max_steps` too, the first limit reached ends the run."""
+    max_steps: int | None = None
+    """Train this many global batches. With neither limit set: one epoch, or the task's default."""
+    stop_at_step: int | None = None
+    """Save and exit after this step, leaving the schedule as it is."""
+    timeout: float = 600.0
+    """Seconds that a rank waits for the others before it ends the job."""
+    debug: bool = False
+    """For breakpoints: no loader workers, no wandb, and a timeout of a day."""
+
+    # Data
+    train_data: str | None = None
+    """Where the training data is."""
+    eval_data: str | None = None
+    """Where the evaluation data is."""
+    predict_data: str | None = None
+    """Where the inputs of `--mode predict` are."""
+    sampler: Literal["random", "sequential", "length_grouped", "bucket"] = "random"
+    """How global batches are picked. The last two need a dataset with `lengths`."""
+    num_workers: int = 0
+    """Processes per rank that load batches ahead. They never change the result."""
+
+    # Batch
+    global_batch_size: int = 32
+    """Samples per optimizer step, over all ranks."""
+    micro_batch_size: int | None = None
+    """Samples per forward pass. Unset: an even share per rank, kept on resume."""
+    global_batch_tokens: int | None = None
+    """Fill each step with up to this many tokens, in place of `global_batch_size` samples."""
+    micro_batch_tokens: int | None = None
+    """Also end a micro-batch before its padded size passes this many tokens."""
+    eval_batch_size: int | None = None
+    """Samples per forward pass in evaluation and prediction. Unset: `micro_batch_size`."""
+    max_eval_batches: int | None = None
+    """Evaluate only this many batches of each set, counted over all ranks."""
+
+    # Update
+    optimizer: str = "adamw"
+    """The name of a class in torch.optim, in any letter case."""
+    optimizer_args: dict[str, Any] = field(default_factory=dict)
+    """More arguments for the optimizer, such as '{momentum: 0.9}'."""
+    learning_rate: float = 1e-3
+    """The peak rate."""
+    weight_decay: float = 0.0
+    """Weight decay, for parameters with two or more dimensions."""
+    decay_norms_and_biases: bool = False
+    """Apply the weight decay to every parameter."""
+    scheduler: Literal[
+        "constant", "linear", "cosine", "one_cycle", "inverse_sqrt", "wsd", "plateau"
+    ] = "constant"
+    """How the rate moves after the warm-up. `wsd` is warm-up, stable, decay."""
+    scheduler_args: dict[str, Any] = field(default_factory=dict)
+    """For wsd, '{decay: 0.2}'. For plateau, arguments of torch's ReduceLROnPlateau."""
+    warmup: float = 0.0
+    """Length of the warm-up: steps, or below 1 a fraction of the run."""
+    min_learning_rate: float = 0.0
+    """The rate never decays below this."""
+    max_grad_norm: float = 0.0
+    """Clip the global gradient norm to this. 0: off."""
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """The type that the forward pass is autocast to. fp16 scales the loss."""
+    half_weights: bool = False
+    """Hold the weights in `precision` too. The optimizer keeps fp32 masters."""
+    max_bad_steps: int = 10
+    """Abort after this many dropped steps in a row."""
+    skip_loss_spikes: float | None = None
+    """Also drop a step whose loss is this many standard deviations above the recent mean."""
+    ema_decay: float | None = None
+    """Keep a moving average of the weights with this decay, such as 0.999."""
+    use_ema: bool = False
+    """Use the moving average for the final weights, the export, and eval and predict modes."""
+
+    # Cadence
+    log_every: int = 50
+    """Steps between rows of training metrics."""
+    eval_every: int | None = None
+    """Steps between evaluations. Unset: after each epoch. 0: only when training completes."""
+    eval_at_start: bool = False
+    """Also evaluate before the first step."""
+    save_every: int | None = None
+    """Steps between checkpoints. Unset: see `save_every_epochs`. 0: never by steps."""
+    save_every_epochs: int | None = None
+    """Epochs between checkpoints. Unset: 1, unless `save_every` is set."""
+    save_every_minutes: float = 15.0
+    """Also save when the last checkpoint is this old. 0: off."""
+    background_save: bool = True
+    """Write checkpoints while training goes on, at the cost of a copy in host memory."""
+    keep_last: int = 2
+    """How many recent checkpoints to keep. 0: all."""
+    keep_every: int | None = None
+    """Save a checkpoint that is never rotated out, every this many steps."""
+    monitor: str | None = None
+    """A logged metric, such as eval/loss, whose best checkpoint is kept."""
+    monitor_mode: Literal["min", "max"] = "min"
+    """Whether a lower or a higher value of the monitor is better."""
+    early_stopping_patience: int | None = None
+    """Finish after this many values of the monitor in a row without a new best."""
+    loggers: list[str] = field(default_factory=list)
+    """Any of wandb and tensorboard, or none. The console, metrics.jsonl and curves.png are always on."""
+    wandb_project: str | None = None
+    """The wandb project. Unset: WANDB_PROJECT, or samestep."""
+    log_layer_norms: bool = False
+    """Log the gradient norm and the weight norm of each parameter."""
+    profile_steps: list[int] = field(default_factory=list)
+    """The first and last step of a torch.profiler trace."""
+
+    # Scale
+    blocks: list[str] = field(default_factory=list)
+    """Class names or paths (layers.*) of the modules to shard, checkpoint and compile one by one. Unset: the repeated ones."""
+    activation_checkpointing: bool = False
+    """Recompute each block in the backward pass, to save memory."""
+    compile: bool = False
+    """Run each block through torch.compile."""
+    compile_backend: str = "inductor"
+    """The back end of torch.compile."""
+    offload: bool | Literal["optimizer", "parameters"] = False
+    """FSDP, DeepSpeed: keep the optimizer, or the parameters too, on the CPU. true: all that the backend can."""
+    zero_stage: Literal[0, 1, 2, 3] | None = None
+    """DeepSpeed: the ZeRO stage. Unset: the JSON's, else 2, or 1 with a pipeline."""
+    deepspeed_config: str | None = None
+    """DeepSpeed: a JSON file, whose "auto" values are filled in from the flags."""
+    pipeline_parallel: int = 1
+    """DeepSpeed: the number of pipeline stages."""
+    tensor_parallel: int = 1
+    """FSDP: the number of ranks that split each layer."""
+    shard_size: int | Literal["node"] | None = None
+    """FSDP: shard within groups of this many ranks, or within each node, and replicate across them."""
+    reshard_after_forward: bool = True
+    """FSDP: false keeps the parameters gathered until the backward pass, which is faster and larger."""
+
+
+def stored_settings(config: TrainConfig) -> dict[str, Any]:
+    """The settings that describe the run, as plain JSON values."""
+    settings = {key: value for key, value in asdict(config).items() if key not in LAUNCH_SETTINGS}
+    return _plain(settings)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    return getattr(value, "name", value) if hasattr(value, "_value_") else str(value)
+
+
+def require_at_least(config: TrainConfig, minimum: int, names: str) -> None:
+    """Refuse any of the space-separated settings that is set and below the minimum."""
+    for name in names.split():
+        value = getattr(config, name)
+        if value is not None and not (math.isfinite(value) and value >= minimum):
+            raise TrainerError(f"--{name} must be at least {minimum}, not {value}.")
+
+
+def validate(config: TrainConfig, backend: str) -> None:
+    """Refuse settings that are out of range, contradict each other, or would be ignored."""
+    require_at_least(
+        config,
+        1,
+        "max_epochs max_steps stop_at_step timeout global_batch_size micro_batch_size log_every "
+        "global_batch_tokens micro_batch_tokens eval_batch_size max_eval_batches max_bad_steps "
+        "keep_every early_stopping_patience pipeline_parallel tensor_parallel skip_loss_spikes",
+    )
+    require_at_least(
+        config,
+        0,
+        "num_workers learning_rate weight_decay warmup min_learning_rate max_grad_norm "
+        "eval_every save_every save_every_epochs save_every_minutes keep_last",
+    )
+    for name, backends in BACKEND_SETTINGS.items():
+        if backend not in backends and getattr(config, name) != getattr(TrainConfig, name):
+            scripts = " or ".join(f"{owner}_train.py" for owner in backends)
+            raise TrainerError(f"--{name} has no effect on the {backend} backend. Use {scripts}.")
+
+    micro_size = config.micro_batch_size
+    contradictions = [
+        (
+            micro_size not in (None, type(config).micro_batch_size)
+            and (micro_size or 0) > config.global_batch_size
+            and not config.global_batch_tokens,
+            f"--micro_batch_size {micro_size} is larger than "
+            f"--global_batch_size {config.global_batch_size}.",
+        ),
+        (
+            config.half_weights and config.precision == "fp32",
+            "--half_weights needs --precision bf16 or fp16.",
+        ),
+        (
+            config.resume_from and config.init_from,
+            "Give --resume_from (the whole state) or --init_from (the weights), not both.",
+        ),
+        (
+            config.overwrite and config.mode != "train",
+            f"--overwrite deletes a run, so it cannot go with --mode {config.mode}.",
+        ),
+        (
+            config.stop_at_step and config.mode != "train",
+            f"--stop_at_step has no effect with --mode {config.mode}.",
+        ),
+        (
+            config.early_stopping_patience and not config.monitor,
+            "--early_stopping_patience needs a --monitor, such as eval/loss.",
+        ),
+        (
+            config.ema_decay is not None and not 0 < config.ema_decay < 1,
+            f"--ema_decay must lie between 0 and 1, not {config.ema_decay}.",
+        ),
+        (
+            config.use_ema and config.ema_decay is None and config.mode == "train",
+            "--use_ema needs an --ema_decay.",
+        ),
+        (
+            config.min_learning_rate > config.learning_rate,
+            "--min_learning_rate is above --learning_rate.",
+        ),
+        (
+            config.warmup >= 1 and config.warmup != int(config.warmup),
+            f"--warmup {config.warmup} is neither a whole number of steps nor a fraction below 1.",
+        ),
+        (
+            config.global_batch_tokens and config.sampler not in ("random", "sequential"),
+            "--global_batch_tokens works with --sampler random or sequential.",
+        ),
+        (
+            config.profile_steps
+            and not (
+                len(config.profile_steps) == 2
+                and 1 <= config.profile_steps[0] <= config.profile_steps[1]
+            ),
+            "--profile_steps takes a first and a last step, such as --profile_steps 10 12.",
+        ),
+        (
+            set(config.loggers) - {"wandb", "tensorboard", "none"},
+            f"--loggers takes wandb, tensorboard or none, not {' '.join(config.loggers)}.",
+        ),
+    ]
+    for found, message in contradictions:
+        if found:
+            raise TrainerError(message)

@@ -1,0 +1,190 @@
+"""DeepSpeed's engine: ZeRO stages 0 to 3, offload, and pipelines."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from . import deepspeed_internals as internals
+from .base import Trainer
+from .batching import MicroBatch
+from .blocks import BlockOrder, outside_blocks
+from .deepspeed_config import EngineSettings
+from .deepspeed_pipeline import Pipeline
+from .errors import TrainerError, notify
+from .evaluation import every_rank_reads
+from .layout import require_divisor
+from .optimizers import require_elementwise
+from .precision import DTYPES
+from .shards import Shard, StepModule, norm_over_ranks, take_initial_weights
+from .world import World, join, launched_ranks
+
+
+class DeepSpeedTrainer(Trainer):
+    backend = "deepspeed"
+
+    def _join(self) -> World:
+        config, stages = self.config, self.config.pipeline_parallel
+        self._settings = EngineSettings(config)
+        if stages > 1 and not (
+            self.overrides("pipeline_layers") and self.overrides("pipeline_loss")
+        ):
+            raise TrainerError(
+                f"{type(self).__name__} does not define pipeline_layers and pipeline_loss, so it "
+                "cannot be split. The nearest layout that works is --pipeline_parallel 1."
+            )
+        require_divisor("pipeline_parallel", stages, {"ranks": launched_ranks()})
+        world = join(config.timeout)
+        self._deepspeed = internals.import_deepspeed(world)
+        if config.half_weights:
+            accelerator = self._deepspeed.get_accelerator()
+            if not getattr(accelerator, f"is_{config.precision}_supported")():
+                raise TrainerError(
+                    f"DeepSpeed cannot hold {config.precision} weights on this {world.device.type}. "
+                    "Drop --half_weights, or choose another --precision."
+                )
+        data_size = world.size // stages
+        return dataclasses.replace(world, data_rank=world.rank % data_size, data_size=data_size)
+
+    def _shards_model(self) -> bool:
+        return self._settings.stage == 3 or self.config.pipeline_parallel > 1
+
+    def _wrap(self, blocks: list[nn.Module]) -> dict[str, Shard]:
+        stage, settings = self._settings.stage, self._settings.for_engine(self.world.data_size)
+        if stage > 0:
+            require_elementwise(self.optimizer, f"ZeRO-{stage}")
+        self._blocks = blocks
+        self._pipeline = None
+        if self.config.pipeline_parallel > 1:
+            if self.config.mode == "train":
+                notify(
+                    "Notice: a pipeline does not call training_step. pipeline_loss gives the loss."
+                )
+            self._pipeline = Pipeline(self.model, self.pipeline_layers(self.model), self.world)
+            self._engine = self._pipeline.start(self._deepspeed, self.optimizer, settings)
+            shards = {name: self._pipeline.locate(p) for name, p in self.model.named_parameters()}
+        else:
+            shards = self._start_engine(blocks if stage >= 2 else [], settings)
+        self.optimizer = internals.inner_optimizer(self._engine)
+        self._block_order = BlockOrder(blocks if stage >= 2 else [], self.world)
+        return shards
+
+    def _start_engine(self, blocks: list[nn.Module], settings: dict[str, Any]) -> dict[str, Shard]:
+        # ZeRO would hook every submodule, and need all ranks to call the same ones. It is shown
+        # the blocks as leaves and the other parameters as the root's own, just as FSDP sees them.
+        root = StepModule(*blocks)
+        outer = outside_blocks(self.model, blocks)
+        for number, parameter in enumerate(outer):
+            root.register_parameter(f"outer_{number}", parameter)
+        shapes = {name: tuple(p.shape) for name, p in self.model.named_parameters()}
+        self._zeros: list[torch.Tensor] = []
+        for unit, own in [*((block, list(block.parameters())) for block in blocks), (root, outer)]:
+            take_initial_weights(own, self.world)
+            for parameter in own if self.config.half_weights else ():
+                parameter.data = parameter.data.to(DTYPES[self.config.precision])
+            if self._settings.stage == 3:
+                self._deepspeed.utils.set_z3_leaf_module(unit, unit is not root)
+                internals.partition(self._deepspeed, own, settings)
+        if self._settings.stage < 3:
+            self.model.to(self.device)  # lets a recurrent layer flatten its weights
+
+        self._engine = self._deepspeed.initialize(
+            model=root, optimizer=self.optimizer, config=settings
+        )[0]
+        if self._settings.stage > 0:
+            root.register_forward_pre_hook(partial(self._add_zero_gradients, outer))
+            for block in blocks:
+                block.register_forward_pre_hook(
+                    partial(self._add_zero_gradients, list(block.parameters()))
+                )
+        return {
+            name: internals.locate(self._engine, parameter, shapes[name], self.world)
+            for name, parameter in self.model.named_parameters()
+        }
+
+    def _add_zero_gradients(self, parameters: list[nn.Parameter], *_: Any) -> None:
+        trained = [parameter for parameter in parameters if parameter.requires_grad]
+        if trained and torch.is_grad_enabled():
+            self._zeros.append(_ZeroGradients.apply(*trained))
+
+    def _accumulate(self, micro_batches: list[MicroBatch], total_weight: float) -> None:
+        pipeline = self._pipeline
+        if pipeline is None:
+            return super()._accumulate(micro_batches, total_weight)
+
+        def run_stage(micro: MicroBatch, hidden: Any) -> torch.Tensor:
+            layers = partial(pipeline.stage.apply_layers, hidden)
+            if not pipeline.is_last:
+                return self._run_on(layers, micro).contiguous()
+            return self._weighted_loss(
+                lambda b: self.pipeline_loss(layers(b), b), micro, total_weight
+            )
+
+        pipeline.run(micro_batches, run_stage)
+
+    def _forward_backward(self, compute_loss: Callable[[], torch.Tensor], is_last: bool) -> None:
+        self._engine.set_gradient_accumulation_boundary(is_last)
+        loss = self._engine(lambda: sum(self._zeros, start=compute_loss()))
+        self._zeros.clear()
+        self._block_order.end_forward()
+        self._engine.backward(loss, scale_wrt_gas=False)
+
+    def _update(self, allowed: bool) -> float:
+        if self._settings.stage > 0:
+            step = self._step_optimizer
+            return internals.step_zero(self._engine, step, self.loss_scaler.scale, allowed)
+        return super()._update(allowed)
+
+    def _gradient_norm(self, gradients: list[torch.Tensor]) -> float:
+        if self._pipeline:
+            return norm_over_ranks(self.trained_shards, gradients, self.world)
+        return super()._gradient_norm(gradients)
+
+    def _step_optimizer(self) -> None:
+        if self._pipeline:
+            internals.step_pipeline(self._engine)
+        else:
+            self._engine.step()
+
+    def _publish_weights(self) -> None:
+        internals.publish_weights(self._engine)
+
+    def _count_votes(self) -> list[bool]:
+        self._block_order.is_first_step = False
+        return [total > 0 for total in self._block_order.sum_and_check(self._votes())]
+
+    def _with_weights(self, work: Callable[[], Any]) -> Any:
+        work = partial(super()._with_weights, work)
+        if self._pipeline:
+            with self._pipeline.lending_weights(self._blocks):
+                return work()
+        internals.forget_call_order(self._engine)
+        result = StepModule.call(self._engine, work)
+        internals.forget_call_order(self._engine)
+        return result
+
+    def _readers(self) -> World:
+        return every_rank_reads(self.world)
+
+
+class _ZeroGradients(torch.autograd.Function):
+    """A zero to add to the loss, which gives each of a unit's parameters a zero gradient.
+
+    ZeRO pairs the ranks' gradients by their order of arrival. This node is made before the unit
+    runs, so it is the last to run backward: used or not, they then arrive in one fixed order.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, *parameters: torch.Tensor) -> torch.Tensor:
+        ctx.layouts = [(parameter.shape, parameter.dtype) for parameter in parameters]
+        return parameters[0].new_zeros((), dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        zeros = {
+            dtype: gradient.new_zeros((), dtype=dtype) for dtype in {d for _, d in ctx.layouts}
+        }
+        return tuple(zeros[dtype].expand(shape) for shape, dtype in ctx.layouts)

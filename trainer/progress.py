@@ -1,0 +1,50 @@
+"""Where a run stands. It is the same on every rank, so a checkpoint holds it once."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from .errors import TrainerError, notify
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    epoch: int = 0
+    batches_in_epoch: int = 0
+    stream_state: Any = None
+    skipped_steps: int = 0
+    bad_steps_in_a_row: int = 0
+    best_step: int | None = None
+    best_value: float | None = None
+    permanent_steps: list[int] = field(default_factory=list)
+    metrics: dict[str, float] = field(default_factory=dict)
+    """The latest value of everything logged."""
+
+    def advance(self, ends_epoch: bool, stream_state: Any) -> None:
+        self.step += 1
+        self.epoch += ends_epoch
+        self.batches_in_epoch = 0 if ends_epoch else self.batches_in_epoch + 1
+        self.stream_state = stream_state
+
+    def count_dropped_step(self, reason: str, limit: int, routine: bool) -> None:
+        """A routine drop is fp16 finding its loss scale, which is no reason to abort."""
+        self.skipped_steps += 1
+        self.bad_steps_in_a_row += not routine
+        notify(f"Warning: step {self.step} was skipped and changed nothing: {reason}.")
+        if self.bad_steps_in_a_row >= limit:
+            raise TrainerError(
+                f"{self.bad_steps_in_a_row} steps in a row were skipped, the last because {reason}. "
+                "Look for NaN or missing targets in the data, lower --learning_rate, or raise "
+                "--max_bad_steps."
+            )
+
+    def consider_best(self, value: float, mode: str) -> None:
+        if is_better(value, self.best_value, mode):
+            self.best_step, self.best_value = self.step, value
+
+
+def is_better(value: float, best: float | None, mode: str) -> bool:
+    if not math.isfinite(value):
+        return False
+    return best is None or (value < best if mode == "min" else value > best)

@@ -1,0 +1,157 @@
+"""The methods that you override. No backend touches these, so any task runs on any backend."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from torch import nn
+from torch.utils.data import default_collate
+
+from .callbacks import Callback, callbacks_from_flags
+from .config import TrainConfig
+from .errors import TrainerError
+from .evaluation import Outputs, Pass, mean_of_each
+from .optimizers import optimizer_from_flags
+from .schedulers import scheduler_from_flags
+from .sources import sampler_from_flags
+
+if TYPE_CHECKING:
+    from .batching import Collator
+    from .layout import PipelineLayer
+
+
+class Task(ABC):
+    config_class: ClassVar[type[TrainConfig]] = TrainConfig
+    input_errors: ClassVar[tuple[type[Exception], ...]] = ()
+    """Exceptions of yours that mean bad input, to be shown without a traceback."""
+
+    config: Any
+    _pass: Pass | None = None
+
+    # Data
+
+    def prepare_data(self) -> None:
+        """Download and cache. Runs first, on one rank, while the others wait."""
+
+    @abstractmethod
+    def build_dataset(self, split: str) -> Any:
+        """The samples of "train", "eval" or "predict": a list, a Dataset or an IterableDataset.
+
+        "eval" may give None, or a dict of named sets. A `lengths` attribute feeds the
+        length-aware samplers, and a `fingerprint` string tells whether the data has changed.
+        """
+
+    def build_collator(self) -> Collator:
+        """A picklable function from a list of samples to a batch."""
+        return default_collate
+
+    def build_sampler(self, dataset: Any) -> Iterable[list[int]]:
+        """Each epoch's global batches, as lists of indices. It knows nothing of ranks."""
+        return sampler_from_flags(dataset, self.config)
+
+    # Training
+
+    @abstractmethod
+    def build_model(self) -> nn.Module:
+        """The plain module, built after the datasets. A loss with weights belongs inside it."""
+
+    @abstractmethod
+    def training_step(self, model: Any, batch: Any) -> torch.Tensor | Mapping[str, Any]:
+        """The batch's mean loss, or a dict with "loss" and more scalars to log."""
+
+    def loss_weight(self, batch: Any) -> int | torch.Tensor:
+        """What the mean loss was divided by, such as the batch's target tokens.
+
+        By default, its number of samples. The trainer knows that number, and does not call this.
+        """
+        while not hasattr(batch, "shape") and isinstance(batch, Mapping | tuple | list):
+            first = next(iter(batch.values() if isinstance(batch, Mapping) else batch))
+            if isinstance(first, str | int | float):
+                break
+            batch = first
+        return len(batch)
+
+    def build_optimizer(self, model: Any) -> torch.optim.Optimizer:
+        """One optimizer, over the plain module's parameters."""
+        return optimizer_from_flags(model, self.config)
+
+    def build_scheduler(self, optimizer: Any, total_steps: int | None) -> Mapping[str, Any] | None:
+        """{"scheduler": s, "interval": "step" or "epoch", "frequency": 1, "monitor": None}.
+
+        `total_steps` is None only for a stream of unknown length, without `max_steps`.
+        """
+        return scheduler_from_flags(optimizer, total_steps, self.config)
+
+    def build_callbacks(self) -> list[Callback]:
+        """To add your own: `return [*super().build_callbacks(), Mine()]`."""
+        return callbacks_from_flags(self.config)
+
+    def flops_per_token(self, model: Any) -> float | None:
+        """The arithmetic of one token's forward and backward pass, to log the model's FLOP/s."""
+        return None
+
+    # Evaluation and prediction
+
+    def eval_step(self, model: Any, batch: Any) -> Mapping[str, Any]:
+        """Per-sample values: tensors with a row for each sample, or lists."""
+        raise TrainerError(f"{type(self).__name__} must define eval_step for this.")
+
+    def predict_step(self, model: Any, batch: Any) -> Mapping[str, Any]:
+        """Like `eval_step`. Its keys become the columns of predictions.csv."""
+        return self.eval_step(model, batch)
+
+    def eval_loop(self, model: Any, batches: Iterable[Any]) -> Mapping[str, float]:
+        """Return the metrics. Runs on every rank, in eval mode, without gradients."""
+        return self.compute_metrics(self.gather(self.eval_step(model, b) for b in batches))
+
+    def compute_metrics(self, outputs: Outputs) -> Mapping[str, float]:
+        """From all samples' outputs to the numbers that are logged as eval/<name>."""
+        return mean_of_each(outputs)
+
+    def gather(self, outputs: Iterable[Mapping[str, Any]], on_cpu: bool = True) -> Outputs:
+        """From one output per batch to all ranks' outputs: each sample once, in dataset order."""
+        if self._pass is None:
+            raise TrainerError("self.gather works only inside eval_loop.")
+        return self._pass.gather(outputs, on_cpu)
+
+    def report_predictions(self, path: Path) -> Mapping[str, float]:
+        """Score or draw the finished predictions.csv. Runs on one rank; the result is printed."""
+        return {}
+
+    # What is stored
+
+    def task_state(self) -> dict[str, Any]:
+        """JSON that travels with the weights: scalers, vocabulary, labels."""
+        return {}
+
+    def load_task_state(self, state: dict[str, Any]) -> None:
+        """Take back `task_state()`, before the datasets and the model are built."""
+
+    def base_parameters(self, model: Any) -> Iterable[str]:
+        """Names of frozen parameters that `build_model` loads, and so no checkpoint needs."""
+        return ()
+
+    def export(self, weights: Path, folder: Path) -> None:
+        """Write the final weights into `folder` in another format. Runs on one rank."""
+
+    # Splitting the model, for those who opt in
+
+    def tensor_parallel_plan(self, model: Any) -> Mapping[str, str]:
+        """Patterns of linear layers' paths, each with "colwise" or "rowwise"."""
+        raise NotImplementedError
+
+    def pipeline_layers(self, model: Any) -> list[PipelineLayer]:
+        """The model as a chain: an input layer, the repeated layers, and an output layer."""
+        raise NotImplementedError
+
+    def pipeline_loss(self, output: Any, batch: Any) -> torch.Tensor | Mapping[str, Any]:
+        """In a pipeline, this stands in for `training_step`: from the last layer's output."""
+        raise NotImplementedError
+
+    def overrides(self, method: str) -> bool:
+        """Whether this task has replaced the named method."""
+        return getattr(getattr(self, method), "__func__", None) is not getattr(Task, method)

@@ -1,0 +1,136 @@
+"""The processes of a job: who this one is, and the small messages that they exchange."""
+
+import ctypes
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from .errors import TrainerError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    """Ranks that split one model share a `data_rank`, and see the same micro-batches."""
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    data_rank: int = 0
+    data_size: int = 1
+    group: Any = None
+    """A gloo group for host-side messages, so that they never wait for a GPU."""
+    tensor_rank: int = 0
+    """This rank's place among those that split each layer."""
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def all_gather(self, value: T, group: Any = None) -> list[T]:
+        """Every rank's value, in rank order."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=group or self.group)
+        return values
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        """The element-wise sum over all ranks."""
+        if self.size == 1:
+            return list(values)
+        totals = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(totals, group=self.group)
+        return totals.tolist()
+
+    def on_every_rank(self, work: Callable[[], T], channel: str = "slow") -> list[T]:
+        """Run `work`, however long it takes, and share its results. A refusal reaches all ranks."""
+        group = self.patient_group(channel)
+        try:
+            result = work()
+        except (ValueError, OSError) as error:
+            self.all_gather((None, str(error)), group)
+            raise
+        outcomes = self.all_gather((result, None), group)
+        for _, failure in outcomes:
+            if failure is not None:
+                raise TrainerError(failure)
+        return [value for value, _ in outcomes]
+
+    def on_main(self, work: Callable[[], T], channel: str = "slow") -> T:
+        """Run `work` on rank 0 while the others wait, and share its result."""
+        results: list[Any] = self.on_every_rank(work if self.is_main else lambda: None, channel)
+        return results[0]
+
+    def patient_group(self, channel: str) -> Any:
+        """A group without a practical time limit. Each thread needs a channel of its own."""
+        return _gloo_group(channel, 7 * 24 * 3600) if self.size > 1 else None
+
+
+def launched_ranks() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def is_restart() -> bool:
+    """Whether a launcher or scheduler, not the user, started this command again."""
+    counts = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
+    return any(os.environ.get(name, "0") != "0" for name in counts)
+
+
+def join(timeout: float) -> World:
+    """Meet the other ranks. Started without a launcher, this is a world of one."""
+    local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        if local_rank >= torch.cuda.device_count():
+            raise TrainerError(
+                f"There are more ranks than this node's {torch.cuda.device_count()} GPUs. Lower "
+                "NPROC, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
+            )
+        device = torch.device("cuda", local_rank)
+        torch.cuda.set_device(device)
+    if not dist.is_initialized():
+        _start_process_group(device, timedelta(seconds=timeout))
+    rank, size = dist.get_rank(), dist.get_world_size()
+    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("LOCAL_SIZE", size)))
+    group = _gloo_group("messages", timeout) if size > 1 else None
+    return World(device, rank, size, local_rank, local_size, rank, size, group)
+
+
+def leave() -> None:
+    if dist.is_initialized():
+        _gloo_group.cache_clear()
+        dist.destroy_process_group()
+
+
+def _start_process_group(device: torch.device, timeout: timedelta) -> None:
+    store: dist.Store
+    if launched_ranks() > 1:
+        store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+        # torchrun keeps its store over a restart, with the dead ranks' addresses still in it.
+        store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+    else:
+        store, rank, size = dist.HashStore(), 0, 1
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    backend = dist.get_default_backend_for_device(device)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    if "TORCHELASTIC_RUN_ID" in os.environ and sys.platform == "linux":
+        # Ranks that outlived a killed launcher would keep the run's folder locked.
+        set_parent_death_signal = 1
+        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
+
+
+@cache
+def _gloo_group(channel: str, timeout: float) -> Any:
+    return dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout), group_desc=channel)
