@@ -6,7 +6,8 @@ import importlib
 for name in (
     "torch._dynamo",
     "torch.distributed.fsdp",
-    "deepspeed",
+    "deepspeed.runtime.engine",
+    "deepspeed.runtime.zero.muon.muon_optimizer",
     "jsonargparse",
     "matplotlib.figure",
     "matplotlib.backends.backend_agg",

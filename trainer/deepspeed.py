@@ -73,42 +73,31 @@ class DeepSpeedTrainer(Trainer):
         return shards
 
     def _start_engine(self, blocks: list[nn.Module], settings: dict[str, Any]) -> dict[str, Shard]:
-        # ZeRO would hook every submodule, and need all ranks to call the same ones. It is shown
-        # the blocks as leaves and the other parameters as the root's own, just as FSDP sees them.
-        root = StepModule(*blocks)
-        outer = outside_blocks(self.model, blocks)
-        for number, parameter in enumerate(outer):
-            root.register_parameter(f"outer_{number}", parameter)
         shapes = {name: tuple(p.shape) for name, p in self.model.named_parameters()}
         self._zeros: list[torch.Tensor] = []
-        for unit, own in [*((block, list(block.parameters())) for block in blocks), (root, outer)]:
-            take_initial_weights(own, self.world)
-            for parameter in own if self.config.half_weights else ():
-                parameter.data = parameter.data.to(DTYPES[self.config.precision])
+        zeros = self._zeros if self._settings.stage > 0 else None
+        root = _Unit(outside_blocks(self.model, blocks), zeros)
+        units = [_Unit(list(block.parameters()), zeros) for block in blocks]
+        for block, unit in zip(blocks, units, strict=True):
+            block.forward = partial(unit, block.forward)
+        # One unit at a time, so that no device ever holds the whole model.
+        for unit in [*units, root]:
+            take_initial_weights(unit.parameters(), self.world)
+            if self.config.half_weights:
+                unit.to(DTYPES[self.config.precision])
             if self._settings.stage == 3:
-                self._deepspeed.utils.set_z3_leaf_module(unit, unit is not root)
-                internals.partition(self._deepspeed, own, settings)
-        if self._settings.stage < 3:
-            self.model.to(self.device)  # lets a recurrent layer flatten its weights
-
+                self._deepspeed.zero.Init(
+                    module=unit, config_dict_or_path=settings, mem_efficient_linear=False
+                )
+        for number, unit in enumerate(units):
+            root.add_module(f"block_{number}", unit)
         self._engine = self._deepspeed.initialize(
             model=root, optimizer=self.optimizer, config=settings
         )[0]
-        if self._settings.stage > 0:
-            root.register_forward_pre_hook(partial(self._add_zero_gradients, outer))
-            for block in blocks:
-                block.register_forward_pre_hook(
-                    partial(self._add_zero_gradients, list(block.parameters()))
-                )
         return {
             name: internals.locate(self._engine, parameter, shapes[name], self.world)
             for name, parameter in self.model.named_parameters()
         }
-
-    def _add_zero_gradients(self, parameters: list[nn.Parameter], *_: Any) -> None:
-        trained = [parameter for parameter in parameters if parameter.requires_grad]
-        if trained and torch.is_grad_enabled():
-            self._zeros.append(_ZeroGradients.apply(*trained))
 
     def _accumulate(self, micro_batches: list[MicroBatch], total_weight: float) -> None:
         pipeline = self._pipeline
@@ -168,6 +157,26 @@ class DeepSpeedTrainer(Trainer):
 
     def _readers(self) -> World:
         return every_rank_reads(self.world)
+
+
+class _Unit(nn.Module):
+    """What the engine is shown in place of a block, or of the rest of the model: its parameters.
+
+    Shown the model itself, ZeRO-3 would gather each small submodule apart, and need all ranks to
+    call the same ones. This way it sees the units that FSDP sees.
+    """
+
+    def __init__(self, parameters: list[nn.Parameter], zeros: list[torch.Tensor] | None) -> None:
+        super().__init__()
+        for number, parameter in enumerate(parameters):
+            self.register_parameter(f"parameter_{number}", parameter)
+        self.trained = [parameter for parameter in parameters if parameter.requires_grad]
+        self.zeros = zeros
+
+    def forward(self, work: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self.zeros is not None and self.trained and torch.is_grad_enabled():
+            self.zeros.append(_ZeroGradients.apply(*self.trained))
+        return work(*args, **kwargs)
 
 
 class _ZeroGradients(torch.autograd.Function):

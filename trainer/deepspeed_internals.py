@@ -7,6 +7,7 @@ tests/test_same_step.py, test_resume.py, test_bad_steps.py and test_model_parall
 import logging
 import math
 import os
+import warnings
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -27,8 +28,10 @@ def import_deepspeed(world: World) -> ModuleType:
     import deepspeed
 
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
-    # On a CPU, start-up would compile this op for minutes, and a killed build hangs later runs.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # Or on a CPU, start-up would probe the compiler and build an op for minutes. A killed build
+    # leaves a lock that hangs later runs.
+    deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
+    warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated")  # its calls, not ours
     deepspeed.init_distributed(dist.get_backend(), verbose=False)
     return deepspeed
 
@@ -150,9 +153,3 @@ def step_pipeline(engine: Any) -> None:
 def count_once(parameter: Any) -> None:
     """Leave this copy of a tied weight out of the gradient norm."""
     parameter.ds_pipe_replicated = True
-
-
-def partition(deepspeed: ModuleType, parameters: list[Any], settings: dict[str, Any]) -> None:
-    """Shard these parameters for ZeRO-3 now, so that no rank ever holds the whole model."""
-    holder = torch.nn.ParameterList(parameters)
-    deepspeed.zero.Init(module=holder, config_dict_or_path=settings, mem_efficient_linear=False)

@@ -1,0 +1,99 @@
+"""A compact decoder: rotary positions, RMSNorm, SDPA, a gated MLP and tied embeddings."""
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.head_width, self.dropout = width // heads, dropout
+        # Three layers and not one, so that tensor parallelism can split each by heads.
+        self.query, self.key, self.value, self.out = (
+            nn.Linear(width, width, bias=False) for _ in range(4)
+        )
+
+    def forward(self, hidden: torch.Tensor, turns: torch.Tensor) -> torch.Tensor:
+        query, key, value = (
+            layer(hidden).unflatten(-1, (-1, self.head_width))
+            for layer in (self.query, self.key, self.value)
+        )
+        mixed = F.scaled_dot_product_attention(
+            _rotate(query, turns).transpose(1, 2),
+            _rotate(key, turns).transpose(1, 2),
+            value.transpose(1, 2),
+            dropout_p=self.dropout if self.training else 0.0,
+            is_causal=True,
+        )
+        return self.out(mixed.transpose(1, 2).flatten(2))
+
+
+def _rotate(heads: torch.Tensor, turns: torch.Tensor) -> torch.Tensor:
+    """Turn each pair of features by its position's angle, as one complex product."""
+    pairs = torch.view_as_complex(heads.float().unflatten(-1, (-1, 2)))
+    return torch.view_as_real(pairs * torch.view_as_complex(turns)).flatten(-2).type_as(heads)
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        inner = 16 * round(width * 2.875 / 16)
+        self.attention_norm, self.mlp_norm = nn.RMSNorm(width, 1e-5), nn.RMSNorm(width, 1e-5)
+        self.attention = Attention(width, heads, dropout)
+        self.gate, self.up = nn.Linear(width, inner, bias=False), nn.Linear(width, inner, bias=False)
+        self.down = nn.Linear(inner, width, bias=False)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, hidden: torch.Tensor, turns: torch.Tensor) -> torch.Tensor:
+        hidden = hidden + self.dropout(self.attention(self.attention_norm(hidden), turns))
+        normed = self.mlp_norm(hidden)
+        return hidden + self.dropout(self.down(F.silu(self.gate(normed)) * self.up(normed)))
+
+
+class Decoder(nn.Module):
+    turns: torch.Tensor
+
+    def __init__(
+        self,
+        vocabulary: int,
+        context: int,
+        width: int = 128,
+        layers: int = 4,
+        heads: int = 4,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.context = context
+        self.embed = nn.Embedding(vocabulary, width)
+        self.blocks = nn.ModuleList(Block(width, heads, dropout) for _ in range(layers))
+        self.norm = nn.RMSNorm(width, 1e-5)
+        self.head = nn.Linear(width, vocabulary, bias=False)
+        self.head.weight = self.embed.weight
+        nn.init.normal_(self.embed.weight, std=width**-0.5)
+
+        speeds = 10_000 ** -torch.arange(0, 1, 2 * heads / width)
+        angles = torch.arange(context)[:, None, None] * speeds
+        self.register_buffer("turns", torch.stack([angles.cos(), angles.sin()], -1), persistent=False)
+
+    def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
+        """(batch, length) -> logits, (batch, length, vocabulary)"""
+        hidden = self.embed(input_ids)
+        for block in self.blocks:
+            hidden = block(hidden, self.turns[: hidden.shape[1]])
+        return self.head(self.norm(hidden))
+
+    def generate(self, prompts: list[list[int]], count: int, temperature: float) -> list[list[int]]:
+        """`count` more tokens for each prompt. It never stops early, so ranks stay in step."""
+        texts = [list(prompt) for prompt in prompts]
+        for _ in range(count):
+            recent = [torch.tensor(text[-self.context :]) for text in texts]
+            padded = nn.utils.rnn.pad_sequence(recent, batch_first=True).to(self.turns.device)
+            logits = self(padded)[range(len(texts)), [len(row) - 1 for row in recent]].float()
+            if temperature > 0:
+                chosen = torch.multinomial((logits / temperature).softmax(-1), 1)[:, 0]
+            else:
+                chosen = logits.argmax(-1)
+            for text, token in zip(texts, chosen.tolist(), strict=True):
+                text.append(token)
+        return [text[len(prompt) :] for text, prompt in zip(texts, prompts, strict=True)]

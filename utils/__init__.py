@@ -1,0 +1,1 @@
+"""What the tasks need besides the trainer: readers, datasets, collators and plots."""

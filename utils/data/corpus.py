@@ -1,0 +1,140 @@
+"""Tokenize a corpus of any size into one file, in flat memory."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from .cache import cached
+from .labelled_text import find_text_column
+from .options import DataError, ReadOptions
+from .sources import content_key, resolve, suffix_of
+from .tables import plain_name, read_table
+from .text_files import json_lines, open_text
+from .tokenizers import Tokenizer
+
+_CHUNK = 2**18  # characters in one worker's hands
+Piece = tuple[str, bool]
+"""Some text, and whether a document ends with it."""
+
+
+def read_pieces(source: str, options: ReadOptions, column: str | None) -> Iterator[Piece]:
+    paths = resolve(source, options)
+    for path in paths:
+        suffix = suffix_of(path)
+        if suffix in (".jsonl", ".ndjson"):
+            with open_text(path, options.encoding) as file:
+                for line, record in json_lines(path, file):
+                    yield _field(record, column or "text", f"{path}, line {line}"), True
+        elif suffix == ".parquet":
+            import pyarrow.parquet
+
+            for batch in pyarrow.parquet.ParquetFile(path).iter_batches(256):
+                yield from ((_field(r, column or "text", str(path)), True) for r in batch.to_pylist())
+        elif suffix in (".csv", ".tsv", ".json", ".xlsx"):
+            table = read_table(str(path), options, [column or "text"])
+            yield from ((text, True) for text in table.text(find_text_column(table, column)))
+        else:
+            with open_text(path, options.encoding) as file:
+                while text := file.read(_CHUNK) + file.readline(_CHUNK):
+                    yield text, False
+            yield "", len(paths) > 1
+
+
+def _field(record: Any, column: str, place: str) -> str:
+    fields = record if isinstance(record, dict) else {column: record}
+    for name, value in fields.items():
+        if name == column or plain_name(name) == plain_name(column):
+            if not isinstance(value, str | None):
+                raise DataError(f'{place}: "{name}" is not text.')
+            return value or ""
+    raise DataError(f'{place} has no "{column}" (--text_column). It has: {", ".join(fields)}.')
+
+
+def characters_in(source: str, options: ReadOptions, column: str | None) -> str:
+    def build(folder: Path) -> dict[str, Any]:
+        seen: set[str] = set()
+        for text, ends_document in read_pieces(source, options, column):
+            seen.update(text, "\n" * ends_document)
+        return {"characters": "".join(sorted(seen))}
+
+    return cached(options, "characters", [content_key(source, options), column], build)[1]["characters"]
+
+
+class Tokens:
+    """A stretch of a file of tokens."""
+
+    def __init__(self, path: Path, dtype: str, start: int, stop: int) -> None:
+        self.path, self.dtype, self.start, self.stop = path, dtype, start, stop
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    def split(self, tail: int) -> tuple["Tokens", "Tokens"]:
+        middle = self.stop - tail
+        return Tokens(self.path, self.dtype, self.start, middle), Tokens(self.path, self.dtype, middle, self.stop)
+
+    def map(self) -> np.ndarray:
+        """Map it anew for each batch: a lasting map would hold every page that it has touched."""
+        return np.asarray(np.memmap(self.path, self.dtype, "r"))[self.start : self.stop]
+
+
+def tokenize(
+    source: str, options: ReadOptions, column: str | None, tokenizer: Tokenizer
+) -> tuple[Tokens, dict[str, Any]]:
+    """The source's tokens, and a count of its documents, tokens and unknown characters."""
+    dtype = "uint16" if len(tokenizer) <= 2**16 else "uint32"
+
+    def encode(pieces: list[Piece]) -> tuple[np.ndarray, int, int]:
+        parts = []
+        for tokens, (_, ends) in zip(tokenizer.encode([t for t, _ in pieces]), pieces, strict=True):
+            parts += [np.asarray(tokens, np.int64), np.asarray(tokenizer.separator * ends, np.int64)]
+        joined = np.concatenate(parts)
+        return joined[joined >= 0].astype(dtype), sum(ends for _, ends in pieces), int((joined < 0).sum())
+
+    def build(folder: Path) -> dict[str, Any]:
+        counts = {"tokens": 0, "documents": 0, "unknown": 0}
+        bar = tqdm(desc="tokenizing", unit=" tokens", unit_scale=True, disable=None, leave=False)
+        with bar, (folder / "tokens.bin").open("wb") as file:
+            for tokens, documents, unknown in _in_parallel(encode, _chunks(source, options, column)):
+                file.write(tokens.tobytes())
+                for name, count in zip(counts, (len(tokens), documents, unknown), strict=True):
+                    counts[name] += count
+                bar.update(len(tokens))
+        if counts["tokens"] < 2:
+            raise DataError(f"{source} is empty: it has no text.")
+        return counts
+
+    key = [content_key(source, options), column, tokenizer.fingerprint]
+    folder, counts = cached(options, "corpus", key, build)
+    return Tokens(folder / "tokens.bin", dtype, 0, counts["tokens"]), counts
+
+
+def _chunks(source: str, options: ReadOptions, column: str | None) -> Iterator[list[Piece]]:
+    chunk: list[Piece] = []
+    size = 0
+    for piece in read_pieces(source, options, column):
+        chunk.append(piece)
+        size += len(piece[0]) + 1
+        if size >= _CHUNK:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+def _in_parallel(work: Callable[[Any], Any], items: Iterator[Any]) -> Iterator[Any]:
+    """In order, and never far ahead. Threads suffice, since the tokenizers release the GIL."""
+    workers = min(16, os.cpu_count() or 1)
+    pending: deque[Future] = deque()
+    with ThreadPoolExecutor(workers) as pool:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > 2 * workers:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)

@@ -1,0 +1,38 @@
+"""The settings that decide how a file is read, and the error for one that cannot be."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+
+class DataError(ValueError):
+    """Bad input. The message names the file, the place in it, and the remedy."""
+
+
+@dataclass
+class ReadOptions:
+    """All are worked out from the file when unset. A file that is ambiguous asks for one."""
+
+    encoding: str | None = None
+    """The text encoding. Unset: by its byte-order mark, else UTF-8, else Windows-1252."""
+    delimiter: str | None = None
+    """What separates the fields, such as ';' or 'tab'."""
+    header: bool | None = None
+    """Whether the table has a row of names. Without one, the columns are called 0, 1, 2 ..."""
+    skip_rows: int | None = None
+    """How many rows stand above the table, such as a title."""
+    sheet: str | None = None
+    """The sheet of an xlsx workbook."""
+    decimal: Literal["point", "comma"] | None = None
+    """The decimal sign: is 1,234 a thousand or about one?"""
+    day_first: bool | None = None
+    """Whether 01/02/2024 is the first of February."""
+    missing_values: list[str] = field(default_factory=list)
+    """Values that stand for a gap, such as -999. In numbers, NA, null and the like always do."""
+    cache_dir: str | None = None
+    """Where prepared data is kept. Unset: SAMESTEP_CACHE, or cache/ in the project."""
+
+
+def reading_settings(options: ReadOptions) -> dict[str, Any]:
+    """The options that can change what is read."""
+    names = [field.name for field in fields(ReadOptions) if field.name != "cache_dir"]
+    return {name: getattr(options, name) for name in names}

@@ -1,0 +1,127 @@
+"""From what the user typed (a file, folder, glob, URL or Hugging Face data set) to local files."""
+
+import glob
+import http.client
+import json
+import os
+import re
+import shutil
+import urllib.error
+import urllib.request
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlparse
+
+from .cache import cache_root, cached, digest, file_digest
+from .options import DataError, ReadOptions, reading_settings
+
+SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".txt")
+
+
+def suffix_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def needs_datasets(source: str) -> bool:
+    """Whether the source is read through the Hugging Face `datasets` library."""
+    markers = ("dataset_dict.json", "dataset_info.json")
+    return source.startswith("hf:") or _is_hub_name(source) or any(
+        Path(source, name).is_file() for name in markers
+    )
+
+
+def resolve(source: str, options: ReadOptions, refresh: bool = False) -> list[Path]:
+    """The source's files, in order. `refresh` asks a URL's server whether its file has changed."""
+    path = Path(source).expanduser()
+    if urlparse(source).scheme in ("http", "https"):
+        return [_download(source, options, refresh)]
+    if needs_datasets(source):
+        return [_from_datasets(source, options)]
+    if path.is_file():
+        return [path]
+    if path.is_dir():
+        files = [file for file in path.iterdir() if suffix_of(file) in SUFFIXES]
+    else:
+        files = [Path(name) for name in glob.glob(str(path), recursive=True)]
+    files = [file for file in files if file.is_file() and not file.name.startswith((".", "~$"))]
+    if not files:
+        raise DataError(f"There is no data file at {source} (from {Path.cwd()}).")
+    # Numbers count as numbers, so that part10 comes after part9.
+    return sorted(files, key=lambda file: re.sub(r"\d+", lambda n: n[0].zfill(20), str(file)))
+
+
+def content_key(source: str, options: ReadOptions) -> list[Any]:
+    """What identifies the source's data, wherever its files lie."""
+    files = [(suffix_of(path), file_digest(path)) for path in resolve(source, options)]
+    return [files, reading_settings(options)]
+
+
+def _is_hub_name(source: str) -> bool:
+    """owner/name, if it cannot be a mistyped path."""
+    name = source.partition(":")[0]
+    return (
+        re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) is not None
+        and suffix_of(Path(name)) not in SUFFIXES
+        and not Path(name).parent.exists()
+    )
+
+
+def _download(url: str, options: ReadOptions, refresh: bool) -> Path:
+    path = cache_root(options) / f"download-{digest(url)}" / (Path(urlparse(url).path).name or "data")
+    validators = path.with_name(".validators")
+    if path.exists() and not refresh:
+        return path
+    headers = json.loads(validators.read_bytes()) if path.exists() and validators.exists() else {}
+    unfinished = path.with_name(f".partial-{os.getpid()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with urllib.request.urlopen(urllib.request.Request(url, headers=headers), timeout=60) as reply:
+            if reply.headers.get_content_type() == "text/html":
+                raise DataError(f"{url} is a web page. Use the link to the raw file.")
+            with unfinished.open("wb") as file:
+                shutil.copyfileobj(reply, file)
+            if reply.length:
+                raise OSError(f"the download broke off {reply.length} bytes early")
+        unfinished.replace(path)
+        pairs = {"If-None-Match": "ETag", "If-Modified-Since": "Last-Modified"}
+        known = {ask: reply.headers[name] for ask, name in pairs.items() if reply.headers[name]}
+        validators.write_text(json.dumps(known))
+    except (OSError, http.client.HTTPException) as error:
+        unfinished.unlink(missing_ok=True)
+        if not path.exists():
+            raise DataError(f"Cannot download {url}: {error}.") from None
+        if not (isinstance(error, urllib.error.HTTPError) and error.code == 304):
+            print(f"Warning: cannot download {url} ({error}). Using the copy in {path.parent}.")
+    return path
+
+
+def _from_datasets(source: str, options: ReadOptions) -> Path:
+    """[hf:]NAME[:SPLIT[:CONFIG]], where NAME is on the hub or is a folder."""
+    name, split, subset, *_ = [*source.removeprefix("hf:").split(":"), "", ""]
+    local = sorted(path for path in Path(name).rglob("*") if path.is_file())
+
+    def build(folder: Path) -> dict[str, Any]:
+        import datasets
+
+        try:
+            if any(path.name in ("dataset_dict.json", "state.json") for path in local):
+                data = datasets.load_from_disk(name)
+            else:
+                data = datasets.load_dataset(name, subset or None)
+            if isinstance(data, dict):
+                if (split or "train") not in data:
+                    raise ValueError(f"name a split, as in hf:{name}:{next(iter(data))}")
+                data = data[split or "train"]
+        except Exception as error:  # the library has dozens of kinds
+            raise DataError(
+                f"Cannot load {source} as a Hugging Face data set, and it is no file: {error}"
+            ) from None
+        for column, feature in data.features.items():
+            if isinstance(feature, datasets.ClassLabel):
+                names = [feature.names[n] if n is not None and n >= 0 else None for n in data[column]]
+                data = data.remove_columns(column).add_column(column, names)
+        data.to_parquet(folder / "data.parquet")
+        return {}
+
+    key = [source, [file_digest(path) for path in local]]
+    return cached(options, "datasets", key, build)[0] / "data.parquet"

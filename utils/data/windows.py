@@ -1,0 +1,129 @@
+"""From tidy rows to a model's input: scaled features, and windows that are views of them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from .options import DataError
+from .series import MAX_CATEGORIES, Roles
+
+
+@dataclass
+class Scaler:
+    """Fitted on the training rows, and saved with the run."""
+
+    means: list[float]
+    deviations: list[float]
+    change: float
+    """The typical change of the target from one row to the next. The model predicts in this unit."""
+    categories: list[list[str]]
+    cycles: list[str]
+    """Which of the day, the week and the year the training rows cover well enough to learn."""
+
+    @classmethod
+    def fit(cls, rows: pd.DataFrame, roles: Roles) -> "Scaler":
+        if rows["n0"].isna().all():
+            raise DataError(f'The training rows have no value of "{roles.target}".')
+        numbers = rows[[f"n{number}" for number in range(len(roles.numbers))]]
+        change = rows.groupby("series")["n0"].diff().pow(2).mean() ** 0.5
+        cycles = []
+        if "time" in rows and rows["time"].dtype.kind == "M":
+            span = (rows["time"].max() - rows["time"].min()) / pd.Timedelta(days=1)
+            cycles = [name for name, days in _CYCLES.items() if span >= 2 * days]
+        counts = [rows[f"c{number}"].value_counts() for number in range(len(roles.categories))]
+        return cls(
+            numbers.mean().fillna(0).tolist(),
+            numbers.std().fillna(1).replace(0, 1).tolist(),
+            float(change) if change > 0 else 1.0,
+            [sorted(count.sort_index().nlargest(MAX_CATEGORIES).index) for count in counts],
+            cycles,
+        )
+
+    @property
+    def width(self) -> int:
+        return len(self.means) + 1 + sum(map(len, self.categories)) + 2 * len(self.cycles)
+
+    def features(self, rows: pd.DataFrame) -> torch.Tensor:
+        """A gap takes the last value before it. An unseen category is all zeros."""
+        filled = rows.groupby("series")[[f"n{number}" for number in range(len(self.means))]].ffill()
+        columns = [
+            (filled - self.means) / self.deviations,
+            filled["n0"].groupby(rows["series"]).diff() / self.change,
+        ]
+        for number, values in enumerate(self.categories):
+            columns += [rows[f"c{number}"] == value for value in values]
+        for name in self.cycles:
+            if rows["time"].dtype.kind != "M":
+                raise DataError("The run was trained on dates, but this file's time is a number.")
+            turns = (rows["time"] - pd.Timestamp(0)) / pd.Timedelta(days=_CYCLES[name])
+            columns += [np.sin(2 * np.pi * turns), np.cos(2 * np.pi * turns)]
+        stacked = np.column_stack([np.asarray(column, np.float32) for column in columns])
+        return torch.from_numpy(np.nan_to_num(np.ascontiguousarray(stacked), copy=False))
+
+
+_CYCLES = {"day": 1.0, "week": 7.0, "year": 365.2425}
+
+
+class Windows:
+    """Each sample is `window` rows of one series, and the target in the `horizon` rows after them.
+
+    `scored` marks the rows that may be targets. With None, every whole window is a sample.
+    """
+
+    def __init__(
+        self, rows: pd.DataFrame, scaler: Scaler, window: int, horizon: int, scored: Any = None
+    ) -> None:
+        self.rows, self.window = rows, window
+        self.fingerprint: str | None = None
+        self.features = scaler.features(rows)
+        by_series = rows.groupby("series")
+        last = by_series["n0"].ffill()
+        targets = rows["n0"] if scored is None else rows["n0"].where(scored)
+        ahead = [targets.groupby(rows["series"]).shift(-step) for step in range(1, horizon + 1)]
+        self.last = torch.tensor(last.to_numpy())
+        self.actual = torch.tensor(np.column_stack(ahead))
+        self.change = ((self.actual - self.last[:, None]) / scaler.change).float()
+
+        usable = (by_series.cumcount() >= window - 1) & last.notna()
+        if scored is not None:
+            next_is_scored = pd.Series(scored).groupby(rows["series"]).shift(-1, fill_value=False)
+            usable &= next_is_scored & ~self.actual.isnan().all(1).numpy()
+        self.ends = torch.from_numpy(np.flatnonzero(usable))
+        """The last row of each sample's window."""
+
+    def __len__(self) -> int:
+        return len(self.ends)
+
+    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+        return {name: value[0] for name, value in self.__getitems__([index]).items()}
+
+    def __getitems__(self, indices: list[int]) -> dict[str, torch.Tensor]:
+        """A whole batch at once, which is many times as fast as a sample at a time."""
+        ends = self.ends[torch.tensor(indices)]
+        every_window = self.features.unfold(0, self.window, 1).transpose(1, 2)
+        return {
+            "history": every_window[ends - (self.window - 1)],
+            "change": self.change[ends],
+            "last": self.last[ends],
+            "actual": self.actual[ends],
+            "end": ends,
+        }
+
+
+def following_labels(rows: pd.DataFrame) -> list[str | int]:
+    """For each row, the time or number of the next in its series, also past the series' end."""
+    if "time" not in rows:
+        return rows.groupby("series")["row"].shift(-1).fillna(rows["row"] + 1).astype(int).tolist()
+    following = rows.groupby("series")["time"].shift(-1)
+    for _, time in rows.groupby("series")["time"]:
+        recent = time.drop_duplicates().tail(20)
+        step = recent.diff().median()
+        if time.dtype.kind == "M" and len(recent) >= 3:  # months and working days are uneven
+            step = pd.tseries.frequencies.to_offset(pd.infer_freq(recent)) or step
+        following[time.index[-1]] = time.iloc[-1] + step
+    if following.dtype.kind == "M":
+        return following.astype(str).tolist()
+    return [f"{value:.15g}" for value in following]

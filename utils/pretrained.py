@@ -1,0 +1,58 @@
+"""Load from the Hugging Face hub or a folder, with one clear message when that fails."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .data.options import DataError
+
+
+@contextmanager
+def loading(name: str) -> Iterator[None]:
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+    try:
+        yield
+    except (OSError, ValueError, ImportError) as error:
+        text = str(error).strip()
+        if Path(name).is_dir() or not isinstance(error, OSError) or "safetensors" in text:
+            advice = "It must be a whole model with safetensors weights; pickles are never loaded."
+        elif "gated" in text.lower():
+            advice = "It is gated: accept its terms on huggingface.co, then run `hf auth login`."
+        else:
+            advice = (
+                "Check its spelling and the connection to huggingface.co. If it is gated or "
+                "private, run `hf auth login`. A local folder works too."
+            )
+        raise DataError(f"Cannot load {name}. {advice} ({text.splitlines()[0]:.300})") from None
+
+
+def load_tokenizer(name: str) -> Any:
+    from transformers import AutoTokenizer
+
+    with loading(name):
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what a folder without one yields
+        raise DataError(f"{name} has no tokenizer files.")
+    return tokenizer
+
+
+def load_config(name: str) -> Any:
+    from transformers import AutoConfig
+
+    with loading(name):
+        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def load_model(auto_class: Any, name: str | None, config: Any, **options: Any) -> Any:
+    """With the weights of `name`, or freshly initialised if that is None."""
+    with loading(name or config.name_or_path):
+        if name is None:
+            return auto_class.from_config(config, dtype=torch.float32, **options)
+        return auto_class.from_pretrained(
+            name, config=config, dtype=torch.float32, use_safetensors=True, **options
+        )
