@@ -13,7 +13,9 @@ class BagOfWords(nn.Module):
         self.dropout = nn.Dropout(dropout)
         self.scores = nn.Parameter(torch.zeros(buckets, min(classes, self.MAX_WIDTH)))
         # With many classes, a score for each in every bucket would be too large.
-        self.head = nn.Identity() if classes <= self.MAX_WIDTH else nn.Linear(self.MAX_WIDTH, classes)
+        self.head = (
+            nn.Identity() if classes <= self.MAX_WIDTH else nn.Linear(self.MAX_WIDTH, classes)
+        )
 
     def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
         """Hashes of words, (batch, length) -> logits, (batch, classes)"""
@@ -24,5 +26,7 @@ class BagOfWords(nn.Module):
         terms = terms.sort(descending=True).values
         counts = ((terms >= 0) & (terms != F.pad(terms, (1, -1), value=-1))).to(self.scores.dtype)
         weights = self.dropout(F.normalize(counts, dim=1))
-        bag = F.embedding_bag(terms.clamp(min=0), self.scores, mode="sum", per_sample_weights=weights)
+        bag = F.embedding_bag(
+            terms.clamp(min=0), self.scores, mode="sum", per_sample_weights=weights
+        )
         return self.head(bag)

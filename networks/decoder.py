@@ -41,7 +41,10 @@ class Block(nn.Module):
         inner = 16 * round(width * 2.875 / 16)
         self.attention_norm, self.mlp_norm = nn.RMSNorm(width, 1e-5), nn.RMSNorm(width, 1e-5)
         self.attention = Attention(width, heads, dropout)
-        self.gate, self.up = nn.Linear(width, inner, bias=False), nn.Linear(width, inner, bias=False)
+        self.gate, self.up = (
+            nn.Linear(width, inner, bias=False),
+            nn.Linear(width, inner, bias=False),
+        )
         self.down = nn.Linear(inner, width, bias=False)
         self.dropout = nn.Dropout(dropout)
 
@@ -74,7 +77,9 @@ class Decoder(nn.Module):
 
         speeds = 10_000 ** -torch.arange(0, 1, 2 * heads / width)
         angles = torch.arange(context)[:, None, None] * speeds
-        self.register_buffer("turns", torch.stack([angles.cos(), angles.sin()], -1), persistent=False)
+        self.register_buffer(
+            "turns", torch.stack([angles.cos(), angles.sin()], -1), persistent=False
+        )
 
     def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
         """(batch, length) -> logits, (batch, length, vocabulary)"""

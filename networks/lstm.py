@@ -5,7 +5,9 @@ from torch import nn
 
 
 class LSTMForecaster(nn.Module):
-    def __init__(self, features: int, hidden: int, layers: int, horizon: int, dropout: float) -> None:
+    def __init__(
+        self, features: int, hidden: int, layers: int, horizon: int, dropout: float
+    ) -> None:
         super().__init__()
         self.lstm = nn.LSTM(features, hidden, layers, batch_first=True)
         self.dropout = nn.Dropout(dropout)

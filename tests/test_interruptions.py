@@ -92,7 +92,11 @@ def test_a_second_ctrl_c_quits_at_once():
 def launch_and_reach(action):
     environment = {**os.environ, "PYTHON": sys.executable, "ENTRY": "mine.py", "NPROC": "2"}
     launcher = subprocess.Popen(
-        write_program(action), env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        write_program(action),
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
     )
     wait_until(lambda: Path("reached").exists() or launcher.poll() is not None)
     return launcher
@@ -100,7 +104,10 @@ def launch_and_reach(action):
 
 @pytest.mark.parametrize(
     "number",
-    [signal.SIGUSR1, *(pytest.param(n, marks=pytest.mark.slow) for n in (signal.SIGTERM, signal.SIGINT))],
+    [
+        signal.SIGUSR1,
+        *(pytest.param(n, marks=pytest.mark.slow) for n in (signal.SIGTERM, signal.SIGINT)),
+    ],
 )
 def test_the_script_passes_a_signal_on_and_waits_for_the_save(number):
     launcher = launch_and_reach("exec('while not self._stop_signal.received: time.sleep(0.05)')")

@@ -9,7 +9,18 @@ import torch
 from safetensors.torch import load_file
 
 from harness import ROOT, difference, on_ranks, rows, saved_steps, series, weights
-from toy import BACKENDS, EVERYWHERE, FOUR, NOISY, Augmented, Toy, call, fit, make_samples, plain_loop
+from toy import (
+    BACKENDS,
+    EVERYWHERE,
+    FOUR,
+    NOISY,
+    Augmented,
+    Toy,
+    call,
+    fit,
+    make_samples,
+    plain_loop,
+)
 from trainer import Callback
 
 
@@ -21,7 +32,12 @@ from trainer import Callback
     ],
 )
 def test_the_same_set_up_resumes_bit_for_bit(backend, ranks):
-    settings = {**NOISY, "log_every": 2, "ema_decay": 0.5, "num_workers": int(backend in ("cpu", "ddp"))}
+    settings = {
+        **NOISY,
+        "log_every": 2,
+        "ema_decay": 0.5,
+        "num_workers": int(backend in ("cpu", "ddp")),
+    }
     fit(backend, ranks, "whole", **settings).ok()
     fit(backend, ranks, "parts", stop_at_step=3, **settings).ok()
     assert saved_steps("parts") == [3] and not Path("parts/model.safetensors").exists()
@@ -210,7 +226,9 @@ def test_damage_with_nothing_to_fall_back_on_is_an_error():
     fit("cpu", 1, "other", resume_from="run/checkpoints/step-00000002", **NOISY).refused("damaged")
     DAMAGE["missing"](Path("run/checkpoints/step-00000001"))
     for _ in range(2):
-        fit("ddp", 2, "run", **NOISY).refused("Every checkpoint", "fails its checksum", "is missing")
+        fit("ddp", 2, "run", **NOISY).refused(
+            "Every checkpoint", "fails its checksum", "is missing"
+        )
 
 
 class Scripted(Toy):
@@ -307,7 +325,9 @@ def test_a_checkpoint_is_safetensors_and_json_by_plain_names():
     assert difference(parts[0] | parts[1], final) == 0
 
 
-@pytest.mark.parametrize(("backend", "ranks"), [pytest.param("cpu", 1, marks=pytest.mark.quick), ("zero3", 2)])
+@pytest.mark.parametrize(
+    ("backend", "ranks"), [pytest.param("cpu", 1, marks=pytest.mark.quick), ("zero3", 2)]
+)
 def test_a_run_in_format_1_still_opens(backend, ranks):
     stored = ROOT / "tests/data/format-1"
     shutil.copytree(stored / "run", "run")

@@ -41,7 +41,9 @@ def test_equals_one_process_with_shuffling_dropout_and_augmentation(engine):
 
 @pytest.mark.parametrize(("backend", "ranks"), EVERYWHERE)
 def test_clipping_and_decay_of_unused_parameters(backend, ranks):
-    settings = dict(weight_decay=0.05, decay_norms_and_biases=True, optimizer_args={"momentum": 0.9})
+    settings = dict(
+        weight_decay=0.05, decay_norms_and_biases=True, optimizer_args={"momentum": 0.9}
+    )
     fit(backend, ranks, "run", max_grad_norm=0.2, micro_batch_size=3, **settings, **IN_ORDER).ok()
     optimizer = partial(torch.optim.SGD, lr=0.1, momentum=0.9, weight_decay=0.05)
     assert difference("run", plain_loop(make_optimizer=optimizer, clip=0.2)[0]) < 1e-5
@@ -78,7 +80,9 @@ def test_activation_checkpointing_runs_blocks_twice():
 def test_half_precision_stays_near_fp32(backend, ranks, precision, half_weights):
     settings = dict(precision=precision, half_weights=half_weights, micro_batch_size=2)
     outcome = fit(backend, ranks, "run", **settings, **IN_ORDER)
-    if half_weights and (backend == "zero0" or (backend.startswith("zero") and precision == "fp16")):
+    if half_weights and (
+        backend == "zero0" or (backend.startswith("zero") and precision == "fp16")
+    ):
         outcome.refused("--half_weights")
         return
     outcome.ok()
@@ -144,7 +148,9 @@ class PicksAnExpert(Toy):
 @pytest.mark.parametrize("engine", ["fsdp", "zero2", "zero3"])
 def test_ranks_that_call_different_blocks_are_refused_and_the_remedy_works(engine):
     settings = dict(sampler="sequential", micro_batch_size=4)
-    fit(engine, 2, "refused", PicksAnExpert, **settings).refused("different blocks", "--blocks none")
+    fit(engine, 2, "refused", PicksAnExpert, **settings).refused(
+        "different blocks", "--blocks none"
+    )
     fit(engine, 2, "many", PicksAnExpert, blocks=["none"], **settings).ok()
     fit("cpu", 1, "one", PicksAnExpert, **settings).ok()
     assert difference("one", "many") < 1e-6

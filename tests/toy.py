@@ -21,7 +21,10 @@ BACKENDS = {
     "fsdp": ("FSDPTrainer", {}),
     "fsdp-offload": ("FSDPTrainer", {"offload": True}),
     **{f"zero{n}": ("DeepSpeedTrainer", {"zero_stage": n}) for n in range(4)},
-    **{f"zero{n}-offload": ("DeepSpeedTrainer", {"zero_stage": n, "offload": True}) for n in (1, 2, 3)},
+    **{
+        f"zero{n}-offload": ("DeepSpeedTrainer", {"zero_stage": n, "offload": True})
+        for n in (1, 2, 3)
+    },
 }
 ENGINES = ["ddp", "fsdp", "zero0", "zero1", "zero2", "zero3"]
 EVERYWHERE = [("cpu", 1), *((engine, 2) for engine in ENGINES)]
@@ -143,8 +146,16 @@ class Toy(trainer.Trainer):
 
 
 NOISY = dict(
-    dropout=0.2, augment=True, micro_batch_size=2, max_epochs=2, optimizer="adamw",
-    learning_rate=0.01, weight_decay=0.1, scheduler="cosine", warmup=2, max_grad_norm=0.5,
+    dropout=0.2,
+    augment=True,
+    micro_batch_size=2,
+    max_epochs=2,
+    optimizer="adamw",
+    learning_rate=0.01,
+    weight_decay=0.1,
+    scheduler="cosine",
+    warmup=2,
+    max_grad_norm=0.5,
 )
 
 

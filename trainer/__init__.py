@@ -8,7 +8,7 @@ __version__ = "1.0.0"
 from .base import Trainer
 from .batching import already_collated
 from .callbacks import Callback, EarlyStopping, MovingAverage
-from .config import TrainConfig
+from .config import TrainConfig, require_at_least
 from .cpu import CPUTrainer
 from .ddp import DDPTrainer
 from .deepspeed import DeepSpeedTrainer
@@ -48,6 +48,7 @@ __all__ = [
     "check_layout",
     "empty_parameters",
     "notify",
+    "require_at_least",
     "require_extra",
 ]
 

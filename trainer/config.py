@@ -6,6 +6,11 @@ from typing import Any, Literal
 
 from .errors import TrainerError
 
+SamplerName = Literal["random", "sequential", "length_grouped", "bucket"]
+SchedulerName = Literal[
+    "constant", "linear", "cosine", "one_cycle", "inverse_sqrt", "wsd", "plateau"
+]
+
 LAUNCH_SETTINGS = ("mode", "stop_at_step", "overwrite", "debug")
 """Settings that belong to one launch, and so are not stored with the run."""
 
@@ -58,7 +63,7 @@ class TrainConfig:
     """Where the evaluation data is."""
     predict_data: str | None = None
     """Where the inputs of `--mode predict` are."""
-    sampler: Literal["random", "sequential", "length_grouped", "bucket"] = "random"
+    sampler: SamplerName = "random"
     """How global batches are picked. The last two need a dataset with `lengths`."""
     num_workers: int = 0
     """Processes per rank that load batches ahead. They never change the result."""
@@ -88,9 +93,7 @@ class TrainConfig:
     """Weight decay, for parameters with two or more dimensions."""
     decay_norms_and_biases: bool = False
     """Apply the weight decay to every parameter."""
-    scheduler: Literal[
-        "constant", "linear", "cosine", "one_cycle", "inverse_sqrt", "wsd", "plateau"
-    ] = "constant"
+    scheduler: SchedulerName = "constant"
     """How the rate moves after the warm-up. `wsd` is warm-up, stable, decay."""
     scheduler_args: dict[str, Any] = field(default_factory=dict)
     """For wsd, '{decay: 0.2}'. For plateau, arguments of torch's ReduceLROnPlateau."""

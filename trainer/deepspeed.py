@@ -53,7 +53,7 @@ class DeepSpeedTrainer(Trainer):
         return self._settings.stage == 3 or self.config.pipeline_parallel > 1
 
     def _wrap(self, blocks: list[nn.Module]) -> dict[str, Shard]:
-        stage, settings = self._settings.stage, self._settings.for_engine(self.world.data_size)
+        stage, settings = self._settings.stage, self._settings.for_engine(self.world)
         if stage > 0:
             require_elementwise(self.optimizer, f"ZeRO-{stage}")
         self._blocks = blocks

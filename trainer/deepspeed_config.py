@@ -6,6 +6,7 @@ from typing import Any
 
 from .config import TrainConfig
 from .errors import TrainerError
+from .world import World
 
 _BUCKET = 2**22  # elements. DeepSpeed's default reserves 2 GB, whatever the model's size.
 _DEFAULTS = {
@@ -58,8 +59,8 @@ class EngineSettings:
             else:
                 self._agree("fp16.loss_scale", 1.0, "the trainer, which scales the loss itself")
 
-    def for_engine(self, data_size: int) -> dict[str, Any]:
-        config = self.config
+    def for_engine(self, world: World) -> dict[str, Any]:
+        config, data_size = self.config, world.data_size
         micro_size = config.micro_batch_size or config.global_batch_size
         rounds = -(-config.global_batch_size // (micro_size * data_size))
         if config.mode == "train":
@@ -67,8 +68,13 @@ class EngineSettings:
             self._agree("train_micro_batch_size_per_gpu", micro_size, "--micro_batch_size")
             self._agree("gradient_accumulation_steps", rounds, "the batch sizes and ranks")
         given = {path: value for path, value in self.values.items() if value != "auto"}
+        offloads = [path for path in given if path.endswith(".device")]
         values = {
             **_DEFAULTS,
+            **{
+                path.replace(".device", ".pin_memory"): world.device.type != "cpu"
+                for path in offloads
+            },
             **given,
             # The trainer weighs the micro-batches and marks each step's last one.
             "train_batch_size": micro_size * data_size,

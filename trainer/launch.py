@@ -11,13 +11,16 @@ import sys
 def main(arguments: list[str]) -> int:
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-    from torch.distributed.run import main as torchrun
+    from torch.distributed.run import get_args_parser, run
 
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
     patience = os.environ.get("SHUTDOWN_TIMEOUT", "1800")
     signals = "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1"
+    parser = get_args_parser()
+    parser.allow_abbrev = False  # or it would take a script's --log_every for one of its own
+    options = [f"--shutdown-timeout={patience}", f"--signals-to-handle={signals}"]
     try:
-        torchrun([f"--shutdown-timeout={patience}", f"--signals-to-handle={signals}", *arguments])
+        run(parser.parse_args([*options, *arguments]))
     except SignalException as stop:
         return 128 + stop.sigval
     except ChildFailedError as error:

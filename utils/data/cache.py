@@ -61,7 +61,9 @@ def cached(
                 unfinished.mkdir()
                 result = build(unfinished)
                 sizes = {path.name: path.stat().st_size for path in unfinished.iterdir()}
-                (unfinished / "entry.json").write_text(json.dumps({"sizes": sizes, "result": result}))
+                (unfinished / "entry.json").write_text(
+                    json.dumps({"sizes": sizes, "result": result})
+                )
                 unfinished.rename(folder)
     return folder, json.loads((folder / "entry.json").read_bytes())["result"]
 

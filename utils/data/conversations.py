@@ -15,17 +15,19 @@ _ROLES = {"human": "user", "gpt": "assistant"}
 
 def read_conversations(
     table: Table, prompt: str | None, response: str | None, needs_response: bool
-) -> Iterator[tuple[str, Conversation]]:
-    """Each conversation with its place: from `messages`, instruction records, or two columns."""
+) -> Iterator[tuple[int, str, Conversation]]:
+    """Each conversation with its row and place: from `messages`, instruction records, or two columns."""
     places = [f"{file}, line {line}" for file, line in table.frame.index]
     if not prompt and (column := table.find("messages", "conversations")):
-        for place, messages in zip(places, table.frame[column], strict=True):
-            yield place, _checked(messages, place)
+        for row, messages in enumerate(table.frame[column]):
+            yield row, places[row], _checked(messages, places[row])
         return
 
     prompt = table.column(prompt, "--prompt_column") if prompt else table.find(*_PROMPTS)
     if response:
-        response = table.column(response, "--response_column") if needs_response else table.find(response)
+        response = (
+            table.column(response, "--response_column") if needs_response else table.find(response)
+        )
     else:
         response = table.find(*_RESPONSES)
     instances = None if response else table.find("instances")
@@ -36,9 +38,13 @@ def read_conversations(
         )
     blank = [""] * len(places)
     extra = table.find("input", "context") if prompt == table.find("instruction") else None
-    columns = [table.text(name) if name else blank for name in (prompt, extra, response, table.find("system"))]
+    columns = [
+        table.text(name) if name else blank
+        for name in (prompt, extra, response, table.find("system"))
+    ]
     nested = table.frame[instances] if instances else blank
-    for place, asked, given, answer, system, cases in zip(places, *columns, nested, strict=True):
+    for row, (asked, given, answer, system, cases) in enumerate(zip(*columns, nested, strict=True)):
+        place = places[row]
         if not isinstance(cases, list):
             cases = [{"input": given, "output": answer}]
         for case in cases:
@@ -46,7 +52,11 @@ def read_conversations(
                 raise DataError(f'{place}: each of "instances" needs an "input" and an "output".')
             question = "\n\n".join(filter(None, (asked, str(case.get("input") or "").strip())))
             turns = {"system": system, "user": question, "assistant": str(case.get("output") or "")}
-            yield place, [{"role": k, "content": v} for k, v in turns.items() if v or k == "user"]
+            yield (
+                row,
+                place,
+                [{"role": k, "content": v} for k, v in turns.items() if v or k == "user"],
+            )
 
 
 def _checked(messages: Any, place: str) -> Conversation:
@@ -71,7 +81,9 @@ def encode_prompt(tokenizer: Any, conversation: Conversation) -> list[int]:
     return _opening(tokenizer) + tokens
 
 
-def encode_example(tokenizer: Any, conversation: Conversation, place: str) -> tuple[list[int], list[bool]]:
+def encode_example(
+    tokenizer: Any, conversation: Conversation, place: str
+) -> tuple[list[int], list[bool]]:
     """The tokens, and which of them belong to a response, its closing token included.
 
     A response is what the template adds for that turn, so it needs no generation markers.
@@ -106,7 +118,9 @@ def _render(tokenizer: Any, conversation: Conversation, ready_to_respond: bool) 
                 conversation, tokenize=False, add_generation_prompt=ready_to_respond
             )
         except TemplateError as error:
-            raise DataError(f"The chat template refuses {str(conversation):.200}: {error}") from None
+            raise DataError(
+                f"The chat template refuses {str(conversation):.200}: {error}"
+            ) from None
     endings = {"assistant": tokenizer.eos_token}
     return "".join(turn["content"] + endings.get(turn["role"], "\n") for turn in conversation)
 

@@ -35,7 +35,9 @@ def read_pieces(source: str, options: ReadOptions, column: str | None) -> Iterat
             import pyarrow.parquet
 
             for batch in pyarrow.parquet.ParquetFile(path).iter_batches(256):
-                yield from ((_field(r, column or "text", str(path)), True) for r in batch.to_pylist())
+                yield from (
+                    (_field(r, column or "text", str(path)), True) for r in batch.to_pylist()
+                )
         elif suffix in (".csv", ".tsv", ".json", ".xlsx"):
             table = read_table(str(path), options, [column or "text"])
             yield from ((text, True) for text in table.text(find_text_column(table, column)))
@@ -63,7 +65,9 @@ def characters_in(source: str, options: ReadOptions, column: str | None) -> str:
             seen.update(text, "\n" * ends_document)
         return {"characters": "".join(sorted(seen))}
 
-    return cached(options, "characters", [content_key(source, options), column], build)[1]["characters"]
+    return cached(options, "characters", [content_key(source, options), column], build)[1][
+        "characters"
+    ]
 
 
 class Tokens:
@@ -77,7 +81,9 @@ class Tokens:
 
     def split(self, tail: int) -> tuple["Tokens", "Tokens"]:
         middle = self.stop - tail
-        return Tokens(self.path, self.dtype, self.start, middle), Tokens(self.path, self.dtype, middle, self.stop)
+        return Tokens(self.path, self.dtype, self.start, middle), Tokens(
+            self.path, self.dtype, middle, self.stop
+        )
 
     def map(self) -> np.ndarray:
         """Map it anew for each batch: a lasting map would hold every page that it has touched."""
@@ -93,15 +99,24 @@ def tokenize(
     def encode(pieces: list[Piece]) -> tuple[np.ndarray, int, int]:
         parts = []
         for tokens, (_, ends) in zip(tokenizer.encode([t for t, _ in pieces]), pieces, strict=True):
-            parts += [np.asarray(tokens, np.int64), np.asarray(tokenizer.separator * ends, np.int64)]
+            parts += [
+                np.asarray(tokens, np.int64),
+                np.asarray(tokenizer.separator * ends, np.int64),
+            ]
         joined = np.concatenate(parts)
-        return joined[joined >= 0].astype(dtype), sum(ends for _, ends in pieces), int((joined < 0).sum())
+        return (
+            joined[joined >= 0].astype(dtype),
+            sum(ends for _, ends in pieces),
+            int((joined < 0).sum()),
+        )
 
     def build(folder: Path) -> dict[str, Any]:
         counts = {"tokens": 0, "documents": 0, "unknown": 0}
         bar = tqdm(desc="tokenizing", unit=" tokens", unit_scale=True, disable=None, leave=False)
         with bar, (folder / "tokens.bin").open("wb") as file:
-            for tokens, documents, unknown in _in_parallel(encode, _chunks(source, options, column)):
+            for tokens, documents, unknown in _in_parallel(
+                encode, _chunks(source, options, column)
+            ):
                 file.write(tokens.tobytes())
                 for name, count in zip(counts, (len(tokens), documents, unknown), strict=True):
                     counts[name] += count

@@ -65,12 +65,16 @@ def hold_out(labels: pd.Series, fraction: float) -> np.ndarray:
 def hash_words(text: str, limit: int) -> list[int]:
     """A number above zero for each word or sign. Chinese and Japanese count by the character."""
     text = unicodedata.normalize("NFKC", text).lower().replace("’", "'")
-    words = re.findall(r"[\u3040-\u30ff\u4e00-\u9fff]|[^\W\u3040-\u30ff\u4e00-\u9fff]+(?:'\w+)?|[^\w\s]", text)
+    words = re.findall(
+        r"[\u3040-\u30ff\u4e00-\u9fff]|[^\W\u3040-\u30ff\u4e00-\u9fff]+(?:'\w+)?|[^\w\s]", text
+    )
     return [zlib.crc32(word.encode(errors="replace")) % (2**31 - 1) + 1 for word in words[:limit]]
 
 
 class LabelledTexts:
-    def __init__(self, tokens: Ragged, classes: np.ndarray, rows: np.ndarray, fingerprint: str) -> None:
+    def __init__(
+        self, tokens: Ragged, classes: np.ndarray, rows: np.ndarray, fingerprint: str
+    ) -> None:
         self.tokens, self.classes, self.rows, self.fingerprint = tokens, classes, rows, fingerprint
         self.lengths = tokens.lengths[rows]
 

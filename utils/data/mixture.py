@@ -51,7 +51,9 @@ class TiledWindows:
     def __init__(self, sources: list[Tokens], context: int) -> None:
         self.windows = TokenWindows(sources, context, "")
         edges = self.windows.edges
-        self.starts = np.concatenate([np.arange(a, b - 1, context) for a, b in zip(edges, edges[1:], strict=False)])
+        self.starts = np.concatenate(
+            [np.arange(a, b - 1, context) for a, b in zip(edges, edges[1:], strict=False)]
+        )
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -71,7 +73,11 @@ class Mixture:
     """
 
     def __init__(
-        self, windows: TokenWindows, sizes: dict[int, int], weights: dict[int, list[float]], seed: int
+        self,
+        windows: TokenWindows,
+        sizes: dict[int, int],
+        weights: dict[int, list[float]],
+        seed: int,
     ) -> None:
         self.windows, self.seed = windows, seed
         self.counts = [(len(source) - 1) // windows.context for source in windows.sources]

@@ -30,7 +30,12 @@ class Examples:
     """Each sample is a row of the batch, made of one or more examples."""
 
     def __init__(
-        self, inputs: Ragged, targets: Ragged, chosen: np.ndarray, capacity: int | None, fingerprint: str
+        self,
+        inputs: Ragged,
+        targets: Ragged,
+        chosen: np.ndarray,
+        capacity: int | None,
+        fingerprint: str,
     ) -> None:
         self.inputs, self.targets, self.fingerprint = inputs, targets, fingerprint
         self.rows = [[index] for index in chosen.tolist()]
@@ -46,7 +51,9 @@ class Examples:
         return {
             "input_ids": np.concatenate([self.inputs[example] for example in row]),
             "targets": np.concatenate([self.targets[example] for example in row]),
-            "position_ids": np.concatenate([np.arange(self.inputs.lengths[example]) for example in row]),
+            "position_ids": np.concatenate(
+                [np.arange(self.inputs.lengths[example]) for example in row]
+            ),
         }
 
 
@@ -61,11 +68,6 @@ class PadExamples:
         fills = {"input_ids": self.padding, "targets": IGNORED}
         if self.is_packed:
             fills["position_ids"] = 0
-        return {name: pad([sample[name] for sample in samples], fill) for name, fill in fills.items()}
-
-
-def attention_mask(position_ids: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """An additive mask under which a token sees only the earlier tokens of its own example."""
-    example = (position_ids == 0).cumsum(-1)
-    sees = (example[:, :, None] == example[:, None, :]).tril()
-    return torch.zeros_like(sees, dtype=dtype).masked_fill_(~sees, torch.finfo(dtype).min)[:, None]
+        return {
+            name: pad([sample[name] for sample in samples], fill) for name, fill in fills.items()
+        }

@@ -49,7 +49,9 @@ def assign_roles(
             roles.numbers.append(column)
         elif (count := table.text(column).nunique()) > max(MAX_CATEGORIES, len(table.frame) / 2):
             if features:
-                raise DataError(f'{table.source}: "{column}" has {count} different texts, so is no category.')
+                raise DataError(
+                    f'{table.source}: "{column}" has {count} different texts, so is no category.'
+                )
             unused.append(f"{column} (free text)")
         elif count > 1 or features:
             roles.categories.append(column)
@@ -116,7 +118,8 @@ def describe(rows: pd.DataFrame, roles: Roles) -> list[str]:
     if roles.time:
         time = f"{', '.join(roles.time)}, from {rows['time'].min()} to {rows['time'].max()}"
     return [
-        f"{len(rows)} rows" + (f", {rows['series'].nunique()} series by {roles.series}" if roles.series else ""),
+        f"{len(rows)} rows"
+        + (f", {rows['series'].nunique()} series by {roles.series}" if roles.series else ""),
         f"target: {roles.target}, mean {rows['n0'].mean():.6g}",
         f"time: {time}",
         f"numbers: {', '.join(roles.numbers)}",

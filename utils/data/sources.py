@@ -25,8 +25,10 @@ def suffix_of(path: Path) -> str:
 def needs_datasets(source: str) -> bool:
     """Whether the source is read through the Hugging Face `datasets` library."""
     markers = ("dataset_dict.json", "dataset_info.json")
-    return source.startswith("hf:") or _is_hub_name(source) or any(
-        Path(source, name).is_file() for name in markers
+    return (
+        source.startswith("hf:")
+        or _is_hub_name(source)
+        or any(Path(source, name).is_file() for name in markers)
     )
 
 
@@ -67,7 +69,9 @@ def _is_hub_name(source: str) -> bool:
 
 
 def _download(url: str, options: ReadOptions, refresh: bool) -> Path:
-    path = cache_root(options) / f"download-{digest(url)}" / (Path(urlparse(url).path).name or "data")
+    path = (
+        cache_root(options) / f"download-{digest(url)}" / (Path(urlparse(url).path).name or "data")
+    )
     validators = path.with_name(".validators")
     if path.exists() and not refresh:
         return path
@@ -75,7 +79,9 @@ def _download(url: str, options: ReadOptions, refresh: bool) -> Path:
     unfinished = path.with_name(f".partial-{os.getpid()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with urllib.request.urlopen(urllib.request.Request(url, headers=headers), timeout=60) as reply:
+        with urllib.request.urlopen(
+            urllib.request.Request(url, headers=headers), timeout=60
+        ) as reply:
             if reply.headers.get_content_type() == "text/html":
                 raise DataError(f"{url} is a web page. Use the link to the raw file.")
             with unfinished.open("wb") as file:
@@ -118,7 +124,9 @@ def _from_datasets(source: str, options: ReadOptions) -> Path:
             ) from None
         for column, feature in data.features.items():
             if isinstance(feature, datasets.ClassLabel):
-                names = [feature.names[n] if n is not None and n >= 0 else None for n in data[column]]
+                names = [
+                    feature.names[n] if n is not None and n >= 0 else None for n in data[column]
+                ]
                 data = data.remove_columns(column).add_column(column, names)
         data.to_parquet(folder / "data.parquet")
         return {}

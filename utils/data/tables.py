@@ -25,7 +25,11 @@ _LOOKS_LIKE_A_VALUE = re.compile(r"[-+−$€£(]?\.?\d[\d\s.,:/'TZ+eE%)-]*")
 
 def plain_name(name: Any) -> str:
     """A column's name without what differs between two savings of one file."""
-    return re.sub(r"[\s_\ufeff\u200b]+", " ", unicodedata.normalize("NFKC", str(name))).strip().casefold()
+    return (
+        re.sub(r"[\s_\ufeff\u200b]+", " ", unicodedata.normalize("NFKC", str(name)))
+        .strip()
+        .casefold()
+    )
 
 
 @dataclass
@@ -135,7 +139,9 @@ def _read_file(path: Path, table: Table, expected: set[str]) -> pd.DataFrame:
         return _read_json(path, text)
     if suffix == ".txt" and not options.delimiter and not _is_a_table(text, expected):
         lines = pd.Series(text.split("\n"))
-        return pd.DataFrame({"text": lines.set_axis(lines.index + 1)[lambda line: line.str.strip() != ""]})
+        return pd.DataFrame(
+            {"text": lines.set_axis(lines.index + 1)[lambda line: line.str.strip() != ""]}
+        )
     cells, table.delimiter = read_cells(path, text, options.delimiter)
     return _name_columns(path, cells, table, expected)
 
@@ -144,7 +150,9 @@ def _is_a_table(text: str, expected: set[str]) -> bool:
     """Prose has commas too, so a .txt file needs tabs, or a header that names a known column."""
     lines = [line for line in text[: 2**16].split("\n")[:20] if line.strip()]
     has_tabs = sum("\t" in line.strip() for line in lines) > len(lines) / 2
-    return has_tabs or bool(expected & {plain_name(c.strip('" ')) for c in re.split("[,;|]", lines[0])})
+    return has_tabs or bool(
+        expected & {plain_name(c.strip('" ')) for c in re.split("[,;|]", lines[0])}
+    )
 
 
 def _read_parquet(path: Path) -> pd.DataFrame:
@@ -164,21 +172,34 @@ def _read_parquet(path: Path) -> pd.DataFrame:
 
 def _read_workbook(path: Path, options: ReadOptions) -> pd.DataFrame:
     if path.stat().st_size > MAX_WORKBOOK_BYTES:
-        raise DataError(f"{path} is over {MAX_WORKBOOK_BYTES >> 20} MiB. Save it as CSV or Parquet.")
+        raise DataError(
+            f"{path} is over {MAX_WORKBOOK_BYTES >> 20} MiB. Save it as CSV or Parquet."
+        )
     try:
         with open_bytes(path) as file:
             sheets = pd.read_excel(
-                io.BytesIO(file.read()), None, header=None, dtype=str, na_filter=False, engine="openpyxl"
+                io.BytesIO(file.read()),
+                None,
+                header=None,
+                dtype=str,
+                na_filter=False,
+                engine="openpyxl",
             )
     except (ValueError, KeyError, zipfile.BadZipFile) as error:
         raise DataError(f"{path} is not a readable xlsx workbook ({error}).") from None
     filled = {name: sheet for name, sheet in sheets.items() if not sheet.empty}
     if options.sheet:
-        chosen = [sheet for name, sheet in filled.items() if plain_name(name) == plain_name(options.sheet)]
+        chosen = [
+            sheet for name, sheet in filled.items() if plain_name(name) == plain_name(options.sheet)
+        ]
     else:  # a cover or a note is no table
-        chosen = [sheet for sheet in filled.values() if min(sheet.shape) > 1] or list(filled.values())
+        chosen = [sheet for sheet in filled.values() if min(sheet.shape) > 1] or list(
+            filled.values()
+        )
     if len(chosen) != 1:
-        raise DataError(f"{path} has data in these sheets: {', '.join(filled)}. Set --sheet to one.")
+        raise DataError(
+            f"{path} has data in these sheets: {', '.join(filled)}. Set --sheet to one."
+        )
     return chosen[0].set_axis(chosen[0].index + 1)
 
 
@@ -189,7 +210,9 @@ def _read_json(path: Path, text: str) -> pd.DataFrame:
         whole = json.loads(text, strict=False)
     except json.JSONDecodeError as error:
         if suffix_of(path) == ".json" and error.msg != "Extra data":
-            raise DataError(f"{path}, line {error.lineno}, is not valid JSON: {error.msg}.") from None
+            raise DataError(
+                f"{path}, line {error.lineno}, is not valid JSON: {error.msg}."
+            ) from None
         numbered = list(json_lines(path, text.split("\n")))
     else:
         if isinstance(whole, dict) and suffix_of(path) == ".json":
@@ -218,7 +241,9 @@ def _records_in(whole: dict[str, Any]) -> Any:
     return whole
 
 
-def _name_columns(path: Path, cells: pd.DataFrame, table: Table, expected: set[str]) -> pd.DataFrame:
+def _name_columns(
+    path: Path, cells: pd.DataFrame, table: Table, expected: set[str]
+) -> pd.DataFrame:
     """Find the table in a grid of cells: below its title, above its footnotes, with its names."""
     options, notes = table.options, table.notes
     cells = cells.iloc[options.skip_rows or 0 :].apply(lambda column: column.str.strip())
@@ -266,7 +291,9 @@ def _name_columns(path: Path, cells: pd.DataFrame, table: Table, expected: set[s
     names = [name or f"unnamed {number}" for number, name in enumerate(cells.iloc[0])]
     plain = [plain_name(name) for name in names]
     if twice := [name for name, key in zip(names, plain, strict=True) if plain.count(key) > 1]:
-        raise DataError(f'{path}, line {cells.index[0]}: two columns are called "{twice[0]}". Rename one.')
+        raise DataError(
+            f'{path}, line {cells.index[0]}: two columns are called "{twice[0]}". Rename one.'
+        )
     is_header = (cells == cells.iloc[0]).all(axis=1)
     if is_header.sum() > 1:
         notes.append(f"left out {is_header.sum() - 1} repeats of the header")

@@ -10,7 +10,9 @@ from .tables import Table, plain_name
 from .values import looks_like, read_numbers, read_times
 
 _PARTS = ("year", "month", "day", "hour", "minute", "second")
-_TIME_NAMES = r"(.* )?(date|datetime|timestamp|unix|unixtime)( .*)?|(unix )?time|ts|t|epoch|period|step"
+_TIME_NAMES = (
+    r"(.* )?(date|datetime|timestamp|unix|unixtime)( .*)?|(unix )?time|ts|t|epoch|period|step"
+)
 _COUNTER_NAMES = r"no\.?|nr|#|id|row|row (id|number)|index|idx|unnamed:? \d+|index level 0"
 
 
@@ -64,10 +66,14 @@ def read_time(table: Table, columns: list[str]) -> pd.Series:
         time = _from_numbers(pd.Series(numbers, table.frame.index), plain_name(first))
     for column in others:
         if time.dtype.kind != "M":
-            raise DataError(f'{table.source}: "{first}" is not a date, so no time of day can follow it.')
+            raise DataError(
+                f'{table.source}: "{first}" is not a date, so no time of day can follow it.'
+            )
         if looks_like(table, column, "clock"):
             text = table.text(column)
-            time += read_times(table, column, ("1970-01-01 " + text).mask(text == "", "")) - pd.Timestamp(0)
+            time += read_times(
+                table, column, ("1970-01-01 " + text).mask(text == "", "")
+            ) - pd.Timestamp(0)
         else:
             unit = plain_name(column) if plain_name(column) in _PARTS[3:] else "hour"
             time += pd.to_timedelta(read_numbers(table, column, required=True), unit).to_numpy()
@@ -80,10 +86,14 @@ def _from_numbers(numbers: pd.Series, name: str) -> pd.Series:
         if low / per_second > 3e8 and high / per_second < 4e9:
             return pd.to_datetime(numbers, unit=unit)
     if low > 18000000 and high < 22000000:
-        dates = pd.to_datetime(numbers.astype("Int64").astype(str), format="%Y%m%d", errors="coerce")
+        dates = pd.to_datetime(
+            numbers.astype("Int64").astype(str), format="%Y%m%d", errors="coerce"
+        )
         if dates.notna().sum() == numbers.notna().sum():
             return dates
-    if low > 20000 and high < 70000 and re.search("date|time|day", name):  # a spreadsheet's day count
+    if (
+        low > 20000 and high < 70000 and re.search("date|time|day", name)
+    ):  # a spreadsheet's day count
         return pd.to_datetime(numbers, unit="D", origin="1899-12-30").dt.round("s")
     return numbers
 
@@ -98,7 +108,9 @@ def _from_parts(table: Table, columns: list[str]) -> pd.Series:
             numbers = names.dt.month.to_numpy()
         parts[part] = numbers
     if "year" not in parts:
-        raise DataError(f"{table.source}: give --time_column as year, month, day, hour, in that order.")
+        raise DataError(
+            f"{table.source}: give --time_column as year, month, day, hour, in that order."
+        )
     is_whole = parts.notna().all(axis=1)
     time = pd.to_datetime(parts.fillna(1), errors="coerce")
     if (invalid := time.isna() & is_whole).any():

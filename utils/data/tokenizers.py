@@ -90,7 +90,12 @@ class Pretrained(Tokenizer):
 
 def fingerprint_of(tokenizer: Any) -> str:
     probe = tokenizer("Naïve  test, 12.\n")["input_ids"]  # shows the normalizer and added tokens
-    return digest(sorted(tokenizer.get_vocab().items()), tokenizer.chat_template, tokenizer.eos_token_id, probe)
+    return digest(
+        sorted(tokenizer.get_vocab().items()),
+        tokenizer.chat_template,
+        tokenizer.eos_token_id,
+        probe,
+    )
 
 
 def _without_merges(vocabulary: list[str], byte_fallback: bool) -> Any:
@@ -98,7 +103,9 @@ def _without_merges(vocabulary: list[str], byte_fallback: bool) -> Any:
     from transformers import PreTrainedTokenizerFast
 
     numbered = {token: number for number, token in enumerate(vocabulary)}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(numbered, [], byte_fallback=byte_fallback))
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE(numbered, [], byte_fallback=byte_fallback)
+    )
     decoders = tokenizers.decoders
     tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer)

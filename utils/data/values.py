@@ -87,7 +87,9 @@ def _decimal_style(table: Table, column: str, text: pd.Series, fits: dict[str, p
         return shown.pop()
     if table.delimiter != ";" and not text.str.contains(",").any():
         return "point"
-    raise table.error(column, two_readings, "can be read in two ways. Set --decimal point or comma.")
+    raise table.error(
+        column, two_readings, "can be read in two ways. Set --decimal point or comma."
+    )
 
 
 def looks_like(table: Table, column: str, kind: str) -> bool:
@@ -109,10 +111,14 @@ def read_times(table: Table, column: str, text: pd.Series) -> pd.Series:
         warnings.simplefilter("ignore")
         for spelling in (None, "mixed"):  # one format for all is far faster, if there is one
             if (rest := times.isna() & text.str.match(_DATE)).any():
-                parsed = pd.to_datetime(text.where(rest), format=spelling, errors="coerce", utc=True)
+                parsed = pd.to_datetime(
+                    text.where(rest), format=spelling, errors="coerce", utc=True
+                )
                 times = times.dt.as_unit("us").fillna(parsed.dt.as_unit("us"))
     if (unread := times.isna() & ~gaps).any():
-        raise table.error(column, unread, "is not a date. Mend it, or check --time_column and --day_first.")
+        raise table.error(
+            column, unread, "is not a date. Mend it, or check --time_column and --day_first."
+        )
     return times.dt.tz_localize(None)
 
 
@@ -124,12 +130,16 @@ def _year_first(table: Table, column: str, text: pd.Series) -> pd.Series:
     day_first = table.options.day_first
     if day_first is None:
         if (first > 12).any() and (second > 12).any():
-            raise table.error(column, second > 12, "has the month first, but other rows have the day.")
+            raise table.error(
+                column, second > 12, "has the month first, but other rows have the day."
+            )
         day_first = not (second > 12).any()
         is_settled = (first > 12).any() or (second > 12).any() or (parts[1] == ".").any()
         if not is_settled and (unsure := first.notna() & (first != second)).any():
             raise table.error(
-                column, unsure, "may have the day or the month first. Set --day_first true or false."
+                column,
+                unsure,
+                "may have the day or the month first. Set --day_first true or false.",
             )
     day, month = (parts[0], parts[2]) if day_first else (parts[2], parts[0])
     century = pd.Series(np.where(parts[3].astype("float64") < 69, "20", "19"), parts.index)
@@ -137,5 +147,7 @@ def _year_first(table: Table, column: str, text: pd.Series) -> pd.Series:
     rewritten = year + "-" + month.str.zfill(2) + "-" + day.str.zfill(2) + parts[4]
     # A month of 13 would be swapped back by the lenient parser.
     if (month.astype("float64") > 12).any():
-        raise table.error(column, month.astype("float64") > 12, "has no such month. Check --day_first.")
+        raise table.error(
+            column, month.astype("float64") > 12, "has no such month. Check --day_first."
+        )
     return rewritten.fillna(text)

@@ -1,0 +1,15 @@
+"""The worked examples. `--task` picks one, and the first is the default."""
+
+from trainer import Trainer
+
+from .classify import Classify
+from .finetune import Finetune
+from .forecast import Forecast
+from .pretrain import Pretrain
+
+TASKS: dict[str, type[Trainer]] = {
+    "forecast": Forecast,
+    "classify": Classify,
+    "pretrain": Pretrain,
+    "finetune": Finetune,
+}

@@ -1,0 +1,255 @@
+"""Classify texts, with a small bag of words or with any Hugging Face encoder."""
+
+import shutil
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from networks.bag_of_words import BagOfWords
+from trainer import TrainerError, require_at_least
+from trainer.config import SamplerName, SchedulerName
+from utils.data.cache import cached, digest, file_digest
+from utils.data.labelled_text import (
+    UNKNOWN,
+    LabelledTexts,
+    PadToLongest,
+    find_label_column,
+    find_text_column,
+    hash_words,
+    hold_out,
+    read_labels,
+    sorted_labels,
+)
+from utils.data.options import DataError
+from utils.data.ragged import Ragged, describe_lengths
+from utils.data.sources import content_key
+from utils.data.tables import read_table
+from utils.data.tokenizers import fingerprint_of
+from utils.plots import plot_confusion
+
+from .hugging_face import HuggingFaceConfig, HuggingFaceTask
+
+
+@dataclass
+class ClassifyConfig(HuggingFaceConfig):
+    text_column: str | None = None
+    """Unset: the column called text, or else the longest."""
+    label_column: str | None = None
+    """Unset: the column called label, or else the only other one."""
+    max_length: int = 512
+    """Tokens to read of each text."""
+    buckets: int = 2**19
+    """The size of the small model's table of words and word pairs."""
+    dropout: float = 0.0
+    """The share of its terms that the small model drops."""
+
+    learning_rate: float = None  # type: ignore[assignment]
+    """Unset: 0.05 for the small model, and 5e-5 for a pretrained one."""
+    sampler: SamplerName = "length_grouped"
+    micro_batch_size: int | None = 16
+    scheduler: SchedulerName = "linear"
+    warmup: float = 0.05
+    max_grad_norm: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.train_by_default(max_epochs=2 if self.pretrained_model else 4)
+        require_at_least(self, 1, "max_length buckets")
+        if self.learning_rate is None:
+            self.learning_rate = 5e-5 if self.pretrained_model else 0.05
+
+
+class Classify(HuggingFaceTask):
+    config_class = ClassifyConfig
+    auto_class_name = "AutoModelForSequenceClassification"
+    labels: list[str]
+    columns: tuple[str | None, str | None] = (None, None)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        if not self.config.pretrained_model:
+            return None
+        tokenizer = self.load_tokenizer(self.config.pretrained_model)
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        return tokenizer
+
+    def prepare(self, split: str) -> tuple[Path, dict[str, Any]]:
+        config, source, tokenizer = self.config, self.source(split), self.tokenizer
+        known = (None, None) if split == "train" else self.columns
+        text_name, label_name = config.text_column or known[0], config.label_column or known[1]
+        limit = (
+            min(config.max_length, tokenizer.model_max_length) if tokenizer else config.max_length
+        )
+        fraction = config.eval_fraction if split == "train" and self.holds_out else 0
+
+        def build(folder: Path) -> dict[str, Any]:
+            table = read_table(source, config, [text_name or "text", label_name or "label"])
+            text_column = find_text_column(table, text_name)
+            if split == "predict":
+                label_column = table.find(label_name or "label")
+            else:
+                label_column = find_label_column(table, label_name, text_column)
+                table.drop(table.text(text_column) == "", "without a text")
+                table.drop(
+                    table.text(label_column).isin(["", *config.missing_values]), "without a label"
+                )
+            texts = table.text(text_column)
+            labels = read_labels(table, label_column) if label_column else texts.str[:0]
+            if tokenizer:
+                encoded = tokenizer(texts.tolist(), truncation=True, max_length=limit)["input_ids"]
+            else:
+                encoded = (hash_words(text, limit) for text in texts)
+            lengths = Ragged.write(folder, "tokens", encoded)
+            is_held = hold_out(labels, fraction)
+            rows = pd.DataFrame({"text": texts, "label": labels, "is_held": is_held})
+            rows.reset_index(drop=True).to_parquet(folder / "rows.parquet")
+            held = pd.DataFrame({text_column: texts, label_column or "label": labels})[is_held]
+            held.to_json(folder / self.held_out_name, orient="records", lines=True)
+            counts = labels[labels != ""].value_counts()
+            report = [
+                f"{len(texts)} rows; text: {text_column}, label: {label_column or 'none'}",
+                f"{len(counts)} labels: "
+                + ", ".join(f"{k} ({n})" for k, n in counts.head(12).items()),
+                describe_lengths(lengths, limit),
+            ]
+            if fraction:
+                report.append(f"{is_held.sum()} rows held out, the same share of each label")
+            return {
+                "columns": [text_column, label_column],
+                "labels": sorted_labels(labels),
+                "report": report + table.notes,
+            }
+
+        key = [
+            content_key(source, config),
+            text_name,
+            label_name,
+            split == "predict",
+            fraction,
+            limit,
+        ]
+        folder, found = cached(
+            config, "classify", [key, tokenizer and fingerprint_of(tokenizer)], build
+        )
+        if split == "train":
+            self.columns = tuple(found["columns"])
+            self.labels = getattr(self, "labels", found["labels"])
+            if len(self.labels) < 2:
+                raise DataError(
+                    f"{source} has only the label {self.labels[0]}. Check --label_column."
+                )
+        casefolded = {label.casefold() for label in self.labels}
+        if unseen := [label for label in found["labels"] if label.casefold() not in casefolded]:
+            if split == "train":
+                raise TrainerError(
+                    f"The dataset has changed: the saved weights know no label {unseen[0]}. "
+                    "To start afresh, use another --output_dir or --overwrite."
+                )
+            found["report"].append(
+                f"never seen in training, so always wrong: {', '.join(unseen[:12])}"
+            )
+        return folder, found
+
+    def build_dataset(self, split: str) -> LabelledTexts | None:
+        is_split = split != "predict" and self.holds_out
+        if (
+            split == "eval"
+            and self.config.mode == "train"
+            and not (is_split or self.config.eval_data)
+        ):
+            return None
+        folder, _ = self.prepare("train" if is_split else split)
+        rows, tokens = pd.read_parquet(folder / "rows.parquet"), Ragged(folder, "tokens")
+        numbers = {label.casefold(): number for number, label in enumerate(self.labels)}
+        classes = np.array([numbers.get(label.casefold(), UNKNOWN) for label in rows["label"]])
+        chosen = np.flatnonzero(rows["is_held"] == (split == "eval" and is_split))
+        if split == "eval" and is_split:
+            if not len(chosen):
+                raise DataError("There are too few rows to hold any out. Set --eval_fraction 0.")
+            self.keep_with_run(
+                self.held_out_path, partial(shutil.copyfile, folder / self.held_out_name)
+            )
+        if split == "predict":
+            self.predicted_rows = rows
+        fingerprint = digest(file_digest(folder / "tokens.bin"), classes[chosen].tolist())
+        return LabelledTexts(tokens, classes, chosen, fingerprint)
+
+    def build_collator(self) -> PadToLongest:
+        return PadToLongest(self.tokenizer.pad_token_id if self.tokenizer else 0)
+
+    def build_model(self) -> nn.Module:
+        if not self.tokenizer:
+            return BagOfWords(len(self.labels), self.config.buckets, self.config.dropout)
+        return self.build_pretrained(
+            self.tokenizer,
+            with_weights=self.config.mode == "train",
+            id2label=dict(enumerate(self.labels)),
+            label2id={label: number for number, label in enumerate(self.labels)},
+            pad_token_id=self.tokenizer.pad_token_id,
+        )
+
+    def logits(self, model: nn.Module, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+        output = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"])
+        return getattr(output, "logits", output).float()
+
+    def training_step(self, model: nn.Module, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+        return F.cross_entropy(self.logits(model, batch), batch["label"])
+
+    def eval_step(
+        self, model: nn.Module, batch: dict[str, torch.Tensor]
+    ) -> dict[str, torch.Tensor]:
+        return {"logits": self.logits(model, batch), "label": batch["label"]}
+
+    def compute_metrics(self, outputs: dict[str, torch.Tensor]) -> dict[str, float]:
+        from sklearn.metrics import accuracy_score, f1_score, roc_auc_score
+
+        logits, labels = outputs["logits"].double(), outputs["label"]
+        metrics = {
+            "loss": F.cross_entropy(logits, labels, ignore_index=UNKNOWN).item(),
+            "accuracy": accuracy_score(labels, logits.argmax(1)),
+            "macro_f1": f1_score(labels, logits.argmax(1), average="macro"),
+        }
+        is_known = (labels != UNKNOWN) & logits.isfinite().all(1)
+        if len(self.labels) == 2 and len(labels[is_known].unique()) == 2:
+            metrics["auc"] = roc_auc_score(labels[is_known], logits.diff()[is_known, 0])
+        return metrics
+
+    def predict_step(self, model: nn.Module, batch: dict[str, torch.Tensor]) -> dict[str, Any]:
+        probability, chosen = self.logits(model, batch).softmax(1).max(1)
+        rows = self.predicted_rows.iloc[batch["row"].tolist()]
+        return {
+            "row": batch["row"] + 1,
+            "prediction": [self.labels[number] for number in chosen.tolist()],
+            "probability": probability,
+            "actual": rows["label"].tolist(),
+            "text": rows["text"].tolist(),
+        }
+
+    def report_predictions(self, path: Path) -> dict[str, float]:
+        table = pd.read_csv(path, usecols=["actual", "prediction"], dtype=str, na_filter=False)
+        table = table[table["actual"] != ""]
+        if table.empty:
+            return {}
+        plot_confusion(table["actual"], table["prediction"], path.with_suffix(".png"))
+        return {
+            "accuracy": (
+                table["actual"].str.casefold() == table["prediction"].str.casefold()
+            ).mean()
+        }
+
+    def task_state(self) -> dict[str, Any]:
+        return {"labels": self.labels, "columns": list(self.columns)}
+
+    def load_task_state(self, state: dict[str, Any]) -> None:
+        self.labels, self.columns = state["labels"], tuple(state["columns"])
+
+    def export(self, weights: Path, folder: Path) -> None:
+        if self.tokenizer:
+            self.export_pretrained(self.tokenizer, weights, folder)

@@ -1,0 +1,208 @@
+"""Forecast a column of any table from the rows before it."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import nn
+
+from networks.lstm import LSTMForecaster
+from trainer import TrainerError, already_collated, notify, require_at_least
+from trainer.config import SchedulerName
+from utils.data.cache import cached, digest
+from utils.data.options import DataError
+from utils.data.series import Roles, assign_roles, describe, tidy
+from utils.data.sources import content_key
+from utils.data.tables import plain_name, read_table
+from utils.data.windows import Scaler, Windows, following_labels
+from utils.plots import plot_forecast
+
+from .file_task import FileConfig, FileTask
+
+WEATHER = str(Path(__file__).resolve().parent.parent / "raw_data" / "jfk_weather.csv")
+
+
+@dataclass
+class ForecastConfig(FileConfig):
+    target_column: str | None = None
+    """The column to forecast. Without `train_data`: temp, in the weather data that ships."""
+    feature_columns: list[str] = field(default_factory=list)
+    """The columns to read besides the target. Unset: all but times, row numbers and free text."""
+    time_column: list[str] = field(default_factory=list)
+    """One column or several (year month day hour), or none for the file's order. Unset: recognised."""
+    series_column: str | None = None
+    """The column that tells several series apart. Unset: recognised where times repeat."""
+    window: int = 24
+    """How many rows the model reads."""
+    horizon: int = 1
+    """How many rows ahead it predicts."""
+    hidden: int = 64
+    """The width of the LSTM."""
+    layers: int = 1
+    """The depth of the LSTM."""
+    dropout: float = 0.0
+    """Dropout before the last layer."""
+
+    global_batch_size: int = 64
+    micro_batch_size: int | None = 32
+    eval_batch_size: int | None = 512
+    learning_rate: float = 3e-3
+    weight_decay: float = 0.1
+    scheduler: SchedulerName = "cosine"
+    warmup: float = 0.05
+    max_grad_norm: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.train_by_default(max_epochs=8)
+        require_at_least(self, 1, "window horizon hidden layers")
+
+
+class Forecast(FileTask):
+    """The model predicts the change from the last value, so it starts out as good as persistence."""
+
+    config_class = ForecastConfig
+    held_out_name = "held_out.parquet"
+    roles: Roles
+    scaler: Scaler
+
+    def source(self, split: str) -> str:
+        return WEATHER if split == "train" and not self.config.train_data else super().source(split)
+
+    def prepare(self, split: str) -> tuple[Path, dict[str, Any]]:
+        config, source = self.config, self.source(split)
+        if split == "eval" and not config.eval_data:
+            return Path(source), {"report": []}
+        target = config.target_column or ("temp" if source == WEATHER else None)
+        named = (config.feature_columns, config.time_column, config.series_column)
+        known = getattr(self, "roles", None) if split != "train" or config.init_from else None
+
+        def build(folder: Path) -> dict[str, Any]:
+            table = read_table(source, config, [known.target if known else target])
+            if not (known or target):
+                raise DataError(f"Set --target_column to one of {', '.join(table.frame)}.")
+            roles = known or assign_roles(table, target or "", *named)
+            rows = tidy(table, roles)
+            rows.to_parquet(folder / "rows.parquet")
+            return {"roles": asdict(roles), "report": describe(rows, roles) + table.notes}
+
+        key = [content_key(source, config), asdict(known) if known else [target, named]]
+        folder, found = cached(config, "forecast", key, build)
+        self.roles = Roles(**found["roles"])
+        return folder / "rows.parquet", found
+
+    def build_dataset(self, split: str) -> Windows | None:
+        config = self.config
+        is_split = split != "predict" and self.holds_out
+        if split == "eval" and config.mode == "train" and not (is_split or config.eval_data):
+            return None
+        rows = pd.read_parquet(self.prepare("train" if is_split else split)[0])
+        scored = rows.pop("scored").to_numpy() if "scored" in rows else np.ones(len(rows), bool)
+        if is_split:
+            by_series = rows.groupby("series")["row"]
+            first_held = np.floor(by_series.transform("size") * (1 - config.eval_fraction))
+            is_held = (by_series.cumcount() >= first_held).to_numpy()
+            scored = is_held if split == "eval" else ~is_held
+        if split == "train" and not hasattr(self, "scaler"):
+            self.scaler = Scaler.fit(rows[scored], self.roles)
+        if split == "eval" and is_split:
+            self.keep_with_run(self.held_out_path, rows.assign(scored=scored).to_parquet)
+
+        windows = Windows(
+            rows, self.scaler, config.window, config.horizon, None if split == "predict" else scored
+        )
+        if not len(windows):
+            raise DataError(
+                f"The {split} data is too short: {scored.sum()} rows give no window of "
+                f"{config.window} rows with a known {self.roles.target}. Lower --window."
+            )
+        if split == "predict":
+            self.predicted = (following_labels(rows), rows)
+            notify(f"The first {config.window} rows of a series are only read, not predicted.")
+        elif config.mode == "train":
+            notify(
+                f"  {split}: {len(windows)} windows from {scored.sum()} rows; the others lack a target or a history"
+            )
+        content = pd.util.hash_pandas_object(rows.drop(columns="row")).sum()
+        windows.fingerprint = digest(int(content), config.window, config.horizon)
+        return windows
+
+    def build_collator(self) -> Any:
+        return already_collated
+
+    def build_model(self) -> nn.Module:
+        config = self.config
+        return LSTMForecaster(
+            self.scaler.width, config.hidden, config.layers, config.horizon, config.dropout
+        )
+
+    def training_step(self, model: nn.Module, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+        is_known = ~batch["change"].isnan()
+        errors = (model(batch["history"]) - batch["change"].nan_to_num()) * is_known
+        return (errors.square().sum(1) / is_known.sum(1)).mean()
+
+    def forecast(self, model: nn.Module, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+        """In the data's own units."""
+        return batch["last"][:, None] + model(batch["history"]).double() * self.scaler.change
+
+    def eval_step(
+        self, model: nn.Module, batch: dict[str, torch.Tensor]
+    ) -> dict[str, torch.Tensor]:
+        return {
+            "prediction": self.forecast(model, batch),
+            "actual": batch["actual"],
+            "last": batch["last"],
+        }
+
+    def compute_metrics(self, outputs: dict[str, torch.Tensor]) -> dict[str, float]:
+        from sklearn.metrics import mean_absolute_error, root_mean_squared_error
+
+        is_known = ~outputs["actual"].isnan()
+        actual, predicted = outputs["actual"][is_known], outputs["prediction"][is_known]
+        persistence = outputs["last"][:, None].expand_as(is_known)[is_known]
+        if not predicted.isfinite().all():
+            predicted_error = {"rmse": np.nan, "mae": np.nan}
+        else:
+            predicted_error = {
+                "rmse": root_mean_squared_error(actual, predicted),
+                "mae": mean_absolute_error(actual, predicted),
+            }
+        return {
+            "loss": (predicted_error["rmse"] / self.scaler.change) ** 2,
+            **predicted_error,
+            "persistence_rmse": root_mean_squared_error(actual, persistence),
+        }
+
+    def predict_step(self, model: nn.Module, batch: dict[str, torch.Tensor]) -> dict[str, Any]:
+        (labels, rows), ends = self.predicted, batch["end"].tolist()
+        columns: dict[str, Any] = {}
+        if self.roles.series:
+            columns["series"] = rows["series"].iloc[ends].tolist()
+        columns["time" if self.roles.time else "row"] = [labels[end] for end in ends]
+        for step, values in enumerate(self.forecast(model, batch).T, 1):
+            columns["prediction" if step == 1 else f"prediction_{step}"] = values
+        columns["actual"] = [None if np.isnan(v) else v for v in batch["actual"][:, 0].tolist()]
+        return columns
+
+    def report_predictions(self, path: Path) -> dict[str, float]:
+        table = pd.read_csv(path, usecols=["actual", "prediction"])
+        plot_forecast(
+            table["actual"], table["prediction"], self.roles.target, path.with_suffix(".png")
+        )
+        errors = (table["prediction"] - table["actual"]).dropna()
+        return {"rmse": errors.pow(2).mean() ** 0.5} if len(errors) else {}
+
+    def task_state(self) -> dict[str, Any]:
+        return {"roles": asdict(self.roles), "scaler": asdict(self.scaler)}
+
+    def load_task_state(self, state: dict[str, Any]) -> None:
+        self.roles, self.scaler = Roles(**state["roles"]), Scaler(**state["scaler"])
+        asked = self.config.target_column
+        if asked and plain_name(asked) != plain_name(self.roles.target):
+            raise TrainerError(
+                f'These weights forecast "{self.roles.target}", not --target_column {asked}. '
+                "To start afresh, use another --output_dir or --overwrite."
+            )

@@ -1,0 +1,309 @@
+"""Pre-train a language model on one source of text or a weighted mixture."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from networks.causal_lm import Batch
+from networks.decoder import Decoder
+from trainer import (
+    EpochSampler,
+    Ratio,
+    TrainerError,
+    already_collated,
+    check_layout,
+    require_at_least,
+)
+from trainer.config import SchedulerName
+from utils.data.cache import digest, file_digest
+from utils.data.corpus import Tokens, characters_in, tokenize
+from utils.data.labelled_text import find_text_column
+from utils.data.mixture import Mixture, TiledWindows, TokenWindows
+from utils.data.options import DataError
+from utils.data.sources import resolve
+from utils.data.tables import read_table
+from utils.data.tokenizers import Bytes, Characters, Pretrained, Tokenizer
+
+from .language_model import LanguageModel, LanguageModelConfig
+
+
+@dataclass
+class PretrainConfig(LanguageModelConfig):
+    sources: list[str] = field(default_factory=list)
+    """Several sources to mix, in place of `train_data`."""
+    source_weights: list[float] = field(default_factory=list)
+    """Each source's share of the windows. Unset: in proportion to its size."""
+    source_weight_schedule: dict[int, list[float]] = field(default_factory=dict)
+    """Other weights from a step on, such as '{1000: [1, 3]}'."""
+    batch_size_schedule: dict[int, int] = field(default_factory=dict)
+    """Another global batch size from a step on, such as '{500: 24, 1000: 48}'."""
+    text_column: str | None = None
+    """The field of a record that holds the text. Unset: text."""
+    tokenizer: str | None = None
+    """characters, bytes, or a Hugging Face name. Unset: that of `pretrained_model`, or characters."""
+    from_scratch: bool = False
+    """Take only the architecture of `pretrained_model`, not its weights."""
+    context: int = 64
+    """Tokens in a window."""
+    max_held_out_tokens: int = 2**20
+    """The most to hold out from the end of each source."""
+    width: int = 128
+    """The decoder's width."""
+    layers: int = 4
+    """The decoder's depth."""
+    heads: int = 4
+    """The decoder's attention heads."""
+    dropout: float = 0.0
+    """The decoder's dropout."""
+
+    eval_fraction: float = 0.1
+    global_batch_size: int = 12
+    micro_batch_size: int | None = 6
+    learning_rate: float = None  # type: ignore[assignment]
+    """Unset: 3e-3 for the decoder, 6e-4 `from_scratch`, and 5e-5 from pretrained weights."""
+    weight_decay: float = 0.1
+    scheduler: SchedulerName = "wsd"
+    warmup: float = 0.05
+    eval_every: int | None = 500
+    save_every: int | None = 500
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.train_by_default(max_steps=2000)
+        require_at_least(self, 1, "context width layers heads max_held_out_tokens")
+        if self.learning_rate is None:
+            pretrained_rate = 6e-4 if self.from_scratch else 5e-5
+            self.learning_rate = pretrained_rate if self.pretrained_model else 3e-3
+        weights = [*self.source_weight_schedule.values(), *filter(None, [self.source_weights])]
+        problems = {
+            "Give --train_data or --sources, not both.": self.train_data and self.sources,
+            "--from_scratch needs a --pretrained_model.": self.from_scratch
+            and not self.pretrained_model,
+            "--width must be an even multiple of --heads.": self.width % (2 * self.heads),
+            "Windows are drawn at random and are of one length: drop --sampler and "
+            "--global_batch_tokens.": self.sampler != "random" or self.global_batch_tokens,
+            "Give one weight for each of --sources, none below 0 and one above.": any(
+                len(each) != len(self.sources) or min(each) < 0 or sum(each) <= 0
+                for each in weights
+            ),
+            "The steps and sizes in a schedule start at 1.": min(
+                [
+                    1,
+                    *self.source_weight_schedule,
+                    *self.batch_size_schedule,
+                    *self.batch_size_schedule.values(),
+                ]
+            )
+            < 1,
+        }
+        if problem := next((message for message, found in problems.items() if found), None):
+            raise TrainerError(problem)
+
+
+class MixtureSampler(EpochSampler):
+    """An epoch is as many steps as one pass over all sources takes at the first batch size."""
+
+    def __init__(self, mixture: Mixture, batch_size: int) -> None:
+        super().__init__()
+        self.mixture, self.steps = mixture, math.ceil(sum(mixture.counts) / batch_size)
+
+    def __len__(self) -> int:
+        return self.steps
+
+    def batches_from(self, start: int) -> Iterator[list[int]]:
+        before = self.epoch * self.steps
+        return map(self.mixture.batch, range(before + start + 1, before + self.steps + 1))
+
+
+class Pretrain(LanguageModel):
+    config_class = PretrainConfig
+    held_out_name = "held_out"
+    characters = ""
+    names: list[str] = []
+    """Of the sources, for their losses."""
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        config = self.config
+        name = config.tokenizer or config.pretrained_model or "characters"
+        if name == "bytes":
+            return Bytes()
+        if name != "characters":
+            return Pretrained(self.load_tokenizer(name))
+        if not self.characters:
+            found = [
+                characters_in(each, config, config.text_column) for each in self.sources("train")
+            ]
+            self.characters = "".join(sorted(set("".join(found)))) or "\n"
+        return Characters(self.characters)
+
+    # Data
+
+    def sources(self, split: str) -> list[str]:
+        return (split == "train" and self.config.sources) or [self.source(split)]
+
+    def prepare_data(self) -> None:
+        if (
+            self.config.mode != "eval" or self.config.eval_data
+        ):  # what is held out is tokens already
+            super().prepare_data()
+
+    def prepare(self, split: str) -> tuple[Path, dict[str, Any]]:
+        report = []
+        for source in self.sources(split) if split != "predict" else ():
+            counts = tokenize(source, self.config, self.config.text_column, self.tokenizer)[1]
+            report.append(
+                f"{source}: {counts['tokens']:,} tokens, of {len(self.tokenizer):,} kinds"
+            )
+            if counts["unknown"]:
+                report.append(f"left out {counts['unknown']:,} characters that training never saw")
+        return Path(), {"report": report}
+
+    def build_dataset(self, split: str) -> Any:
+        config = self.config
+        if split == "predict":
+            return self.read_prompts()
+        if split == "eval" and not config.eval_data:
+            if config.mode == "train" and not self.holds_out:
+                return None
+            return TiledWindows(self.held_out(), config.context)
+        parts = [
+            tokenize(s, config, config.text_column, self.tokenizer)[0] for s in self.sources(split)
+        ]
+        if split == "eval":
+            return TiledWindows(parts, config.context)
+
+        stems = [Path(source).name.partition(".")[0] for source in self.sources(split)]
+        self.names = [f"{s}-{n}" if stems.count(s) > 1 else s for n, s in enumerate(stems, 1)]
+        if self.holds_out:
+            sizes = [
+                min(config.max_held_out_tokens, math.ceil(len(p) * config.eval_fraction))
+                for p in parts
+            ]
+            parts, self.tails = map(list, zip(*map(Tokens.split, parts, sizes), strict=True))
+        for name, part in zip(self.names, parts, strict=True):
+            if len(part) <= config.context:
+                raise DataError(f"{name} has {len(part)} tokens to train on. Lower --context.")
+        contents = [[file_digest(path) for path in resolve(s, config)] for s in self.sources(split)]
+        order = (config.source_weights, config.source_weight_schedule, config.batch_size_schedule)
+        fingerprint = digest(
+            contents, self.tokenizer.fingerprint, config.text_column, config.context, order
+        )
+        return TokenWindows(parts, config.context, fingerprint)
+
+    def held_out(self) -> list[Tokens]:
+        if self.config.mode == "train":
+            self.keep_with_run(self.held_out_path, self.write_held_out)
+            return self.tails
+        files = sorted(Path(self.source("eval")).iterdir())
+        return [Tokens(file, "uint32", 0, file.stat().st_size // 4) for file in files]
+
+    def write_held_out(self, folder: Path) -> None:
+        folder.mkdir()
+        for number, tail in enumerate(self.tails):
+            tail.map().astype("uint32").tofile(folder / f"{number:04d}.bin")
+
+    def read_prompts(self) -> list[dict[str, Any]]:
+        table = read_table(self.source("predict"), self.config, [self.config.text_column or "text"])
+        prompts = table.text(find_text_column(table, self.config.text_column)).tolist()
+        samples = []
+        for row, (prompt, tokens) in enumerate(
+            zip(prompts, self.tokenizer.encode(prompts), strict=True), 1
+        ):
+            known = (
+                [int(token) for token in tokens if token >= 0] or self.tokenizer.separator or [0]
+            )
+            samples.append({"row": row, "prompt": prompt, "tokens": known})
+        if self.config.pretrained_model:
+            longest = max(len(sample["tokens"]) for sample in samples)
+            self.check_fits(longest + self.config.max_new_tokens, "--max_new_tokens")
+        return samples
+
+    def build_sampler(self, dataset: TokenWindows) -> MixtureSampler:
+        config = self.config
+        weights = config.source_weights or [len(source) for source in dataset.sources]
+        sizes = {1: config.global_batch_size, **config.batch_size_schedule}
+        mixture = Mixture(
+            dataset, sizes, {1: weights, **config.source_weight_schedule}, config.seed
+        )
+        return MixtureSampler(mixture, sizes[1])
+
+    def build_training_collator(self) -> Any:
+        return already_collated
+
+    # Model
+
+    def build_model(self) -> nn.Module:
+        config, vocabulary = self.config, len(self.tokenizer)
+        if not config.pretrained_model:
+            check_layout(config, self.world.size, config.layers, [config.heads])
+            if config.mode == "train" and isinstance(self.tokenizer, Pretrained):
+                self.keep_with_run(
+                    self.output_dir / "task" / "tokenizer",
+                    self.tokenizer.as_pretrained().save_pretrained,
+                )
+            return Decoder(
+                vocabulary,
+                config.context,
+                config.width,
+                config.layers,
+                config.heads,
+                config.dropout,
+            )
+        self.check_fits(config.context, "--context")
+        tokenizer, changes = self.tokenizer.as_pretrained(), {}
+        if config.tokenizer not in (None, config.pretrained_model):
+            if not config.from_scratch:
+                raise TrainerError(
+                    "Pretrained weights need their own --tokenizer. Add --from_scratch."
+                )
+            special = ("bos_token_id", "eos_token_id", "pad_token_id")
+            changes = {
+                "vocab_size": vocabulary,
+                **{name: getattr(tokenizer, name) for name in special},
+            }
+        return self.build_pretrained(
+            tokenizer, config.mode == "train" and not config.from_scratch, **changes
+        )
+
+    def pipeline_loss(self, output: torch.Tensor, batch: Batch) -> dict[str, Any]:
+        by_window = self.token_losses(output, batch).view(len(batch["source"]), -1).mean(1)
+        scalars: dict[str, Any] = {"loss": by_window.mean()}
+        for number, name in enumerate(self.names if len(self.names) > 1 else ()):
+            is_own = batch["source"] == number
+            scalars[f"loss/{name}"] = Ratio((by_window * is_own).sum(), is_own.sum())
+        return scalars
+
+    def eval_step(self, model: Any, batch: Batch) -> dict[str, torch.Tensor]:
+        return {**super().eval_step(model, batch), "source": batch["source"]}
+
+    def compute_metrics(self, outputs: dict[str, torch.Tensor]) -> dict[str, float]:
+        metrics = super().compute_metrics(outputs)
+        for number, name in enumerate(self.names if len(self.names) > 1 else ()):
+            is_own = outputs["source"] == number
+            if is_own.any() and not self.config.eval_data:
+                own = {key: value[is_own] for key, value in outputs.items()}
+                metrics[f"loss/{name}"] = super().compute_metrics(own)["loss"]
+        return metrics
+
+    def decode(self, tokens: list[int]) -> str:
+        return self.tokenizer.decode(tokens)
+
+    def stop_tokens(self, model: Any) -> list[int]:
+        return self.tokenizer.separator if isinstance(self.tokenizer, Pretrained) else []
+
+    def task_state(self) -> dict[str, Any]:
+        return {"characters": self.characters, "sources": self.names}
+
+    def load_task_state(self, state: dict[str, Any]) -> None:
+        self.characters, self.names = state.get("characters", ""), state.get("sources", [])
+
+    def export(self, weights: Path, folder: Path) -> None:
+        if self.config.pretrained_model:
+            self.export_pretrained(self.tokenizer.as_pretrained(), weights, folder)
