@@ -11,6 +11,7 @@ import pandas as pd
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.data import DataLoader
 
 from networks.bag_of_words import BagOfWords
 from trainer import TrainerError, require_at_least
@@ -47,11 +48,9 @@ class ClassifyConfig(HuggingFaceConfig):
     """Tokens to read of each text."""
     buckets: int = 2**19
     """The size of the small model's table of words and word pairs."""
-    dropout: float = 0.0
-    """The share of its terms that the small model drops."""
 
     learning_rate: float = None  # type: ignore[assignment]
-    """Unset: 0.05 for the small model, and 5e-5 for a pretrained one."""
+    """Unset: 0.02 for the small model, and 5e-5 for a pretrained one."""
     sampler: SamplerName = "length_grouped"
     micro_batch_size: int | None = 16
     scheduler: SchedulerName = "linear"
@@ -60,10 +59,10 @@ class ClassifyConfig(HuggingFaceConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.train_by_default(max_epochs=2 if self.pretrained_model else 4)
+        self.train_by_default(max_epochs=2 if self.pretrained_model else 3)
         require_at_least(self, 1, "max_length buckets")
         if self.learning_rate is None:
-            self.learning_rate = 5e-5 if self.pretrained_model else 0.05
+            self.learning_rate = 5e-5 if self.pretrained_model else 0.02
 
 
 class Classify(HuggingFaceTask):
@@ -179,14 +178,20 @@ class Classify(HuggingFaceTask):
         if split == "predict":
             self.predicted_rows = rows
         fingerprint = digest(file_digest(folder / "tokens.bin"), classes[chosen].tolist())
-        return LabelledTexts(tokens, classes, chosen, fingerprint)
+        texts = LabelledTexts(tokens, classes, chosen, fingerprint)
+        if split == "train":
+            self.train_texts = texts
+        return texts
 
     def build_collator(self) -> PadToLongest:
         return PadToLongest(self.tokenizer.pad_token_id if self.tokenizer else 0)
 
     def build_model(self) -> nn.Module:
         if not self.tokenizer:
-            return BagOfWords(len(self.labels), self.config.buckets, self.config.dropout)
+            model = BagOfWords(len(self.labels), self.config.buckets)
+            if self.config.mode == "train":
+                model.weigh_terms(DataLoader(self.train_texts, 64, collate_fn=PadToLongest(0)))
+            return model
         return self.build_pretrained(
             self.tokenizer,
             with_weights=self.config.mode == "train",

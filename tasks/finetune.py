@@ -189,7 +189,8 @@ class Finetune(LanguageModel):
         return examples
 
     def read_prompts(self) -> list[dict[str, Any]]:
-        columns, samples = (self.config.prompt_column, self.config.response_column), []
+        columns = (self.config.prompt_column, self.config.response_column)
+        samples: list[dict[str, Any]] = []
         for row, _, turns in read_conversations(
             self.read("predict"), *columns, needs_response=False
         ):

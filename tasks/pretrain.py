@@ -66,9 +66,9 @@ class PretrainConfig(LanguageModelConfig):
     global_batch_size: int = 12
     micro_batch_size: int | None = 6
     learning_rate: float = None  # type: ignore[assignment]
-    """Unset: 3e-3 for the decoder, 6e-4 `from_scratch`, and 5e-5 from pretrained weights."""
+    """Unset: 2e-3 for the decoder, 6e-4 `from_scratch`, and 5e-5 from pretrained weights."""
     weight_decay: float = 0.1
-    scheduler: SchedulerName = "wsd"
+    scheduler: SchedulerName = "linear"
     warmup: float = 0.05
     eval_every: int | None = 500
     save_every: int | None = 500
@@ -79,7 +79,7 @@ class PretrainConfig(LanguageModelConfig):
         require_at_least(self, 1, "context width layers heads max_held_out_tokens")
         if self.learning_rate is None:
             pretrained_rate = 6e-4 if self.from_scratch else 5e-5
-            self.learning_rate = pretrained_rate if self.pretrained_model else 3e-3
+            self.learning_rate = pretrained_rate if self.pretrained_model else 2e-3
         weights = [*self.source_weight_schedule.values(), *filter(None, [self.source_weights])]
         problems = {
             "Give --train_data or --sources, not both.": self.train_data and self.sources,

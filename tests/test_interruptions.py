@@ -9,7 +9,6 @@ import time
 from pathlib import Path
 
 import pytest
-
 from harness import ROOT, Job, difference, rows, saved_steps, shell, wait_until
 from toy import NOISY, Toy, call, fit
 

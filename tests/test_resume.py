@@ -6,9 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
-
 from harness import ROOT, difference, on_ranks, rows, saved_steps, series, weights
+from safetensors.torch import load_file
 from toy import (
     BACKENDS,
     EVERYWHERE,
@@ -21,6 +20,7 @@ from toy import (
     make_samples,
     plain_loop,
 )
+
 from trainer import Callback
 
 

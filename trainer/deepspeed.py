@@ -54,6 +54,12 @@ class DeepSpeedTrainer(Trainer):
 
     def _wrap(self, blocks: list[nn.Module]) -> dict[str, Shard]:
         stage, settings = self._settings.stage, self._settings.for_engine(self.world)
+        try:
+            self._deepspeed.runtime.zero.config.DeepSpeedZeroConfig(**settings["zero_optimization"])
+        except ValueError as error:
+            raise TrainerError(
+                f"DeepSpeed refuses {self.config.deepspeed_config}: {error}"
+            ) from None
         if stage > 0:
             require_elementwise(self.optimizer, f"ZeRO-{stage}")
         self._blocks = blocks
@@ -102,7 +108,8 @@ class DeepSpeedTrainer(Trainer):
     def _accumulate(self, micro_batches: list[MicroBatch], total_weight: float) -> None:
         pipeline = self._pipeline
         if pipeline is None:
-            return super()._accumulate(micro_batches, total_weight)
+            super()._accumulate(micro_batches, total_weight)
+            return
 
         def run_stage(micro: MicroBatch, hidden: Any) -> torch.Tensor:
             layers = partial(pipeline.stage.apply_layers, hidden)

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -69,11 +69,12 @@ class FSDPTrainer(Trainer):
         held = release_parameters(self.optimizer, self.model)
         styles = self._tensor_styles()
         self._root: Any = StepModule(self.model)
+        unit: Any
         # One block at a time, so that no device ever holds the whole model.
         for unit in [*blocks, self._root]:
             own = outside_blocks(unit, blocks if unit is self._root else [])
             take_initial_weights(own, self.world)
-            del own
+            del own  # or the whole tensors would outlive their sharding
             for module in unit.modules():
                 if style := styles.pop(module, None):
                     parallelize_module(module, self._mesh["tensor"], style(), src_data_rank=None)
@@ -150,7 +151,7 @@ class FSDPTrainer(Trainer):
     def _with_weights(self, work: Callable[[], Any]) -> Any:
         result = StepModule.call(self._root, partial(super()._with_weights, work))
         for module in self._root.modules():
-            if hasattr(module, "reshard"):
+            if isinstance(module, FSDPModule):
                 module.reshard()
         return result
 

@@ -22,10 +22,10 @@ def autocast(precision: str, device: torch.device) -> AbstractContextManager:
 
 
 def check_device_has(precision: str, device: torch.device) -> None:
-    if precision == "bf16" and device.type == "cuda":
-        if not torch.cuda.is_bf16_supported(including_emulation=False):
-            name = torch.cuda.get_device_name(device)
-            raise TrainerError(f"The {name} has no bf16. Use --precision fp16 or fp32.")
+    lacks_bf16 = device.type == "cuda" and not torch.cuda.is_bf16_supported(False)
+    if precision == "bf16" and lacks_bf16:
+        name = torch.cuda.get_device_name(device)
+        raise TrainerError(f"The {name} has no bf16. Use --precision fp16 or fp32.")
 
 
 def prepare_precision(model: nn.Module, config: TrainConfig, device: torch.device) -> None:

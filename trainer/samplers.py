@@ -108,9 +108,8 @@ class _LengthAwareSampler(PlainSampler):
         if whole == 0:
             return shuffled
         # The short batch stays last, so the longest sample must not be in it.
-        in_tail = np.flatnonzero(shuffled[whole:] == self.lengths.argmax()) + whole
-        for position in in_tail:
-            shuffled[[0, position]] = shuffled[[position, 0]]
+        for position in np.flatnonzero(shuffled[whole:] == self.lengths.argmax()) + whole:
+            shuffled[0], shuffled[position] = shuffled[position], shuffled[0]
         batches = self._group(shuffled[:whole]).reshape(-1, self.batch_size)
         turn = generator.permutation(len(batches))
         # With the longest batch first, a run that will not fit in memory fails at once.

@@ -113,7 +113,7 @@ class Schedule:
         self.values: list[float] = []
         self._warmup = self.scheduler.warmup if isinstance(self.scheduler, WarmedPlateau) else 0
         if self._warmup:
-            self.scheduler.warm(0)
+            described["scheduler"].warm(0)
 
     def observe(self, metrics: Mapping[str, float]) -> None:
         if self.monitor is not None and self.monitor in metrics:

@@ -111,7 +111,7 @@ def take_initial_weights(parameters: Iterable[nn.Parameter], world: World) -> No
 def empty_parameters() -> Iterator[None]:
     """Modules built in here have parameters without memory. Their buffers are real."""
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if parameter.is_meta:  # a tied weight, which must stay the same object
             return None
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)

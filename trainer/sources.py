@@ -130,6 +130,7 @@ class StreamSource:
 
     def batches(self, epoch: int, start: int, state: Any) -> Iterator[GlobalBatch]:
         _set_epoch(self.stream, epoch)
+        batches: Iterator[tuple[list[Any], Any]]
         if state is None:
             batches = itertools.islice(self._read(epoch, 0), start, None)
         else:

@@ -86,7 +86,7 @@ def start_training(trainer: Trainer, cleanup: ExitStack) -> bool:
     return True
 
 
-def join_world(trainer: Trainer, mode: str) -> None:
+def join_world(trainer: Trainer, mode: Any) -> None:
     if not isinstance(trainer.config, trainer.config_class):
         raise TrainerError(
             f"{type(trainer).__name__} needs a {trainer.config_class.__name__}, "
@@ -140,10 +140,11 @@ def build_model(
     seed_generators(config.seed, "model")
     # As `torch.manual_seed(seed)` and then the constructor would, so that a plain loop can match it.
     torch.manual_seed(config.seed)
-    model = trainer.model = trainer.build_model()
+    # A download may outlast --timeout, and may fail on the one rank that loads the weights.
+    trainer.world.on_every_rank(lambda: setattr(trainer, "model", trainer.build_model()))
+    model = trainer.model
     if not isinstance(model, nn.Module):
         raise TrainerError(f"build_model returned {type(model).__name__}, not an nn.Module.")
-    trainer.world.on_main(lambda: None)  # a download may take longer than --timeout
     model.train()
     trainer.checkpoints.describe_model(weights)
     prepare_precision(model, config, trainer.device)

@@ -94,8 +94,10 @@ def write_optimizer(
     for collection in checkpoint.collections():
         group, _, kind = collection.partition(".")
         for name in checkpoint.shapes(collection) if group == "optimizer" else ():
-            if (shard := trained.get(name)) is None or shard.master is None:
+            if name not in trained:
                 continue
+            shard = trained[name]
+            assert shard.master is not None
             whole, state = checkpoint.read(collection, name), optimizer.state[shard.master]
             if type(shard) is Shard:
                 state[kind] = whole.to(shard.master.device, copy=True)

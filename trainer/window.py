@@ -20,7 +20,7 @@ class Ratio(NamedTuple):
     """A scalar to log with a denominator of its own, in place of the batch's `loss_weight`."""
 
     total: Any
-    count: Any  # type: ignore[assignment]
+    count: Any
 
 
 class MetricWindow:

@@ -71,7 +71,7 @@ def hash_words(text: str, limit: int) -> list[int]:
     return [zlib.crc32(word.encode(errors="replace")) % (2**31 - 1) + 1 for word in words[:limit]]
 
 
-class LabelledTexts:
+class LabelledTexts(torch.utils.data.Dataset):
     def __init__(
         self, tokens: Ragged, classes: np.ndarray, rows: np.ndarray, fingerprint: str
     ) -> None:

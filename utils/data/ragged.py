@@ -14,7 +14,9 @@ class Ragged:
         self.starts = np.concatenate([[0], np.cumsum(self.lengths)])
 
     @staticmethod
-    def write(folder: Path, name: str, sequences: Iterable[Sequence[int]]) -> np.ndarray:
+    def write(
+        folder: Path, name: str, sequences: Iterable[Sequence[int] | np.ndarray]
+    ) -> np.ndarray:
         """Returns the lengths."""
         lengths = []
         with (folder / f"{name}.bin").open("wb") as file:

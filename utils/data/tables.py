@@ -263,7 +263,7 @@ def _name_columns(
     if first:
         notes.append(f"left out {first} rows above the table (--skip_rows)")
     end = len(cells)
-    while usual > 2 and end > first + 2 and counts[end - 1] == 1 and len(cells) - end < 5:
+    while counts[first] > 2 and end > first + 2 and counts[end - 1] == 1 and len(cells) - end < 5:
         if _LOOKS_LIKE_A_VALUE.fullmatch("".join(cells.iloc[end - 1].fillna(""))):
             break
         end -= 1

@@ -28,7 +28,7 @@ def open_bytes(path: Path) -> Iterator[Any]:
         with path.open("rb") as file:
             yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
     except (OSError, EOFError, zlib.error) as error:
-        raise DataError(f"Cannot read {path}: {error}") from None
+        raise DataError(f"{path} cannot be read: {error}") from None
 
 
 def detect_encoding(path: Path) -> str:

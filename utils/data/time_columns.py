@@ -35,9 +35,12 @@ def recognise_time(table: Table, spared: set[str]) -> tuple[list[str], list[str]
         is_unix = never_turns and any(1e9 < np.nanmin(numbers) / unit < 2.2e9 for unit in (1, 1e3))
         if is_unix or (re.fullmatch(_TIME_NAMES, name) and (never_turns or "date" in name)):
             stamps.append(column)
-        elif (np.abs(steps) == 1).all() and abs(steps.sum()) == len(steps):
-            counters.append(column)
-        elif re.fullmatch(_COUNTER_NAMES, name) and len(np.unique(numbers)) == len(numbers):
+        elif (
+            (np.abs(steps) == 1).all()
+            and abs(steps.sum()) == len(steps)
+            or re.fullmatch(_COUNTER_NAMES, name)
+            and len(np.unique(numbers)) == len(numbers)
+        ):
             counters.append(column)
 
     chosen: list[str] = []

@@ -1,0 +1,59 @@
+"""Run benchmarks, print their tables, and keep them in benchmarks/results/."""
+
+import argparse
+import importlib
+import json
+import os
+from pathlib import Path
+
+BENCHMARKS = {
+    "small_steps": "a small LSTM in one process and on 2 DDP ranks, beside every peer",
+    "sharded": "FSDP and ZeRO beside hand-written loops on the same engines",
+    "launch": "seconds from launch to the first step",
+    "saving": "how long a checkpoint stalls training",
+    "sampling": "the samplers on 10 million lengths",
+    "shakespeare": "time to a held-out loss of 1.88 (needs tiny_shakespeare.txt)",
+    "lora": "LoRA on SmolLM2-135M (needs gsm8k_train.jsonl)",
+    "memory": "peak memory per rank of a 100M-parameter model, and over 100,000 steps",
+    "reading": "time and memory on ten times the data (needs beijing_pm25.csv, tiny_shakespeare.txt)",
+    "kills": "kill -9 at 100 random moments",
+}
+RESULTS = Path(__file__).parent / "results"
+
+
+def main() -> None:
+    listing = "\n".join(f"  {name:12} {text}" for name, text in BENCHMARKS.items())
+    parser = argparse.ArgumentParser(epilog=listing, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="*", help="default: all")
+    parser.add_argument(
+        "--data", type=Path, default=Path("raw_data"), help="where the data files are"
+    )
+    parser.add_argument("--rounds", type=int, help="default: each benchmark's own")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(BENCHMARKS):
+        parser.error(f"there is no benchmark {unknown.pop()}")
+    os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+    RESULTS.mkdir(exist_ok=True)
+
+    from .report import draw_chart, format_table
+
+    for name in options.names or BENCHMARKS:
+        module = importlib.import_module(f"benchmarks.{name}")
+        if missing := [
+            file for file in getattr(module, "NEEDS", ()) if not (options.data / file).exists()
+        ]:
+            print(f"Skipping {name}: {options.data} has no {', '.join(missing)}.\n")
+            continue
+        tables = module.measure(
+            options.data.resolve(), options.rounds or getattr(module, "ROUNDS", 1)
+        )
+        (RESULTS / f"{name}.json").write_text(json.dumps(tables, indent=1))
+        print("\n".join(map(format_table, tables)), flush=True)
+    stored = [
+        table for path in sorted(RESULTS.glob("*.json")) for table in json.loads(path.read_text())
+    ]
+    draw_chart([table for table in stored if "rounds" in table], RESULTS / "chart.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,6 @@
+#!/bin/sh
+# Measure samestep beside a plain loop and its peers. --help lists the benchmarks.
+. "$(dirname "$0")/common.sh"
+set_up benchmarks deepspeed hf
+export PYTHONPATH="$root${PYTHONPATH:+:$PYTHONPATH}"
+exec "$python" -m benchmarks.run "$@"

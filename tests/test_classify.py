@@ -1,0 +1,116 @@
+import json
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+import transformers
+from harness import difference, on_ranks, run_script, series
+from tiny_models import make_model
+from toy import call, fit
+
+from networks.bag_of_words import BagOfWords
+from tasks.classify import Classify
+from utils.data.labelled_text import hold_out
+
+WORDS = {"NA": "plain", "=bad": "awful", "good": "lovely"}
+
+
+def write_reviews(labels=WORDS, count=60):
+    rows = [
+        (f"a {word} film" + " indeed" * (n % 4), label)
+        for n in range(count // len(labels))
+        for label, word in labels.items()
+    ]
+    pd.DataFrame(rows, columns=["Review", "verdict"]).to_csv("reviews.csv", index=False)
+    return "reviews.csv"
+
+
+def test_string_labels_from_a_file_to_predictions():
+    flags = [
+        "--task=classify",
+        f"--train_data={write_reviews()}",
+        "--buckets=999",
+        "--max_epochs=8",
+    ]
+    run_script("ddp_train.py", *flags, "--output_dir=run", ranks=2).ok()
+    assert series("run", "eval/accuracy")[-1] == series("run", "eval/macro_f1")[-1] == 1
+    Path("reviews.csv").unlink()
+    run_script("cpu_train.py", "--output_dir=run", "--mode=eval").ok()
+    assert json.loads(Path("run/eval.json").read_text())["eval/loss"] == pytest.approx(
+        series("run", "eval/loss")[-1]
+    )
+
+    Path("new.csv").write_text("id,review\n1,so lovely\n2,\n3,@awful\n4,plain\n")
+    run_script(
+        "fsdp_train.py", "--output_dir=run", "--mode=predict", "--predict_data=new.csv", ranks=3
+    ).ok()
+    table = pd.read_csv("run/predictions.csv", na_filter=False)
+    assert table["row"].tolist() == [1, 2, 3, 4] and table["text"][2] == "'@awful"
+    assert table["prediction"][[0, 2, 3]].tolist() == ["good", "'=bad", "NA"]
+
+    Path("new.csv").write_text("review,verdict\nlovely,good\nlovely,$unheard^of$\n")
+    outcome = run_script(
+        "cpu_train.py", "--output_dir=run", "--mode=predict", "--predict_data=new.csv"
+    ).ok()
+    assert "accuracy 0.5" in outcome.output and Path("run/predictions.png").exists()
+
+
+def test_an_encoder_takes_the_same_step_on_each_backend_and_is_exported():
+    settings = dict(
+        pretrained_model=make_model("roberta", "roberta"),
+        train_data=write_reviews({10: "fine", 9: "poor"}, 20),
+        global_batch_size=6,
+        micro_batch_size=2,
+        max_epochs=1,
+        optimizer="sgd",
+        learning_rate=0.1,
+    )
+    fit("cpu", 1, "one", Classify, **settings).ok()
+    fit("ddp", 2, "many", Classify, stop_at_step=1, **settings).ok()
+    fit("zero3", 2, "many", Classify, stop_at_step=2, **settings).ok()
+    fit("fsdp", 2, "many", Classify, **settings).ok()
+    assert difference("one", "many") < 1e-5 and 0 <= series("many", "eval/auc")[-1] <= 1
+
+    predicted = (
+        on_ranks(
+            2,
+            call,
+            "predict",
+            "fsdp",
+            Classify,
+            output_dir="many",
+            predict_data="reviews.csv",
+            **settings,
+        )
+        .ok()
+        .results[0]
+    )
+    model = transformers.AutoModelForSequenceClassification.from_pretrained("many/export")
+    tokens = transformers.AutoTokenizer.from_pretrained("many/export")(
+        predicted["text"], padding=True, return_tensors="pt"
+    )
+    assert model.config.id2label == {0: "9", 1: "10"}
+    assert torch.allclose(
+        model(**tokens).logits.softmax(1).amax(1), predicted["probability"], atol=1e-6
+    )
+
+
+@pytest.mark.quick
+def test_the_split_is_stratified_and_keeps_a_rare_class_for_training():
+    labels = pd.Series(["a"] * 50 + ["b"] * 10 + ["c"])
+    assert labels[hold_out(labels, 0.2)].value_counts().to_dict() == {"a": 10, "b": 2}
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("classes", [2, 40])
+def test_the_bag_ignores_padding_and_repeats(classes):
+    model = BagOfWords(classes, 101)
+    torch.nn.init.normal_(model.scores)
+    words = torch.tensor([[5, 6, 5, 0, 0], [5, 6, 5, 6, 5], [6, 5, 0, 0, 0]])
+    logits = model(words, (words > 0).long())
+    assert (
+        logits.shape == (3, classes)
+        and torch.allclose(logits[0], logits[1])
+        and not torch.allclose(logits[0], logits[2])
+    )

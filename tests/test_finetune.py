@@ -1,0 +1,238 @@
+"""Fine-tuning, through real transformers and peft."""
+
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from harness import difference, on_ranks, series, weights
+from tiny_models import make_model, write_records, write_sums
+from toy import build, call, fit
+
+from networks.causal_lm import target_logits
+from tasks.finetune import Finetune, answers_match
+from utils.data.conversations import encode_example, read_conversations
+from utils.data.options import ReadOptions
+from utils.data.packing import PadExamples
+from utils.data.tables import read_table
+
+
+def settings_for(kind, **changes):
+    model = make_model(kind, kind)
+    return {
+        "pretrained_model": model,
+        "train_data": write_sums(),
+        "eval_data": write_sums("eval.jsonl", 5),
+        "global_batch_size": 5,
+        "micro_batch_size": 2,
+        "optimizer": "sgd",
+        "learning_rate": 0.1,
+        "warmup": 0,
+        "max_length": 64,
+        **changes,
+    }
+
+
+def exported_loss(folder, data):
+    """The held-out loss, from the export alone, by transformers' own loss."""
+    import peft
+
+    is_adapter = Path(folder, "adapter_config.json").exists()
+    auto = peft.AutoPeftModelForCausalLM if is_adapter else transformers.AutoModelForCausalLM
+    model = auto.from_pretrained(folder).eval()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    total = count = 0
+    for record in map(json.loads, Path(data).read_text().splitlines()):
+        asked = record["question"] + "\n"
+        if tokenizer.chat_template:
+            asked = f"<user>{record['question']}</s>\n<assistant>"
+        prompt, answer = (
+            tokenizer(text)["input_ids"] for text in (asked, record["answer"] + "</s>")
+        )
+        labels = torch.tensor([[-100] * len(prompt) + answer])
+        total += model(torch.tensor([prompt + answer]), labels=labels).loss.item() * len(answer)
+        count += len(answer)
+    return total / count
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "opt"])
+@pytest.mark.parametrize(
+    "lora", [{}, {"lora_rank": 2, "lora_dropout": 0.1, "activation_checkpointing": True}]
+)
+def test_same_step_resume_across_backends_and_export(kind, lora):
+    settings = settings_for(kind, global_batch_size=3, optimizer_args={"momentum": 0.5}, **lora)
+    fit("cpu", 1, "one", Finetune, **settings).ok()
+    for step, backend in enumerate(["fsdp", "ddp", "zero2"], 1):
+        fit(backend, 2, "many", Finetune, stop_at_step=step, **settings).ok()
+    fit("zero3", 2, "many", Finetune, **settings).ok()
+    assert difference("one", "many") < 1e-5
+    assert all("lora_" in name for name in weights("many")) == bool(lora)
+    loss = on_ranks(1, exported_loss, "many/export", "eval.jsonl").ok().results[0]
+    assert loss == pytest.approx(series("many", "eval/loss")[-1], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"lora_rank": 2}, {"lora_rank": 2, "merge_lora": True, "lora_targets": ["q_proj"]}],
+)
+def test_added_tokens_survive_the_export(options):
+    settings = settings_for("llama", added_tokens=["####"], **options)
+    fit("cpu", 1, "one", Finetune, **settings).ok()
+    fit("zero3", 2, "run", Finetune, **settings).ok()
+    assert difference("one", "run") < 1e-5
+    assert transformers.AutoTokenizer.from_pretrained("run/export")("####")["input_ids"] == [257]
+    loss = on_ranks(1, exported_loss, "run/export", "eval.jsonl").ok().results[0]
+    assert loss == pytest.approx(series("run", "eval/loss")[-1], abs=1e-5)
+
+
+def test_adapters_refuse_another_base():
+    settings = settings_for("llama", lora_rank=2)
+    fit("cpu", 1, "run", Finetune, stop_at_step=1, **settings).ok()
+    make_model("llama", "llama", seed=1)
+    fit("fsdp", 2, "run", Finetune, **settings).refused("another base model")
+
+
+class ShowsWhoLoads(Finetune):
+    def build_model(self):
+        model = super().build_model()
+        print("holds weights:", any(not parameter.is_meta for parameter in model.parameters()))
+        return model
+
+
+@pytest.mark.parametrize("backend", ["fsdp", "zero3"])
+def test_only_rank_0_loads_a_model_that_will_be_sharded(backend):
+    outcome = fit(backend, 2, "run", ShowsWhoLoads, **settings_for("llama", max_steps=1)).ok()
+    assert ["holds weights: True" in output for output in outcome.outputs] == [True, False]
+
+
+def test_a_model_overfits_two_samples_and_then_stops_on_every_backend():
+    records = [{"prompt": "a", "response": "=1"}, {"prompt": "bcd", "response": "longer one"}]
+    data = write_records("two.jsonl", records)
+    settings = dict(
+        pretrained_model=make_model("llama", "llama", hidden_size=32),
+        predict_data=data,
+        max_new_tokens=30,
+    )
+    fit(
+        "cpu",
+        1,
+        "run",
+        Finetune,
+        train_data=data,
+        eval_fraction=0,
+        max_steps=120,
+        learning_rate=0.01,
+        save_every=0,
+        **settings,
+    ).ok()
+    shutil.rmtree("llama")
+    sampled = []
+    for backend, ranks in [("cpu", 1), ("ddp", 2), ("fsdp", 3), ("zero3", 2)]:
+        predict = dict(output_dir="run", eval_batch_size=1 if ranks > 1 else 2, **settings)
+        outcome = on_ranks(ranks, call, "predict", backend, Finetune, **predict).ok()
+        assert outcome.results[0]["prediction"] == ["=1", "longer one"]
+        assert "exact_match 1" in outcome.output
+        predict.update(temperature=3.0, eval_batch_size=1)
+        sampled.append(
+            on_ranks(ranks, call, "predict", backend, Finetune, **predict)
+            .ok()
+            .results[0]["prediction"]
+        )
+    assert all(each == sampled[0] != ["=1", "longer one"] for each in sampled)
+    with open("run/predictions.csv", newline="") as file:
+        assert [row["actual"] for row in csv.DictReader(file)] == ["'=1", "longer one"]
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "opt"])
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_packed_samples_cannot_see_each_other(kind, attention):
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        make_model(kind, kind), attn_implementation=attention
+    )
+
+    def last_three(*examples):
+        tokens = torch.tensor(sum(examples, [])).numpy()
+        positions = torch.cat([torch.arange(len(example)) for example in examples]).numpy()
+        row = {"input_ids": tokens, "targets": tokens, "position_ids": positions}
+        return target_logits(model, PadExamples(0, is_packed=len(examples) > 1)([row]))[-3:]
+
+    assert torch.equal(last_three([1, 2], [7, 8, 9]), last_three([5, 6], [7, 8, 9]))
+    assert torch.allclose(last_three([1, 2], [7, 8, 9]), last_three([7, 8, 9]), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"packing": True, "max_length": 128},
+        {"micro_batch_tokens": 70},
+        {"global_batch_tokens": 9999},
+    ],
+)
+def test_packing_and_token_budgets_leave_the_update_alone(option):
+    settings = settings_for("llama", global_batch_size=11, max_epochs=2)
+    fit("cpu", 1, "plain", Finetune, **settings).ok()
+    fit("ddp", 2, "run", Finetune, **{**settings, **option}).ok()
+    assert difference("plain", "run") < 1e-5
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("kind", "record", "learned"),
+    [
+        ("gpt2", {"Prompt": "hi", "Completion": "yo"}, "yo</s>"),
+        ("llama", {"instruction": "add", "input": "1 2", "output": "3é"}, "3é</s>"),
+        ("llama", {"instruction": "add", "instances": [{"input": "1 2", "output": "3"}]}, "3</s>"),
+        (
+            "llama",
+            {
+                "messages": [
+                    {"role": r, "content": c}
+                    for r, c in zip(["system", *["user", "assistant"] * 2], "sabcd", strict=True)
+                ]
+            },
+            "b</s>d</s>",
+        ),
+    ],
+)
+def test_the_loss_is_on_the_responses_and_their_closing_token(kind, record, learned):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(make_model(kind, kind))
+    table = read_table(write_records("one.jsonl", [record]), ReadOptions())
+    ((_, place, conversation),) = read_conversations(table, None, None, needs_response=True)
+    tokens, is_response = encode_example(tokenizer, conversation, place)
+    assert (
+        tokenizer.decode([t for t, keep in zip(tokens, is_response, strict=True) if keep])
+        == learned
+    )
+
+
+def test_responses_that_are_cut_off_are_counted(capsys):
+    settings = settings_for("gpt2", eval_data=None)
+    build("cpu", Finetune, **{**settings, "max_length": 5}).prepare_data()
+    assert (
+        "left out 4 examples whose response begins after --max_length 5" in capsys.readouterr().out
+    )
+    fit("ddp", 2, "run", Finetune, **{**settings, "max_length": 2}).refused(
+        "No example has a response"
+    )
+
+
+def test_a_model_that_cannot_be_loaded_gets_one_clear_message():
+    fit("cpu", 1, "a", Finetune, pretrained_model="no/such-model", train_data=write_sums()).refused(
+        "Cannot load no/such-model", "spelling", "gated"
+    )
+    settings = settings_for("gpt2")
+    Path("gpt2/model.safetensors").rename("gpt2/pytorch_model.bin")
+    fit("fsdp", 2, "b", Finetune, **settings).refused("pickles are never loaded")
+    fit(
+        "cpu", 1, "c", Finetune, **settings_for("opt", lora_rank=1, lora_targets=["q_proj", "typo"])
+    ).refused("typo is no layer")
+
+
+@pytest.mark.quick
+def test_exact_match_compares_the_final_number():
+    assert answers_match("2 and 3\n#### 1,200.0 apples 7", "so\n#### 1200")
+    assert answers_match("first 5, then 72.", "#### 72")
+    assert not answers_match("72 then #### 7", "#### 72") and not answers_match("none", "#### 72")

@@ -1,0 +1,150 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from harness import difference, run_script, series
+from toy import build
+
+from tasks.forecast import Forecast
+from trainer import TrainerError
+from utils.data.options import ReadOptions
+from utils.data.series import Roles, assign_roles, tidy
+from utils.data.tables import read_table
+from utils.data.windows import Scaler, Windows, following_labels
+
+
+def write_shops(path="shops.csv", days=60):
+    """Two series in turns, a row number, a category, and a gap."""
+    rows = [
+        {
+            "No": 2 * day + n,
+            "Date": date.date(),
+            "shop": shop,
+            "sky": "sun" if day % 3 else "rain",
+            "sales": 100 * n + day % 7,
+        }
+        for day, date in enumerate(pd.date_range("2024-01-01", periods=days))
+        for n, shop in enumerate(["=north", "south"])
+    ]
+    frame = pd.DataFrame(rows)
+    frame.loc[20, "sales"] = None
+    frame.to_csv(path, index=False)
+    return frame
+
+
+def test_the_default_run_meets_its_target():
+    output = run_script("cpu_train.py").ok().output
+    (folder,) = Path("runs").iterdir()
+    assert series(folder, "eval/rmse")[-1] <= 1.42
+    assert series(folder, "eval/persistence_rmse")[-1] == pytest.approx(1.617, abs=1e-3)
+    assert f"--output_dir {folder}" in output and (folder / "curves.png").exists()
+    run_script("cpu_train.py", "-c", folder / "config.yaml", "--max_steps=1").ok()
+    assert len(list(Path("runs").iterdir())) == 2
+
+
+@pytest.mark.quick
+def test_roles_are_recognised_and_windows_stay_in_their_series():
+    write_shops()
+    table = read_table("shops.csv", ReadOptions())
+    roles = assign_roles(table, "Sales", [], [], None)
+    assert roles == Roles("sales", ["Date"], "shop", ["sales"], ["shop", "sky"])
+    rows = tidy(table, roles)
+    scaler = Scaler.fit(rows, roles)
+    windows = Windows(rows, scaler, window=4, horizon=2, scored=np.ones(len(rows), bool))
+    batch = windows.__getitems__(list(range(len(windows))))
+    sales = batch["history"][..., 0] * scaler.deviations[0] + scaler.means[0]
+    together = torch.cat(
+        [sales, batch["actual"].nan_to_num(0) + batch["actual"].isnan() * sales[:, -1:]], 1
+    )
+    assert len(windows) == 2 * 56 and (together.amax(1) - together.amin(1)).max() < 7
+    assert sales[batch["end"] == 10][0].tolist() == pytest.approx(
+        [0, 1, 2, 2], abs=1e-4
+    )  # from the past
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("columns", "time", "after_the_end"),
+    [
+        ({"when": ["2024-01-31", "2024-02-29", "2024-03-31"]}, ["when"], "2024-04-30"),
+        (
+            {"day": ["2024-01-01"] * 3, "at": ["9:00", "9:30", "10:00"]},
+            ["day", "at"],
+            "2024-01-01 10:30:00",
+        ),
+        ({"logged": [1704067200, 1704067260, 1704067320]}, ["logged"], "2024-01-01 00:03:00"),
+        ({"t": [0.5, 1.0, 1.5]}, ["t"], "2"),
+        ({"n": [7, 8, 9]}, [], 4),
+    ],
+)
+def test_time_in_any_form_is_never_a_feature(columns, time, after_the_end):
+    pd.DataFrame({**columns, "x": [5, 1, 9], "y": [3, 1, 2]}).to_csv("a.csv", index=False)
+    table = read_table("a.csv", ReadOptions())
+    roles = assign_roles(table, "y", [], [], None)
+    assert (roles.time, roles.numbers, roles.categories) == (time, ["y", "x"], [])
+    assert following_labels(tidy(table, roles))[-1] == after_the_end
+
+
+def test_scalers_see_the_training_rows_alone_and_changed_data_is_refused():
+    frame = pd.DataFrame({"y": [1.0, 3.0] * 40 + [1000.0] * 20})
+    frame.to_csv("a.csv", index=False)
+    settings = dict(train_data="a.csv", target_column="y", output_dir="run", window=3, max_steps=2)
+    build("cpu", Forecast, stop_at_step=1, **settings).fit()
+    state = json.loads(Path("run/checkpoints/step-00000001/state.json").read_text())
+    assert state["task"]["scaler"]["means"] == [2.0]
+    (frame + 1).to_csv("a.csv", index=False)
+    with pytest.raises(TrainerError, match="dataset has changed"):
+        build("cpu", Forecast, **settings).fit()
+
+
+def test_preprocess_reports_and_training_reuses_its_cache():
+    write_shops()
+    flags = ["--train_data=shops.csv", "--target_column=sales"]
+    output = run_script("preprocess.py", *flags).ok().output
+    assert "120 rows, 2 series by shop" in output and "missing values: sales 1" in output
+    (entry,) = Path("cache").glob("*/entry.json")
+    written = entry.stat().st_mtime_ns
+    assert not Path("runs").exists()
+    run_script("ddp_train.py", *flags, "--max_steps=1", ranks=2).ok()
+    assert [path.stat().st_mtime_ns for path in Path("cache").glob("*/entry.json")] == [written]
+
+
+def test_a_moved_run_predicts_alike_on_every_backend_without_its_training_file():
+    frame = write_shops()
+    flags = [
+        "--train_data=shops.csv",
+        "--target_column=sales",
+        "--window=5",
+        "--horizon=2",
+        "--max_steps=3",
+    ]
+    run_script("cpu_train.py", *flags, "--output_dir=one").ok()
+    run_script("deepspeed_train.py", *flags, "--output_dir=run", "--zero_stage=3", ranks=2).ok()
+    assert difference("one", "run") < 1e-5
+    Path("run").rename("moved")
+    Path("shops.csv").unlink()
+    shutil.rmtree("cache")
+    frame.tail(16).assign(sky="snow").iloc[::-1].to_csv("new.csv", index=False, sep=";")
+
+    tables = []
+    for backend, ranks in (("cpu", 1), ("ddp", 2), ("fsdp", 3), ("deepspeed", 2)):
+        flags = ["--output_dir=moved", "--eval_batch_size=3"]
+        run_script(
+            f"{backend}_train.py", *flags, "--mode=predict", "--predict_data=new.csv", ranks=ranks
+        ).ok()
+        tables.append(pd.read_csv("moved/predictions.csv"))
+        pd.testing.assert_frame_equal(tables[-1], tables[0], atol=1e-4)
+    run_script("ddp_train.py", "--output_dir=moved", "--mode=eval", ranks=2).ok()
+    evaluated = json.loads(Path("moved/eval.json").read_text())
+    assert evaluated["eval/rmse"] == pytest.approx(series("moved", "eval/rmse")[-1], rel=1e-5)
+
+    table = tables[0]
+    assert list(table) == ["series", "time", "prediction", "prediction_2", "actual"]
+    assert table["series"].tolist() == ["'=north"] * 4 + ["south"] * 4
+    assert table["time"].tolist() == ["2024-02-27", "2024-02-28", "2024-02-29", "2024-03-01"] * 2
+    assert table["actual"].isna().tolist() == [False, False, False, True] * 2
+    assert table["prediction"][4:].between(90, 115).all() and Path("moved/predictions.png").exists()

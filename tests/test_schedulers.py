@@ -1,0 +1,130 @@
+import math
+
+import pytest
+import torch
+from harness import series
+from torch.optim import lr_scheduler
+from toy import Net, Toy, build, fit
+
+from trainer import TrainConfig, TrainerError
+from trainer.optimizers import optimizer_from_flags
+
+pytestmark = pytest.mark.quick
+
+
+def rates(task=Toy, **settings):
+    build("cpu", task, output_dir="run", save_every=0, **settings).fit()
+    return series("run", "train/lr")
+
+
+@pytest.fixture(autouse=True)
+def without_pictures(monkeypatch):
+    from trainer.loggers import LOGGERS
+
+    monkeypatch.delitem(LOGGERS, "curves")
+
+
+@pytest.mark.parametrize("interval", ["step", "epoch"])
+@pytest.mark.parametrize("frequency", [1, 2, 3])
+def test_the_rate_equals_a_hand_written_loop_across_a_resume(interval, frequency):
+    class Halves(Toy):
+        def build_scheduler(self, optimizer, total_steps):
+            assert total_steps == 20
+            scheduler = lr_scheduler.StepLR(optimizer, 1, 0.5)
+            return {"scheduler": scheduler, "interval": interval, "frequency": frequency}
+
+    rate, expected = 0.1, []
+    for epoch in range(1, 6):
+        for _ in range(4):
+            expected.append(rate)
+            if interval == "step" and len(expected) % frequency == 0:
+                rate /= 2
+        if interval == "epoch" and epoch % frequency == 0:
+            rate /= 2
+    rates(Halves, max_epochs=5, stop_at_step=11)
+    assert rates(Halves, max_epochs=5) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("settings", "factors"),
+    [
+        ({"scheduler": "constant", "warmup": 0.5}, [1 / 3, 2 / 3, 1, 1, 1, 1]),
+        (
+            {"scheduler": "linear", "warmup": 2, "min_learning_rate": 0.02},
+            [0.5, 1, 1, 0.8, 0.6, 0.4],
+        ),
+        ({"scheduler": "cosine"}, [(1 + math.cos(math.pi * n / 6)) / 2 for n in range(6)]),
+        (
+            {"scheduler": "inverse_sqrt", "warmup": 2, "min_learning_rate": 0.06},
+            [0.5, 1, (2 / 3) ** 0.5, 0.5**0.5, 0.4**0.5, 0.6],
+        ),
+        (
+            {"scheduler": "wsd", "warmup": 2, "scheduler_args": {"decay": 0.5}},
+            [0.5, 1, 1, 1, 2 / 3, 1 / 3],
+        ),
+    ],
+)
+def test_built_in_schedules(settings, factors):
+    assert rates(max_steps=6, **settings) == pytest.approx([0.1 * factor for factor in factors])
+
+
+def test_one_cycle_equals_torchs():
+    optimizer = torch.optim.SGD(Net().parameters())
+    scheduler, expected = lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=12), []
+    for _ in range(12):
+        expected.append(scheduler.get_last_lr()[0])
+        optimizer.step()
+        scheduler.step()
+    assert rates(scheduler="one_cycle", max_steps=12) == pytest.approx(expected)
+
+
+class Stalls(Toy):
+    def eval_step(self, model, batch):
+        # The first rank's samples keep improving, but the mean over all of them does not.
+        return {"loss": (batch["id"] - 3.0) * self.step + 5}
+
+
+@pytest.mark.parametrize(("backend", "ranks"), [("cpu", 1), ("ddp", 3), ("zero2", 2)])
+def test_a_plateau_drops_at_the_same_step_on_any_world_size(backend, ranks):
+    settings = dict(
+        scheduler="plateau",
+        scheduler_args={"patience": 1, "factor": 0.5},
+        warmup=2,
+        eval_every=2,
+        max_steps=11,
+    )
+    fit(backend, ranks, "run", Stalls, stop_at_step=7, **settings).ok()
+    fit(backend, ranks, "run", Stalls, **settings).ok()
+    assert series("run", "train/lr") == pytest.approx([0.05, *[0.1] * 5, *[0.05] * 4, 0.025])
+
+
+@pytest.mark.parametrize(
+    ("describe", "words"),
+    [
+        (lambda o: lr_scheduler.StepLR(o, 1), "a dict like"),
+        (lambda o: {"scheduler": lr_scheduler.StepLR(o, 1), "interval": "batch"}, "interval"),
+        (lambda o: {"scheduler": lr_scheduler.StepLR(o, 1), "frequency": 0}, "frequency"),
+        (lambda o: {"scheduler": lr_scheduler.StepLR(o, 1), "intervall": "step"}, "intervall"),
+        (lambda o: {"scheduler": lr_scheduler.ReduceLROnPlateau(o)}, "needs a .monitor"),
+        (lambda o: {"scheduler": lr_scheduler.ReduceLROnPlateau(o), "monitor": "val"}, "eval/loss"),
+        (
+            lambda o: {"scheduler": lr_scheduler.StepLR(torch.optim.SGD(Net().parameters()), 1)},
+            "another optimizer",
+        ),
+    ],
+)
+def test_a_faulty_scheduler_dict_is_refused(describe, words):
+    class Faulty(Toy):
+        def build_scheduler(self, optimizer, total_steps):
+            return describe(optimizer)
+
+    with pytest.raises(TrainerError, match=words):
+        rates(Faulty)
+
+
+def test_norms_and_biases_do_not_decay():
+    model = Net()
+    decayed, spared = optimizer_from_flags(model, TrainConfig(weight_decay=0.1)).param_groups
+    assert (decayed["weight_decay"], spared["weight_decay"]) == (0.1, 0)
+    assert {model.blocks[0].norm.weight, model.rare.bias} <= set(spared["params"])
+    assert model.rare.weight in set(decayed["params"])
