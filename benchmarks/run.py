@@ -15,7 +15,7 @@ BENCHMARKS = {
     "shakespeare": "time to a held-out loss of 1.88 (needs tiny_shakespeare.txt)",
     "lora": "LoRA on SmolLM2-135M (needs gsm8k_train.jsonl)",
     "memory": "peak memory per rank of a 100M-parameter model, and over 100,000 steps",
-    "reading": "time and memory on ten times the data (needs beijing_pm25.csv, tiny_shakespeare.txt)",
+    "reading": "ten times the data (needs beijing_pm25.csv, tiny_shakespeare.txt)",
     "kills": "kill -9 at 100 random moments",
 }
 RESULTS = Path(__file__).parent / "results"

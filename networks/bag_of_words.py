@@ -28,7 +28,7 @@ class BagOfWords(nn.Module):
         )
 
     def weigh_terms(self, batches: Iterable[dict[str, torch.Tensor]]) -> None:
-        """Let a term matter as much as its frequency differs between classes, as naive Bayes does."""
+        """Weigh a term by how much its frequency differs between classes, as in naive Bayes."""
         seen = torch.ones_like(self.scores)
         for batch in batches:
             terms, counts = self._terms(batch["input_ids"], batch["attention_mask"])

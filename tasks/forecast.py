@@ -32,7 +32,7 @@ class ForecastConfig(FileConfig):
     feature_columns: list[str] = field(default_factory=list)
     """The columns to read besides the target. Unset: all but times, row numbers and free text."""
     time_column: list[str] = field(default_factory=list)
-    """One column or several (year month day hour), or none for the file's order. Unset: recognised."""
+    """One column, several (year month day hour), or none for the file's order. Unset: recognised."""
     series_column: str | None = None
     """The column that tells several series apart. Unset: recognised where times repeat."""
     window: int = 24
@@ -62,7 +62,7 @@ class ForecastConfig(FileConfig):
 
 
 class Forecast(FileTask):
-    """The model predicts the change from the last value, so it starts out as good as persistence."""
+    """The model predicts the change from the last value, so it starts out at persistence."""
 
     config_class = ForecastConfig
     held_out_name = "held_out.parquet"
@@ -124,7 +124,8 @@ class Forecast(FileTask):
             notify(f"The first {config.window} rows of a series are only read, not predicted.")
         elif config.mode == "train":
             notify(
-                f"  {split}: {len(windows)} windows from {scored.sum()} rows; the others lack a target or a history"
+                f"  {split}: {len(windows)} windows; {scored.sum() - len(windows)} more rows "
+                "lack a target or a history"
             )
         content = pd.util.hash_pandas_object(rows.drop(columns="row")).sum()
         windows.fingerprint = digest(int(content), config.window, config.horizon)

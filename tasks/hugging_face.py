@@ -2,14 +2,14 @@
 
 import copy
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import load_file
 
-from trainer import check_layout, empty_parameters, require_extra
+from trainer import TrainerError, check_layout, empty_parameters, require_extra
 from utils.pretrained import load_config, load_model, load_tokenizer
 
 from .file_task import FileConfig, FileTask
@@ -19,8 +19,15 @@ from .file_task import FileConfig, FileTask
 class HuggingFaceConfig(FileConfig):
     pretrained_model: str | None = None
     """A Hugging Face model's name or folder."""
+    model_config: dict[str, Any] = field(default_factory=dict)
+    """Changes to that model's config, such as '{attention_dropout: 0.0}'."""
     attention: str | None = None
     """Its attention implementation, such as sdpa, eager or flash_attention_2. Unset: its own."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.model_config or self.attention) and not self.pretrained_model:
+            raise TrainerError("--model_config and --attention need a --pretrained_model.")
 
 
 class HuggingFaceTask(FileTask):
@@ -33,10 +40,16 @@ class HuggingFaceTask(FileTask):
     @cached_property
     def model_config(self) -> Any:
         require_extra("hf")
-        return load_config(self.kept("model_config") or self.config.pretrained_model)
+        described = load_config(self.kept("model_config") or self.config.pretrained_model)
+        for name, value in self.config.model_config.items():
+            if not hasattr(described, name):
+                known = ", ".join(described.to_diff_dict())
+                raise TrainerError(f"--model_config has {name}, but the model's are: {known}.")
+            setattr(described, name, value)
+        return described
 
     def kept(self, name: str) -> str | None:
-        """For inference, the run's own copy, which needs neither the hub nor the original folder."""
+        """For inference, the run's own copy, which needs neither the hub nor the original."""
         if self.config.mode in ("eval", "predict") and (self.output_dir / "task" / name).is_dir():
             return str(self.output_dir / "task" / name)
         return None

@@ -1,4 +1,4 @@
-"""What pre-training and fine-tuning share: the loss per token, generating, and splitting the model."""
+"""What pre-training and fine-tuning share: the loss, generating, and splitting the model."""
 
 import itertools
 import math

@@ -46,7 +46,7 @@ class PretrainConfig(LanguageModelConfig):
     text_column: str | None = None
     """The field of a record that holds the text. Unset: text."""
     tokenizer: str | None = None
-    """characters, bytes, or a Hugging Face name. Unset: that of `pretrained_model`, or characters."""
+    """characters, bytes, or a Hugging Face name. Unset: `pretrained_model`'s, or characters."""
     from_scratch: bool = False
     """Take only the architecture of `pretrained_model`, not its weights."""
     context: int = 64

@@ -58,7 +58,7 @@ def test_a_sound_trainer_passes_and_no_folder_is_written():
             ["run twice", "dataset or collator has an unseeded"],
         ),
         (
-            "def eval_loop(self, model, batches): return {'ids': sum(b['id'].sum() for b in batches)}",
+            "def eval_loop(self, _, all): return {'ids': sum(b['id'].sum() for b in all)}",
             ["DDP, 2 ranks, at step 3, eval/ids", "self.gather"],
         ),
     ],

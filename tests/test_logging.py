@@ -16,7 +16,7 @@ from trainer.loggers import LOGGERS, Logger
 def wandb_records(path):
     from wandb.proto.wandb_internal_pb2 import Record
 
-    # A header of 7 bytes, then fragments with 7 each: a checksum, a length, and whether more follow.
+    # A header of 7 bytes, then fragments with 7 each: a checksum, a length and a kind.
     data, at, pending = Path(path).read_bytes(), 7, b""
     while at + 7 <= len(data):
         if (left := -at % 32768) and left < 7:

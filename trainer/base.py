@@ -1,4 +1,4 @@
-"""The one training loop. `task.py` has what you override; the end of this file, what a backend does."""
+"""The one training loop. task.py has what you override; this file ends with what a backend does."""
 
 from __future__ import annotations
 
@@ -261,7 +261,7 @@ class Trainer(Task):
         compute_loss().backward()
 
     def _update(self, allowed: bool) -> float:
-        """Clip and step, unless forbidden or not finite. Clears the gradients, returns their norm."""
+        """Clip and step, if allowed and finite. Clears the gradients and returns their norm."""
         gradients = [shard.gradient() for shard in self.trained_shards]
         norm = self._gradient_norm(gradients) / self.loss_scaler.scale
         if allowed and math.isfinite(norm):

@@ -147,14 +147,14 @@ def _likely_cause(
     if run != "other-size" and facts["batches"] != expected["batches"]:
         return (
             "the batches differ, so the dataset or collator has an unseeded generator, or one of "
-            "its own. Draw from the global ones (random, np.random, torch), which are seeded for you."
+            "its own. Draw from the global ones (random, np.random, torch), which are seeded."
         )
     if run == "again":
         return "the model or training_step has an unseeded generator, or state that outlives a run."
     if run == "resumed":
-        return "the task keeps state from step to step. Return it from task_state or a callback's state_dict."
+        return "the task keeps state from step to step. Return it from task_state or a callback."
     if expected["has_batch_norm"]:
-        return "BatchNorm, whose statistics depend on the micro-batch and the rank. Use GroupNorm or LayerNorm."
+        return "BatchNorm, whose statistics depend on the micro-batch. Use GroupNorm or LayerNorm."
     if run == "other-size":
         return (
             "the loss is not a mean over what loss_weight counts. For a mean over tokens, return "

@@ -129,7 +129,7 @@ def _rebased(trainer_class: type, backend: type[Trainer]) -> Iterator[None]:
 
 
 class _Recorder(Callback):
-    """Keeps a spread of each tensor's elements after each step, the metrics, and the batches' hashes."""
+    """Keeps a spread of each tensor after each step, the metrics, and the batches' hashes."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder

@@ -142,7 +142,7 @@ class TrainConfig:
     early_stopping_patience: int | None = None
     """Finish after this many values of the monitor in a row without a new best."""
     loggers: list[str] = field(default_factory=list)
-    """Any of wandb and tensorboard, or none. The console, metrics.jsonl and curves.png are always on."""
+    """Any of wandb and tensorboard, or none. metrics.jsonl and curves.png are always written."""
     wandb_project: str | None = None
     """The wandb project. Unset: WANDB_PROJECT, or samestep."""
     log_layer_norms: bool = False
@@ -152,7 +152,7 @@ class TrainConfig:
 
     # Scale
     blocks: list[str] = field(default_factory=list)
-    """Class names or paths (layers.*) of the modules to shard, checkpoint and compile one by one. Unset: the repeated ones."""
+    """Class names or paths (layers.*) of the model's blocks, or none. Unset: repeated modules."""
     activation_checkpointing: bool = False
     """Recompute each block in the backward pass, to save memory."""
     compile: bool = False
@@ -160,7 +160,7 @@ class TrainConfig:
     compile_backend: str = "inductor"
     """The back end of torch.compile."""
     offload: bool | Literal["optimizer", "parameters"] = False
-    """FSDP, DeepSpeed: keep the optimizer, or the parameters too, on the CPU. true: all that the backend can."""
+    """FSDP, DeepSpeed: keep the optimizer, or the parameters too, on the CPU. true: all it can."""
     zero_stage: Literal[0, 1, 2, 3] | None = None
     """DeepSpeed: the ZeRO stage. Unset: the JSON's, else 2, or 1 with a pipeline."""
     deepspeed_config: str | None = None
@@ -170,9 +170,9 @@ class TrainConfig:
     tensor_parallel: int = 1
     """FSDP: the number of ranks that split each layer."""
     shard_size: int | Literal["node"] | None = None
-    """FSDP: shard within groups of this many ranks, or within each node, and replicate across them."""
+    """FSDP: shard within groups of this many ranks, or each node, and replicate across them."""
     reshard_after_forward: bool = True
-    """FSDP: false keeps the parameters gathered until the backward pass, which is faster and larger."""
+    """FSDP: false keeps the parameters gathered until the backward pass: faster, but larger."""
 
 
 def stored_settings(config: TrainConfig) -> dict[str, Any]:

@@ -43,7 +43,7 @@ class DeepSpeedTrainer(Trainer):
             accelerator = self._deepspeed.get_accelerator()
             if not getattr(accelerator, f"is_{config.precision}_supported")():
                 raise TrainerError(
-                    f"DeepSpeed cannot hold {config.precision} weights on this {world.device.type}. "
+                    f"DeepSpeed cannot hold {config.precision} weights on this device. "
                     "Drop --half_weights, or choose another --precision."
                 )
         data_size = world.size // stages

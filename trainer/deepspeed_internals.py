@@ -127,7 +127,7 @@ def publish_weights(engine: Any) -> None:
 
 
 def forget_call_order(engine: Any) -> None:
-    """ZeRO-3 prefetches by the order of the last pass's calls, which an evaluation does not share."""
+    """ZeRO-3 prefetches by the order of the last pass's calls, which an evaluation breaks."""
     if engine.zero_optimization_stage() == 3:
         engine.optimizer._partition_all_parameters()
         coordinator = engine.optimizer._get_param_coordinator()

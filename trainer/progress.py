@@ -34,9 +34,9 @@ class Progress:
         notify(f"Warning: step {self.step} was skipped and changed nothing: {reason}.")
         if self.bad_steps_in_a_row >= limit:
             raise TrainerError(
-                f"{self.bad_steps_in_a_row} steps in a row were skipped, the last because {reason}. "
-                "Look for NaN or missing targets in the data, lower --learning_rate, or raise "
-                "--max_bad_steps."
+                f"{self.bad_steps_in_a_row} steps in a row were skipped, the last because "
+                f"{reason}. Look for NaN or missing targets in the data, lower --learning_rate, "
+                "or raise --max_bad_steps."
             )
 
     def consider_best(self, value: float, mode: str) -> None:

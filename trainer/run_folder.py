@@ -122,7 +122,7 @@ class RunFolder:
             )
 
     def clear_task_files(self) -> None:
-        """Without a checkpoint, what a task left here belongs to an attempt that never got going."""
+        """Without a checkpoint, what a task left here is from an attempt that never got going."""
         _delete(self.path / "task")
 
     def begin(self, config: TrainConfig, step: int) -> None:

@@ -138,7 +138,7 @@ def build_model(
     config = trainer.config
     trainer.needs_initial_weights = trainer.world.is_main or not trainer._shards_model()
     seed_generators(config.seed, "model")
-    # As `torch.manual_seed(seed)` and then the constructor would, so that a plain loop can match it.
+    # The seed itself, so that a plain loop can start from the same weights.
     torch.manual_seed(config.seed)
     # A download may outlast --timeout, and may fail on the one rank that loads the weights.
     trainer.world.on_every_rank(lambda: setattr(trainer, "model", trainer.build_model()))

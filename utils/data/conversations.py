@@ -16,7 +16,7 @@ _ROLES = {"human": "user", "gpt": "assistant"}
 def read_conversations(
     table: Table, prompt: str | None, response: str | None, needs_response: bool
 ) -> Iterator[tuple[int, str, Conversation]]:
-    """Each conversation with its row and place: from `messages`, instruction records, or two columns."""
+    """Each conversation with its row and place: from messages, instructions or two columns."""
     places = [f"{file}, line {line}" for file, line in table.frame.index]
     if not prompt and (column := table.find("messages", "conversations")):
         for row, messages in enumerate(table.frame[column]):
@@ -97,7 +97,7 @@ def encode_example(
             if not (text.startswith(before) and text.startswith(after)):
                 raise DataError(
                     f"{place}: the chat template rewrites earlier turns, so this response cannot "
-                    "be found in its text. Give one response in a record, or another --chat_template."
+                    "be found in its text. Give one response in a record, or a --chat_template."
                 )
             spans.append((len(before), len(after)))
     encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)

@@ -275,7 +275,7 @@ def _name_columns(
     if (too_long := (cells.iloc[:, width:].fillna("") != "").any(axis=1)).any():
         raise DataError(
             f"{path}, line {too_long.idxmax()}, has more fields than the {width} on line "
-            f"{cells.index[0]}. Quote fields that hold the delimiter, or set --delimiter or --skip_rows."
+            f"{cells.index[0]}. Quote the field, or set --delimiter or --skip_rows."
         )
     cells = cells.loc[:, (cells.fillna("") != "").any()]
     if (is_short := cells.isna().any(axis=1)).any():

@@ -18,7 +18,7 @@ class Scaler:
     means: list[float]
     deviations: list[float]
     change: float
-    """The typical change of the target from one row to the next. The model predicts in this unit."""
+    """The target's typical change from row to row. The model predicts in this unit."""
     categories: list[list[str]]
     cycles: list[str]
     """Which of the day, the week and the year the training rows cover well enough to learn."""
