@@ -71,8 +71,6 @@ class FinetuneConfig(LanguageModelConfig):
         require_at_least(self, 2, "max_length")
         if self.learning_rate is None:
             self.learning_rate = 5e-4 if self.lora_rank else 2e-5
-        if not self.pretrained_model:
-            raise TrainerError("Fine-tuning needs a --pretrained_model.")
         if not self.lora_rank and (
             self.lora_alpha or self.lora_dropout or self.lora_targets or self.merge_lora
         ):
@@ -90,6 +88,8 @@ class Finetune(LanguageModel):
     @cached_property
     def tokenizer(self) -> Any:
         config = self.config
+        if not config.pretrained_model:
+            raise TrainerError("Fine-tuning needs a --pretrained_model.")
         tokenizer = self.load_tokenizer(config.pretrained_model)
         if tokenizer.eos_token is None:
             raise DataError(

@@ -1,6 +1,6 @@
 """Forecast a column of any table from the rows before it."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,7 @@ class ForecastConfig(FileConfig):
     feature_columns: list[str] = field(default_factory=list)
     """The columns to read besides the target. Unset: all but times, row numbers and free text."""
     time_column: list[str] = field(default_factory=list)
-    """One column, several (year month day hour), or none for the file's order. Unset: recognised."""
+    """One column, several (year month day hour), or none for file order. Unset: recognised."""
     series_column: str | None = None
     """The column that tells several series apart. Unset: recognised where times repeat."""
     window: int = 24
@@ -80,18 +80,22 @@ class Forecast(FileTask):
         named = (config.feature_columns, config.time_column, config.series_column)
         known = getattr(self, "roles", None) if split != "train" or config.init_from else None
 
+        if split == "train" and known and any(named):
+            notify("Notice: with --init_from, the columns keep the roles that they had there.")
+
         def build(folder: Path) -> dict[str, Any]:
             table = read_table(source, config, [known.target if known else target])
             if not (known or target):
                 raise DataError(f"Set --target_column to one of {', '.join(table.frame)}.")
-            roles = known or assign_roles(table, target or "", *named)
+            roles = replace(known) if known else assign_roles(table, target or "", *named)
             rows = tidy(table, roles)
             rows.to_parquet(folder / "rows.parquet")
             return {"roles": asdict(roles), "report": describe(rows, roles) + table.notes}
 
         key = [content_key(source, config), asdict(known) if known else [target, named]]
         folder, found = cached(config, "forecast", key, build)
-        self.roles = Roles(**found["roles"])
+        if split == "train":
+            self.roles = Roles(**found["roles"])
         return folder / "rows.parquet", found
 
     def build_dataset(self, split: str) -> Windows | None:

@@ -81,7 +81,11 @@ class PretrainConfig(LanguageModelConfig):
             pretrained_rate = 6e-4 if self.from_scratch else 5e-5
             self.learning_rate = pretrained_rate if self.pretrained_model else 2e-3
         weights = [*self.source_weight_schedule.values(), *filter(None, [self.source_weights])]
+        decoders_own = ("width", "layers", "heads", "dropout")
         problems = {
+            "--width, --layers, --heads and --dropout are the decoder's. For a --pretrained_model, "
+            "use --model_config.": self.pretrained_model
+            and any(getattr(self, name) != getattr(PretrainConfig, name) for name in decoders_own),
             "Give --train_data or --sources, not both.": self.train_data and self.sources,
             "--from_scratch needs a --pretrained_model.": self.from_scratch
             and not self.pretrained_model,

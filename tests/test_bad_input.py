@@ -1,17 +1,18 @@
 """Promise 4: a mistake gets a short message that names its cause, on every rank."""
 
 import json
+import re
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
 import torch
-from harness import ROOT, Job, on_ranks, run_as_main, run_script
 from torch.utils.data import DataLoader
-from toy import Net, Toy, call, fit, make_samples
 
+from harness import ROOT, Job, on_ranks, run_as_main, run_script
 from tasks import TASKS
+from toy import Net, Toy, call, fit, make_samples
 from trainer import CPUTrainer, TrainConfig, TrainerError
 from trainer.cli import build_trainer
 from trainer.flags import CommandLine
@@ -247,3 +248,28 @@ class FailsOnOneRank(Toy):
 def test_an_exception_on_one_rank_ends_all(engine):
     outcome = Job(2, call, "fit", engine, FailsOnOneRank).wait(timeout=40)
     assert all(outcome.codes) and "KeyError: 'my own key'" in outcome.outputs[1]
+
+
+class IgnoresFlags(Toy):
+    def build_optimizer(self, model):
+        return torch.optim.SGD(model.parameters(), lr=self.config.learning_rate)
+
+
+def test_a_flag_that_an_override_never_reads_is_named():
+    settings = dict(learning_rate=0.01, weight_decay=0.5, train_data="absent.csv", warmup=2)
+    output = fit("cpu", 1, "run", IgnoresFlags, **settings).ok().output
+    assert re.findall(r"Warning: --(\w+) is set", output) == ["train_data", "weight_decay"]
+
+
+class Extra(Net):
+    def get_extra_state(self):
+        return {"count": 1}
+
+
+class HasExtraState(Toy):
+    def build_model(self):
+        return Extra()
+
+
+def test_state_that_a_checkpoint_would_lose_is_refused():
+    fit("cpu", 1, "run", HasExtraState).refused("_extra_state", "task_state")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+
 from harness import difference, series
 from toy import EVERYWHERE, Toy, fit, plain_loop
 

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from harness import ROOT, shell
 from test_classify import write_reviews
 from tiny_models import make_model, write_sums, write_text

@@ -5,12 +5,12 @@ import pandas as pd
 import pytest
 import torch
 import transformers
-from harness import difference, on_ranks, run_script, series
-from tiny_models import make_model
-from toy import call, fit
 
+from harness import difference, on_ranks, run_script, series
 from networks.bag_of_words import BagOfWords
 from tasks.classify import Classify
+from tiny_models import make_model
+from toy import call, fit
 from utils.data.labelled_text import hold_out
 
 WORDS = {"NA": "plain", "=bad": "awful", "good": "lovely"}

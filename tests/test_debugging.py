@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+
 from harness import ROOT, free_port, run_script, shell, wait_until
 from toy import build
 

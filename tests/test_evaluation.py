@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import on_ranks, series, weights
 from torch import nn
-from toy import ENGINES, FOUR, Augmented, Toy, call, fit, make_samples
 
 import trainer
+from harness import on_ranks, series, weights
+from toy import ENGINES, FOUR, Augmented, Toy, call, fit, make_samples
 from trainer.inference import as_cell
 
 
@@ -167,3 +167,20 @@ def test_mistakes_in_evaluation_are_named():
     fit("ddp", 2, "b", LeavesEarly, eval_batch_size=1).refused("exactly one output for each batch")
     assert "differs between ranks" in fit("ddp", 2, "c", ForgetsToGather).ok().output
     on_ranks(1, call, "evaluate", "cpu").refused("needs trained weights")
+
+
+class FrozenNorm(WithBatchNorm):
+    def build_model(self):
+        model = super().build_model()
+        model[1].requires_grad_(False).eval()
+        return model
+
+
+def test_a_frozen_part_stays_in_eval_mode():
+    fit("cpu", 1, "run", FrozenNorm, max_epochs=3).ok()
+    assert weights("run")["1.num_batches_tracked"] == 0
+
+
+def test_the_best_accuracy_is_the_highest():
+    output = fit("cpu", 1, "run", OneWrong, monitor="eval/accuracy").ok().output
+    assert "best by  max eval/accuracy" in output

@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from harness import difference, on_ranks, series, weights
-from tiny_models import make_model, write_records, write_sums
-from toy import build, call, fit
 
+from harness import difference, on_ranks, series, weights
 from networks.causal_lm import target_logits
 from tasks.finetune import Finetune, answers_match
+from tiny_models import make_model, write_records, write_sums
+from toy import build, call, fit
 from utils.data.conversations import encode_example, read_conversations
 from utils.data.options import ReadOptions
 from utils.data.packing import PadExamples

@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from harness import difference, run_script, series
-from toy import build
 
+from harness import difference, run_script, series
 from tasks.forecast import Forecast
+from toy import build
 from trainer import TrainerError
 from utils.data.options import ReadOptions
 from utils.data.series import Roles, assign_roles, tidy
@@ -32,6 +32,8 @@ def write_shops(path="shops.csv", days=60):
     ]
     frame = pd.DataFrame(rows)
     frame.loc[20, "sales"] = None
+    frame.loc[31, "shop"] = "SOUTH"
+    frame["note"] = ""
     frame.to_csv(path, index=False)
     return frame
 
@@ -141,6 +143,12 @@ def test_a_moved_run_predicts_alike_on_every_backend_without_its_training_file()
     run_script("ddp_train.py", "--output_dir=moved", "--mode=eval", ranks=2).ok()
     evaluated = json.loads(Path("moved/eval.json").read_text())
     assert evaluated["eval/rmse"] == pytest.approx(series("moved", "eval/rmse")[-1], rel=1e-5)
+
+    flags = ["--init_from=moved", "--mode=predict", "--predict_data=new.csv", "--output_dir=other"]
+    run_script("cpu_train.py", *flags).ok()
+    pd.testing.assert_frame_equal(pd.read_csv("other/predictions.csv"), tables[0], atol=1e-4)
+    from_python = build("cpu", Forecast, output_dir="moved", predict_data="new.csv").predict()
+    assert from_python["prediction"].tolist() == pytest.approx(tables[0]["prediction"], abs=1e-4)
 
     table = tables[0]
     assert list(table) == ["series", "time", "prediction", "prediction_2", "actual"]

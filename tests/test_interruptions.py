@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
+
 from harness import ROOT, Job, difference, rows, saved_steps, shell, wait_until
 from toy import NOISY, Toy, call, fit
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
+
 from harness import on_ranks, rows, series
 from toy import FOUR, Net, Toy, call, collate, fit, make_samples, mean_loss, plain_loop
-
 from trainer import Ratio
 from trainer.loggers import LOGGERS, Logger
 

@@ -3,12 +3,12 @@
 from pathlib import Path
 
 import pytest
-from harness import difference, on_ranks, series
-from tiny_models import make_model, write_sums, write_text
-from toy import call, fit
 
+from harness import difference, on_ranks, series
 from tasks.finetune import Finetune
 from tasks.pretrain import Pretrain
+from tiny_models import make_model, write_sums, write_text
+from toy import call, fit
 
 LAYOUTS = {
     "pipeline 2": ("zero0", 2, {"pipeline_parallel": 2}),

@@ -5,15 +5,15 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from harness import difference, on_ranks, rows, run_script, series, weights
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny_models import make_model, write_records, write_text
 from torch.nn import functional as F
-from toy import call, fit
 
+from harness import difference, on_ranks, rows, run_script, series, weights
 from networks.decoder import Decoder
 from tasks.pretrain import Pretrain
+from tiny_models import make_model, write_records, write_text
+from toy import call, fit
 from utils.data.corpus import Tokens, tokenize
 from utils.data.mixture import Mixture, TokenWindows
 from utils.data.options import ReadOptions

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from harness import on_ranks
 
+from harness import on_ranks
 from utils.data import tables
 from utils.data.options import DataError, ReadOptions
 from utils.data.series import assign_roles, tidy
@@ -70,6 +70,10 @@ SAVED = {
         ",C", " , C"
     ),
     "newest first": "\n".join([LINES[0], *LINES[:0:-1]]),
+    "total row": CLEAN + "Total,1232.25,\n",
+    "wide digits, combining accent, NUL": CLEAN.replace("12", "１２")
+    .replace("-１２", "-12")
+    .replace("é", "e\u0301\0"),
     "repeated header": "\n".join([*LINES[:2], LINES[0], *LINES[2:]]),
     "gap words": CLEAN.replace(",,", ",#N/A,"),
     "row numbers": "\n".join(f"{n or ''},{line}" for n, line in enumerate(LINES)),
@@ -213,3 +217,11 @@ def test_hugging_face_data_sets():
         [["b", "no"]],
         [["c", "no"]],
     ]
+
+
+def test_a_run_that_saw_decimal_commas_does_not_guess_at_a_later_file():
+    table = read_table(write("y\tx\n1.100,5\t1\n- €\t5\n"), ReadOptions())
+    roles = assign_roles(table, "y", [], [], None)
+    assert tidy(table, roles)["n0"].fillna(0).tolist() == [1100.5, 0]
+    with pytest.raises(DataError, match="--decimal"):
+        tidy(read_table(write("y\tx\n1.100\t1\n1.107\t5\n"), ReadOptions()), roles)

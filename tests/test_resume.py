@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import ROOT, difference, on_ranks, rows, saved_steps, series, weights
 from safetensors.torch import load_file
+
+from harness import ROOT, difference, on_ranks, rows, saved_steps, series, weights
 from toy import (
     BACKENDS,
     EVERYWHERE,
@@ -20,7 +21,6 @@ from toy import (
     make_samples,
     plain_loop,
 )
-
 from trainer import Callback
 
 
@@ -190,6 +190,16 @@ def test_nothing_is_overwritten_unasked():
     fit("cpu", 1, "run", overwrite=True, seed=1).ok()
     assert series("run", "step") == [1, 2, 3, 4, 4]
     assert Path("run/notes.txt").read_text() == "mine"
+    fit("ddp", 2, "run", overwrite=True, optimizer="mistyped").refused()
+    assert "already finished" in fit("cpu", 1, "run", seed=1).ok().output
+
+
+def test_a_flag_that_is_left_out_neither_ends_a_run_nor_loses_its_best():
+    watching = dict(eval_every=1, save_every=1, monitor="eval/score")
+    fit("cpu", 1, "run", Scripted, max_epochs=2, stop_at_step=5, **watching).ok()
+    fit("cpu", 1, "run", Scripted, **watching).refused("max_epochs was 2")
+    fit("cpu", 1, "run", Scripted, max_epochs=2, save_every=1).ok()
+    assert saved_steps("run") == [3, 7, 8]
 
 
 def flip(path, position):

@@ -4,8 +4,9 @@ from functools import partial
 
 import pytest
 import torch
-from harness import difference, series, weights
 from torch import nn
+
+from harness import difference, series, weights
 from toy import BACKENDS, ENGINES, EVERYWHERE, FOUR, NOISY, Net, Toy, fit, make_samples, plain_loop
 
 IN_ORDER = dict(sampler="sequential", max_epochs=2)

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 import torch
-from harness import difference, on_ranks
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.data import BatchSampler, DataLoader, WeightedRandomSampler
-from toy import NOISY, Augmented, Toy, fit, make_samples
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, WeightedRandomSampler
 
+from harness import difference, on_ranks
+from toy import NOISY, Augmented, Toy, fit, make_samples
 from trainer import DistributedBucketSampler, DistributedLengthGroupedSampler, LengthGroupedSampler
 from trainer.batching import cut, deal
 from trainer.samplers import TokenBudgetSampler
@@ -114,7 +114,13 @@ class Generated(Toy):
         yield from torch.randperm(len(dataset)).split(8)
 
 
-@pytest.mark.parametrize("task", [Weighted, Generated])
+class OwnGenerator(Toy):
+    def build_sampler(self, dataset):
+        picks = RandomSampler(dataset, generator=torch.Generator().manual_seed(1))
+        return BatchSampler(picks, 8, drop_last=False)
+
+
+@pytest.mark.parametrize("task", [Weighted, Generated, OwnGenerator])
 def test_a_users_sampler_keeps_the_promises(task):
     fit("cpu", 1, "whole", task, **NOISY).ok()
     fit("ddp", 2, "parts", task, stop_at_step=6, **NOISY).ok()

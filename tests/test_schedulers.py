@@ -2,10 +2,10 @@ import math
 
 import pytest
 import torch
-from harness import series
 from torch.optim import lr_scheduler
-from toy import Net, Toy, build, fit
 
+from harness import series
+from toy import Net, Toy, build, fit
 from trainer import TrainConfig, TrainerError
 from trainer.optimizers import optimizer_from_flags
 

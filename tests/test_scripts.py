@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+
 from harness import ROOT, difference, free_port, run_script, series, shell, wait_until
+from tasks.finetune import Finetune
 from tiny_models import make_model, write_records, write_sums
 from toy import fit
-
-from tasks.finetune import Finetune
 
 SHORT = ("--max_steps", "5", "--max_eval_batches", "2")
 

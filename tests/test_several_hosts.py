@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from harness import ROOT, Job, difference, rows, run_script, saved_steps, wait_until
 from toy import call
 

@@ -3,8 +3,9 @@
 import random
 
 import pytest
-from harness import difference, series
 from torch.utils.data import IterableDataset
+
+from harness import difference, series
 from toy import FOUR, Toy, fit, plain_loop
 
 
@@ -17,21 +18,24 @@ class Stream(IterableDataset):
 
 
 class NoisyStream(Stream):
-    position = start = 0
+    position = start = epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
 
     def __iter__(self):
         start, self.start = self.start, 0
         for self.position in range(start + 1, len(self.samples) + 1):  # noqa: B020
             print(f"read {self.position}")
-            yield {**self.samples[self.position - 1], "noise": random.random()}
+            yield {**self.samples[self.position - 1], "noise": random.random() + self.epoch}
 
 
 class StatefulStream(NoisyStream):
     def state_dict(self):
-        return {"position": self.position}
+        return {"position": self.position, "epoch": self.epoch}
 
     def load_state_dict(self, state):
-        self.start = state["position"]
+        self.start, self.epoch = state["position"], state["epoch"]
 
 
 class Streams(Toy):

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from harness import on_ranks
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 import trainer
+from harness import on_ranks
 from trainer.loggers import LOGGERS
 
 VOCABULARY, WIDTH = 11, 7

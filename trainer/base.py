@@ -68,6 +68,7 @@ class Trainer(Task):
         self.needs_initial_weights = True
         """False where `build_model` may use `empty_parameters()`, as rank 0 sends the weights."""
         self._stop_signal = StopSignal()
+        self._has_every_setting = False  # or else inference fills in those of the saved run
 
     @classmethod
     def main(cls, tasks: Mapping[str, type[Trainer]] | None = None) -> None:
@@ -228,12 +229,14 @@ class Trainer(Task):
     @contextmanager
     def _reading(self, dataset: Any, split: str) -> Iterator[Pass]:
         self._pass = Pass(dataset, self.collator, self.config, self._readers(), split)
+        modes = {module: module.training for module in self.model.modules()}
         self.model.eval()
         try:
             with torch.no_grad():
                 yield self._pass
         finally:
-            self.model.train()
+            for module, mode in modes.items():
+                module.training = mode
             self._pass = None
 
     def _is_complete(self) -> bool:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .config import TrainConfig
+from .config import TrainConfig, better_direction
 from .errors import notify
 from .progress import is_better
 
@@ -59,7 +59,7 @@ def callbacks_from_flags(config: TrainConfig) -> list[Callback]:
         callbacks.append(Profiler(*config.profile_steps))
     if config.early_stopping_patience and config.monitor:
         callbacks.append(
-            EarlyStopping(config.monitor, config.early_stopping_patience, config.monitor_mode)
+            EarlyStopping(config.monitor, config.early_stopping_patience, better_direction(config))
         )
     return callbacks
 

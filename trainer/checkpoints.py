@@ -300,6 +300,8 @@ class Checkpoints:
     def describe_model(self, weights: Checkpoint | WeightsFile | None) -> None:
         """Note the plain model's names, and refuse weights that do not fit it."""
         model = self.trainer.model
+        if extra := [name for name in model.state_dict() if name.endswith("_extra_state")]:
+            raise TrainerError(f"Checkpoints cannot hold {extra[0]}. Use a buffer or task_state.")
         base = {name: model.get_parameter(name) for name in self.trainer.base_parameters(model)}
         if base:
             self.base_fingerprint = self.world.on_main(lambda: fingerprint_tensors(base.values()))
@@ -362,6 +364,7 @@ class Checkpoints:
         if any(checkpoint.settings[name] != getattr(config, name) for name in monitor) or (
             progress.best_step and not (self.root / folder_name(progress.best_step)).is_dir()
         ):
+            progress.permanent_steps += [progress.best_step] if progress.best_step else []
             progress.best_step = progress.best_value = None
         trainer.lr_schedule.load_state_dict(state["schedule"])
         trainer.loss_scaler.load_state_dict(state["loss_scale"])

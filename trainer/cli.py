@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import io
 import os
+import re
 import signal
 import sys
 import time
@@ -14,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .config import TrainConfig
-from .errors import Interrupted, TrainerError
+from .errors import Interrupted, TrainerError, notify
 from .flags import CommandLine
 from .world import leave
 
@@ -53,10 +55,19 @@ def build_trainer(
         raise TrainerError(f"{trainer_class.__name__} must define: {missing}.")
     config = command.parse(trainer_class.config_class, trainer_class.backend)
     config.task = name or config.task
-    return trainer_class(config)
+    script = re.search(r"run_(?:train|infer)_(\w+)\.sh$", os.environ.get("SAMESTEP_SCRIPT", ""))
+    if script and script[1] != trainer_class.backend and config.mode != "check":
+        notify(
+            f"Notice: the base class picks the backend, and this one is {trainer_class.backend}."
+        )
+    trainer = trainer_class(config)
+    trainer._has_every_setting = True
+    return trainer
 
 
 def main(trainer_class: type[Trainer], tasks: Mapping[str, type[Trainer]] | None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a label must not crash an ASCII terminal
+        sys.stdout.reconfigure(errors="backslashreplace")
     expected: tuple[type[Exception], ...] = (TrainerError,)
     for owner in (trainer_class, *(tasks or {}).values()):
         expected += owner.input_errors

@@ -1,6 +1,7 @@
 """Every setting of the library. A field is a flag, and the string under it is its help."""
 
 import math
+import re
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -137,8 +138,8 @@ class TrainConfig:
     """Save a checkpoint that is never rotated out, every this many steps."""
     monitor: str | None = None
     """A logged metric, such as eval/loss, whose best checkpoint is kept."""
-    monitor_mode: Literal["min", "max"] = "min"
-    """Whether a lower or a higher value of the monitor is better."""
+    monitor_mode: Literal["min", "max"] | None = None
+    """min or max. Unset: max for a name with accuracy, f1, auc or the like in it, else min."""
     early_stopping_patience: int | None = None
     """Finish after this many values of the monitor in a row without a new best."""
     loggers: list[str] = field(default_factory=list)
@@ -189,6 +190,11 @@ def _plain(value: Any) -> Any:
     if value is None or type(value) in (bool, int, float, str):
         return value
     return getattr(value, "name", value) if hasattr(value, "_value_") else str(value)
+
+
+def better_direction(config: TrainConfig) -> Literal["min", "max"]:
+    rising = r"(?<![a-z])(accuracy|acc|f1|auc|auroc|precision|recall|iou|bleu|r2|match)(?![a-z])"
+    return config.monitor_mode or ("max" if re.search(rising, config.monitor or "") else "min")
 
 
 def require_at_least(config: TrainConfig, minimum: int, names: str) -> None:

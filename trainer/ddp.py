@@ -26,7 +26,7 @@ class DDPTrainer(Trainer):
         self._ballot = root.ballot = nn.Parameter(like.new_zeros(len(self._votes())))
         self._reduced = [parameter for parameter in root.parameters() if parameter.requires_grad]
         self._ddp = DistributedDataParallel(
-            root, broadcast_buffers=False, init_sync=False, gradient_as_bucket_view=True
+            root, forward_sync_buffers=False, init_sync=False, gradient_as_bucket_view=True
         )
         # DDP lays out its buckets anew after the first backward pass, and the layout decides the
         # rounding. Spending that pass here makes a resumed run's first step like any other.

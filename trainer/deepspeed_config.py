@@ -107,14 +107,14 @@ class EngineSettings:
                 1 if config.pipeline_parallel > 1 else 3 if config.offload == "parameters" else 2
             )
         if stage not in (0, 1, 2, 3):
-            raise TrainerError(f"{config.deepspeed_config}: there is no ZeRO stage {stage}.")
+            raise TrainerError(f"{config.deepspeed_config}: there is no ZeRO stage {stage!r}.")
         self._agree("zero_optimization.stage", stage, "--zero_stage")
         if config.pipeline_parallel > 1 and stage > 1:
             raise TrainerError(
                 f"A pipeline cannot run with ZeRO-{stage}. The nearest layout that works is "
                 f"--pipeline_parallel {config.pipeline_parallel} --zero_stage 1."
             )
-        return stage
+        return int(stage)
 
     def _pick_offload(self) -> None:
         offload = self.config.offload

@@ -26,9 +26,9 @@ class CommandLine:
         launch, self.flags = first_look.parse_known_args(argv)
         self.files = [(path, read_settings(Path(path))) for path in launch.config]
 
-        output_dir = self.peek("output_dir")
-        if self.peek("mode") in ("eval", "predict") and output_dir:
-            saved = Path(output_dir) / "config.yaml"
+        source = self.peek("init_from") or self.peek("resume_from") or self.peek("output_dir")
+        if self.peek("mode") in ("eval", "predict") and source:
+            saved = run_of(Path(source)) / "config.yaml"
             if saved.is_file():
                 settings = read_settings(saved)
                 # These told the training where to begin; now the run has weights of its own.
@@ -67,6 +67,14 @@ class CommandLine:
             raise TrainerError(_brief(error)) from None
         values.update({name: parsed.get(name) for name in given})
         return config_class(**values)
+
+
+def run_of(weights: Path) -> Path:
+    """The folder of the run that a checkpoint or a weights file belongs to."""
+    weights = weights.expanduser()
+    if weights.parent.name == "checkpoints" and weights.name.startswith("step-"):
+        return weights.parent.parent
+    return weights.parent if weights.is_file() else weights
 
 
 def read_settings(path: Path) -> dict[str, Any]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import csv
+import dataclasses
 import json
 import re
 from contextlib import ExitStack
@@ -17,9 +19,11 @@ from . import startup
 from .checkpoints import Checkpoints, open_weights
 from .errors import TrainerError, notify
 from .evaluation import Outputs, Pass, concatenate
+from .flags import CommandLine, field_default, run_of
 from .reporting import format_metrics, json_line
 from .run_folder import RunFolder, replacing
 from .sources import check_dataset
+from .unread import watching_flags
 from .world import World
 
 if TYPE_CHECKING:
@@ -29,7 +33,9 @@ if TYPE_CHECKING:
 
 def evaluate(trainer: Trainer) -> dict[str, float]:
     weights = _open_run(trainer, "eval")
-    trainer.eval_sets = startup.build_eval_sets(trainer)
+    with watching_flags(trainer.config, "build_dataset", ("eval_data",)):
+        startup.prepare_task(trainer, weights)
+        trainer.eval_sets = startup.build_eval_sets(trainer)
     if not trainer.eval_sets:
         raise TrainerError('There is nothing to evaluate: build_dataset("eval") returned None.')
     _load_model(trainer, weights)
@@ -46,10 +52,14 @@ def evaluate(trainer: Trainer) -> dict[str, float]:
 
 def predict(trainer: Trainer, keep: bool) -> Outputs:
     weights = _open_run(trainer, "predict")
-    dataset = startup.build_dataset(trainer, "predict")
+    with watching_flags(trainer.config, "build_dataset", ("predict_data",)):
+        startup.prepare_task(trainer, weights)
+        dataset = startup.build_dataset(trainer, "predict")
     check_dataset(dataset, "predict")
     _load_model(trainer, weights)
     path = trainer.output_dir / "predictions.csv"
+    if path.exists():
+        notify(f"Notice: replacing {path}. To keep it, use --init_from with another --output_dir.")
     with trainer._reading(dataset, "predict") as batches:
         kept = trainer._with_weights(lambda: _write_predictions(trainer, batches, path, keep))
     if report := trainer.world.on_main(lambda: dict(trainer.report_predictions(path))):
@@ -73,6 +83,8 @@ def agree_on(metrics: dict[str, float], world: World) -> dict[str, float]:
 
 
 def _open_run(trainer: Trainer, mode: str) -> Checkpoint | WeightsFile:
+    if not trainer._has_every_setting:
+        _adopt_saved_settings(trainer, mode)
     startup.join_world(trainer, mode)
     config = trainer.config
     source = config.init_from or config.resume_from or config.output_dir
@@ -80,12 +92,23 @@ def _open_run(trainer: Trainer, mode: str) -> Checkpoint | WeightsFile:
         raise TrainerError(
             f"--mode {mode} needs trained weights: give a run's --output_dir, or --init_from."
         )
-    weights = open_weights(Path(source), trainer.world)
+    weights = open_weights(Path(source).expanduser(), trainer.world)
     notify(f"Weights: {weights.path}")
     trainer.run_folder = RunFolder.for_results(config, trainer.world)
     trainer.checkpoints = Checkpoints(trainer)
-    startup.prepare_task(trainer, weights)
     return weights
+
+
+def _adopt_saved_settings(trainer: Trainer, mode: str) -> None:
+    """From Python, a setting that was left at its default takes the run's value."""
+    config = trainer.config = copy.copy(trainer.config)
+    source = config.init_from or config.resume_from or config.output_dir
+    if source and (run_of(Path(source)) / "config.yaml").is_file():
+        command = CommandLine([f"--mode={mode}", f"--output_dir={run_of(Path(source))}"])
+        saved = command.parse(trainer.config_class, trainer.backend)
+        for field in dataclasses.fields(saved):
+            if field.name != "output_dir" and getattr(config, field.name) == field_default(field):
+                setattr(config, field.name, getattr(saved, field.name))
 
 
 def _load_model(trainer: Trainer, weights: Checkpoint | WeightsFile) -> None:

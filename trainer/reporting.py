@@ -166,6 +166,8 @@ def print_summary(trainer: Trainer, checkpoint: Checkpoint | None) -> None:
         "folder": str(trainer.output_dir),
         "continue with": continue_command(config),
     }
+    if config.monitor:
+        lines["best by"] = f"{config.monitor_mode} {config.monitor}"
     if checkpoint:
         lines["resuming"] = f"after step {trainer.step}, from {checkpoint.path}"
         before = checkpoint.settings

@@ -94,8 +94,7 @@ class RunFolder:
                     raise TrainerError(
                         f"--overwrite would delete {source}. Use another --output_dir."
                     )
-            for name in _OWN_NAMES:
-                _delete(self.path / name)
+            self._set_aside(cleanup)
         has_checkpoints = any((self.path / "checkpoints").glob("*step-*[0-9]"))
         if info := _read_info(self.path):
             if has_checkpoints or not (self.path / "model.safetensors").exists():
@@ -109,6 +108,21 @@ class RunFolder:
             )
         self.update_info(id=secrets.token_hex(6), launch=_launch_id())
         return self.info
+
+    def _set_aside(self, cleanup: ExitStack) -> None:
+        """The old run goes only when the new one begins, so a mistyped command costs nothing."""
+        aside = self.path / ".replaced"
+
+        def move(source: Path, destination: Path) -> None:
+            for name in _OWN_NAMES if aside.exists() else ():
+                _delete(destination / name)
+                if (source / name).exists():
+                    (source / name).rename(destination / name)
+
+        aside.mkdir(exist_ok=True)
+        move(self.path, aside)
+        cleanup.callback(_delete, aside)
+        cleanup.callback(move, aside, self.path)
 
     def _check_shared(self, world: World) -> None:
         probe = self.path / f".probe-{world.on_main(lambda: secrets.token_hex(6))}"
@@ -127,6 +141,7 @@ class RunFolder:
 
     def begin(self, config: TrainConfig, step: int) -> None:
         """Describe this launch, and forget the metrics of steps that will be taken again."""
+        _delete(self.path / ".replaced")
         with replacing(self.path / "config.yaml") as path:
             settings = stored_settings(config)
             # Left out, so that `-c config.yaml` starts a new run and does not touch this one.

@@ -8,7 +8,7 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
-from .config import TrainConfig
+from .config import TrainConfig, better_direction
 from .errors import TrainerError, notify
 
 
@@ -28,7 +28,7 @@ def scheduler_from_flags(
             plateau = WarmedPlateau(
                 optimizer,
                 warmup,
-                mode=config.monitor_mode,
+                mode=better_direction(config),
                 min_lr=config.min_learning_rate,
                 **arguments,
             )

@@ -126,7 +126,9 @@ def empty_parameters() -> Iterator[None]:
 def norm_over_ranks(shards: list[Shard], gradients: list[torch.Tensor], world: World) -> float:
     """The global norm, counting each piece once."""
     own = [gradient for shard, gradient in zip(shards, gradients, strict=True) if shard.is_primary]
-    squares = torch.stack(torch._foreach_norm(own)).double().square().sum().item() if own else 0.0
+    # With offload, the pieces are on two devices.
+    norms = [norm.to(own[0].device) for norm in torch._foreach_norm(own)] if own else []
+    squares = torch.stack(norms).double().square().sum().item() if own else 0.0
     return world.sum([squares])[0] ** 0.5
 
 

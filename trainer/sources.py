@@ -78,8 +78,12 @@ class SampledSource:
 
     def __init__(self, build_sampler: Callable[[], Any], config: TrainConfig) -> None:
         self.build_sampler, self.config = build_sampler, config
-        seed_generators(config.seed, "sampler")
-        self.sampler = build_sampler()
+        self._is_at_position = False
+        self._start_over()
+
+    def _start_over(self) -> None:
+        seed_generators(self.config.seed, "sampler")
+        self.sampler = self.build_sampler()
 
     def steps_in(self, epoch: int) -> int | None:
         if not hasattr(self.sampler, "__len__"):
@@ -92,6 +96,12 @@ class SampledSource:
             self.sampler.set_epoch(epoch)
             count, batches = len(self.sampler), self.sampler.batches_from(start)
         else:
+            if not self._is_at_position:
+                # It may have a generator of its own, which must come to where it stood.
+                self._start_over()
+                for earlier in range(epoch):
+                    self._listed(earlier)
+                self._is_at_position = True
             listed = self._listed(epoch)
             count, batches = len(listed), iter(listed[start:])
         for number, indices in enumerate(batches, start + 1):
@@ -135,6 +145,8 @@ class StreamSource:
             batches = itertools.islice(self._read(epoch, 0), start, None)
         else:
             self.stream.load_state_dict(state)
+            if start == 0:  # the state is that of the epoch before
+                _set_epoch(self.stream, epoch)
             batches = self._read(epoch, start)
         current = next(batches, None)
         if current is None and state is not None and start == 0:

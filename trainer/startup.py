@@ -17,9 +17,9 @@ from .buffers import Buffers
 from .callbacks import callbacks_from_flags
 from .checkpoint_format import Checkpoint, WeightsFile
 from .checkpoints import Checkpoints, open_weights
-from .config import stored_settings, validate
+from .config import better_direction, stored_settings, validate
 from .errors import TrainerError, notify
-from .fingerprints import fingerprint_dataset, refuse_changes
+from .fingerprints import fingerprint_dataset, refuse, refuse_changes
 from .optimizers import check_optimizer
 from .precision import LossScaler, prepare_precision
 from .progress import Progress
@@ -28,6 +28,7 @@ from .run_folder import RunFolder
 from .schedulers import Schedule
 from .seeding import seed_generators
 from .sources import TrainingData, check_dataset
+from .unread import watching_flags
 from .window import MetricWindow
 
 if TYPE_CHECKING:
@@ -58,8 +59,7 @@ def start_training(trainer: Trainer, cleanup: ExitStack) -> bool:
             config.micro_batch_size or even_share, config.global_batch_size
         )
 
-    prepare_task(trainer, weights)
-    _build_training_data(trainer, checkpoint)
+    _build_training_data(trainer, weights, checkpoint)
     build_model(trainer, weights, for_training=True)
     if weights:
         trainer.checkpoints.load_weights(weights, "model")
@@ -67,7 +67,8 @@ def start_training(trainer: Trainer, cleanup: ExitStack) -> bool:
 
     progress = trainer.progress
     trainer.reporter = Reporter(trainer)
-    if trainer._is_complete():
+    if checkpoint and trainer._is_complete():
+        _refuse_a_shortened_run(trainer, checkpoint)
         notify(f"This run has already finished, at step {progress.step}.")
         if not trainer.is_finishing:
             notify(
@@ -86,6 +87,14 @@ def start_training(trainer: Trainer, cleanup: ExitStack) -> bool:
     return True
 
 
+def _refuse_a_shortened_run(trainer: Trainer, checkpoint: Checkpoint) -> None:
+    """An unfinished run must not pass for a finished one because a flag was left out."""
+    for name in () if trainer.run_folder.info.get("finished") else ("max_epochs", "max_steps"):
+        before, now = checkpoint.settings[name], getattr(trainer.config, name)
+        if before != now:
+            raise refuse(checkpoint, f"{name} was {before} and is now {now}, which leaves no step")
+
+
 def join_world(trainer: Trainer, mode: Any) -> None:
     if not isinstance(trainer.config, trainer.config_class):
         raise TrainerError(
@@ -101,6 +110,8 @@ def join_world(trainer: Trainer, mode: Any) -> None:
     if config.debug:
         config.num_workers, config.timeout = 0, 24 * 3600.0
         config.loggers = [name for name in config.loggers if name != "wandb"]
+    if config.monitor:
+        config.monitor_mode = better_direction(config)
     validate(config, trainer.backend)
     trainer.step, trainer.epoch, trainer.is_finishing = 0, 0, False
     trainer.callbacks = []
@@ -145,12 +156,13 @@ def build_model(
     model = trainer.model
     if not isinstance(model, nn.Module):
         raise TrainerError(f"build_model returned {type(model).__name__}, not an nn.Module.")
-    model.train()
+    _set_training_mode(model)
     trainer.checkpoints.describe_model(weights)
     prepare_precision(model, config, trainer.device)
 
     if for_training:
-        trainer.optimizer = check_optimizer(trainer.build_optimizer(model), model)
+        with watching_flags(config, "build_optimizer"):
+            trainer.optimizer = check_optimizer(trainer.build_optimizer(model), model)
     else:
         trainer.optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad])
     blocks = find_blocks(model, config.blocks)
@@ -162,6 +174,20 @@ def build_model(
     trainer.parameter_shards = trainer._wrap(blocks)
     trainer.trained_shards = [s for s in trainer.parameter_shards.values() if s.is_trained_here]
     trainer.model_buffers.synchronize()
+
+
+def _set_training_mode(model: nn.Module) -> None:
+    """Pretrained models arrive in eval mode. Only a frozen part that was put in it stays so."""
+    resting = [
+        part
+        for module in model.modules()
+        for part in module.children()
+        if module.training
+        and not (part.training or any(p.requires_grad for p in part.parameters()))
+    ]
+    model.train()
+    for part in resting:
+        part.eval()
 
 
 def check_monitors(trainer: Trainer, metrics: Mapping[str, float]) -> None:
@@ -176,10 +202,15 @@ def check_monitors(trainer: Trainer, metrics: Mapping[str, float]) -> None:
         raise TrainerError(f"The monitor {monitor} is not logged. Choose from: {', '.join(known)}.")
 
 
-def _build_training_data(trainer: Trainer, checkpoint: Checkpoint | None) -> None:
+def _build_training_data(
+    trainer: Trainer, weights: Checkpoint | WeightsFile | None, checkpoint: Checkpoint | None
+) -> None:
     config = trainer.config
-    dataset = build_dataset(trainer, "train")
-    check_dataset(dataset, "train")
+    with watching_flags(config, "build_dataset", ("train_data", "eval_data")):
+        prepare_task(trainer, weights)
+        dataset = build_dataset(trainer, "train")
+        check_dataset(dataset, "train")
+        trainer.eval_sets = build_eval_sets(trainer)
     fingerprint = fingerprint_dataset(dataset, config.train_data)
     if any(other != fingerprint for other in trainer.world.on_every_rank(lambda: fingerprint)):
         raise TrainerError(
@@ -190,19 +221,20 @@ def _build_training_data(trainer: Trainer, checkpoint: Checkpoint | None) -> Non
     trainer.checkpoints.dataset_fingerprint = fingerprint
     if checkpoint:
         refuse_changes(checkpoint, stored_settings(config), fingerprint)
-    trainer.eval_sets = build_eval_sets(trainer)
     trainer.collator = trainer.build_collator()
     trainer.train_fetcher = Fetcher(dataset, trainer.collator, config.seed, "train")
     if trainer.train_fetcher.is_stream and trainer.overrides("build_sampler"):
         raise TrainerError("build_sampler cannot apply to a stream, which has no indices.")
-    trainer.training_data = TrainingData(dataset, trainer.build_sampler, config)
+    with watching_flags(config, "build_sampler"):
+        trainer.training_data = TrainingData(dataset, trainer.build_sampler, config)
     if not trainer.eval_sets and (config.eval_every or config.eval_at_start):
         notify('Notice: nothing will be evaluated, as build_dataset("eval") returned None.')
 
 
 def _build_training_state(trainer: Trainer, checkpoint: Checkpoint | None) -> None:
     config, data = trainer.config, trainer.training_data
-    described = trainer.build_scheduler(trainer.optimizer, data.total_steps)
+    with watching_flags(config, "build_scheduler"):
+        described = trainer.build_scheduler(trainer.optimizer, data.total_steps)
     trainer.lr_schedule = Schedule(described, trainer.optimizer)
     trainer.loss_scaler = LossScaler(enabled=config.precision == "fp16")
     trainer.metric_window = MetricWindow(

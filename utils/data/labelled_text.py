@@ -40,13 +40,8 @@ def find_label_column(table: Table, name: str | None, text_column: str) -> str:
 
 def read_labels(table: Table, column: str) -> pd.Series:
     """Labels as text. A spreadsheet's 1.0 is 1, and an empty text is no label."""
-    labels = table.text(column).str.replace(r"^(-?\d+)[.,]0+$", r"\1", regex=True)
-    labels = labels.mask(labels.isin(table.options.missing_values), "")
-    spellings = labels.value_counts().sort_index().sort_values(ascending=False, kind="stable").index
-    usual = {label.casefold(): label for label in reversed(spellings)}
-    if merged := [label for label in spellings if usual[label.casefold()] != label]:
-        table.notes.append(f"labels that differ in letter case are one: {', '.join(merged)}")
-    return labels.map(lambda label: usual[label.casefold()])
+    labels = table.keys(column).str.replace(r"^(-?\d+)[.,]0+$", r"\1", regex=True)
+    return labels.mask(labels.isin(table.options.missing_values), "")
 
 
 def sorted_labels(labels: pd.Series) -> list[str]:

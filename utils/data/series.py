@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from .options import DataError
-from .tables import Table
+from .tables import Table, plain_name
 from .time_columns import read_time, recognise_time
 from .values import read_numbers
 
@@ -21,6 +21,7 @@ class Roles:
     numbers: list[str]
     """The numeric features, the target first."""
     categories: list[str]
+    has_decimal_commas: bool = False
 
 
 def assign_roles(
@@ -40,13 +41,16 @@ def assign_roles(
     roles = Roles(target, time, series, [target], [])
 
     unused = []
-    for column in features or table.frame:
+    for column in sorted(features or table.frame, key=plain_name):  # whatever the file's order
         if column == target:
             continue
         if not features and (column in time or column in tells_time):
             unused += [] if column in time else [f"{column} (time or row number)"]
-        elif column != series and read_numbers(table, column) is not None:
-            roles.numbers.append(column)
+        elif column != series and (numbers := read_numbers(table, column)) is not None:
+            if np.isnan(numbers).all() and not features:
+                unused.append(f"{column} (empty)")
+            else:
+                roles.numbers.append(column)
         elif (count := table.text(column).nunique()) > max(MAX_CATEGORIES, len(table.frame) / 2):
             if features:
                 raise DataError(
@@ -70,7 +74,7 @@ def _find_series(table: Table, time_columns: list[str], spared: set[str]) -> str
         return None
     counts = {c: table.text(c).nunique() for c in table.frame if c not in spared}
     for column in sorted(counts, key=lambda column: counts[column]):
-        pairs = pd.DataFrame({"time": time, "series": table.text(column)})
+        pairs = pd.DataFrame({"time": time, "series": table.text(column).str.lower()})
         if counts[column] <= 2 * time.value_counts().max() and pairs.duplicated().mean() < 0.02:
             return column
     raise table.error(
@@ -84,18 +88,20 @@ def _find_series(table: Table, time_columns: list[str], spared: set[str]) -> str
 def tidy(table: Table, roles: Roles) -> pd.DataFrame:
     """The typed rows, series by series, oldest first. Features are n0, n1 ... and c0, c1 ..."""
     flag = "which the run was trained with"
+    table.has_decimal_commas |= roles.has_decimal_commas
     time = None
     if roles.time:
         time = read_time(table, [table.column(name, flag) for name in roles.time])
         table.drop(time.isna(), "without a time")
         time = time.dropna()
     rows = pd.DataFrame({"row": np.arange(1, len(table.frame) + 1)})
-    rows["series"] = table.text(table.column(roles.series, flag)).to_numpy() if roles.series else ""
+    rows["series"] = table.keys(table.column(roles.series, flag)).to_numpy() if roles.series else ""
     for number, name in enumerate(roles.numbers):
         rows[f"n{number}"] = read_numbers(table, table.column(name, flag), required=True)
     for number, name in enumerate(roles.categories):
-        text = table.text(table.column(name, flag))
+        text = table.keys(table.column(name, flag))
         rows[f"c{number}"] = text.mask(text.isin(table.options.missing_values), "").to_numpy()
+    roles.has_decimal_commas = table.has_decimal_commas
     if time is None:
         return rows.sort_values(["series", "row"], ignore_index=True)
 

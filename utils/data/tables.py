@@ -41,6 +41,8 @@ class Table:
     notes: list[str] = field(default_factory=list)
     """What was worked out or left out, to tell the user."""
     delimiter: str | None = None
+    has_decimal_commas: bool = False
+    """Whether it, or the table that a run was trained on, has shown that it uses them."""
 
     def find(self, *names: str) -> str | None:
         """The column that bears the first of these names, in any case and spacing."""
@@ -62,6 +64,20 @@ class Table:
         if values.dtype == object:
             values = values.map(lambda v: v if v is None or isinstance(v, str) else str(v))
         return values.astype("str").where(self.frame[column].notna(), "").str.strip()
+
+    def keys(self, column: str) -> pd.Series:
+        """The column as labels or categories. Look-alikes take their most common spelling."""
+        text = self.text(column)
+        text = text if text.str.isascii().all() else text.str.normalize("NFKC")
+        spellings = (
+            text.value_counts().sort_index().sort_values(ascending=False, kind="stable").index
+        )
+        usual = {key.casefold(): key for key in reversed(spellings)}
+        merged = {key: usual[key.casefold()] for key in spellings if usual[key.casefold()] != key}
+        note = f"in {column}, these differ from others only in letter case: {', '.join(merged)}"
+        if merged and note not in self.notes:
+            self.notes.append(note)
+        return text.replace(merged) if merged else text
 
     def error(self, column: str, where: Any, problem: str) -> DataError:
         """An error about the first cell that the mask `where` marks."""
@@ -131,7 +147,7 @@ def _read_file(path: Path, table: Table, expected: set[str]) -> pd.DataFrame:
     if encoding == "cp1252" and not options.encoding:
         table.notes.append("not UTF-8, so read as Windows-1252 (--encoding)")
     with open_text(path, encoding) as file:
-        text = file.read().replace("\ufeff", "").rstrip("\x1a\0")
+        text = file.read().replace("\ufeff", "").replace("\0", "").rstrip("\x1a")
     if not text.strip():
         raise DataError(f"{path} is empty.")
     is_json = suffix not in (".csv", ".tsv") and re.match(r'\s*(\[\s*)?\{\s*"', text)
@@ -267,8 +283,14 @@ def _name_columns(
         if _LOOKS_LIKE_A_VALUE.fullmatch("".join(cells.iloc[end - 1].fillna(""))):
             break
         end -= 1
+    if counts[first] > 2 and re.fullmatch(
+        r"((grand )?tota+l[se]?|sum(me|a)?|gesamt):?", plain_name(cells.iat[end - 1, 0])
+    ):
+        end -= 1
     if end < len(cells):
-        notes.append(f"left out {len(cells) - end} rows of notes, from line {cells.index[end]}")
+        notes.append(
+            f"left out {len(cells) - end} rows of totals or notes, from line {cells.index[end]}"
+        )
     cells = cells.iloc[first:end]
 
     width = int(cells.iloc[0].notna().sum())

@@ -40,7 +40,7 @@ def detect_encoding(path: Path) -> str:
         odd, even = start[1::2].count(0), start[0::2].count(0)
         if max(odd, even) > len(start) / 8 > 8 * min(odd, even):
             return "utf-16-le" if odd > even else "utf-16-be"
-        if b"\0" in start.rstrip(b"\0"):
+        if b"\0" in start and re.search(rb"[\x01-\x08]", start):
             raise DataError(f"{path} is not text. Save it as CSV, JSON Lines, Parquet or xlsx.")
         decoder, chunk = codecs.getincrementaldecoder("utf-8")(), start
         has_utf8 = False

@@ -36,6 +36,7 @@ def read_numbers(table: Table, column: str, required: bool = False) -> np.ndarra
     else:
         text = table.text(column)
         gaps, text = is_gap(table, text), _bare_digits(text)
+        gaps |= text == "-"  # an accountant's "- €"
         fits = {style: text.str.fullmatch(form) | gaps for style, form in _STYLES.items()}
         if not required and (fits["point"] | fits["comma"])[~gaps].mean() <= 0.5:
             return None
@@ -47,6 +48,7 @@ def read_numbers(table: Table, column: str, required: bool = False) -> np.ndarra
                 "is not a number. If it marks a gap, name it in --missing_values; otherwise mend "
                 "it, or check --decimal.",
             )
+        table.has_decimal_commas |= style == "comma"
         thousands, sign = (",", ".") if style == "point" else (".", ",")
         text = text.str.replace(thousands, "").str.replace(sign, ".")
         numbers = text.mask(gaps).astype("float64").to_numpy(copy=True)
@@ -61,9 +63,14 @@ def _bare_digits(text: pd.Series) -> pd.Series:
     """Without currency and percent signs, spaces between thousands, and accountants' brackets."""
     if not text.str.contains(r"[^\d.,eE+-]").any():
         return text
-    text = text.str.replace("[$€£¥%]", "", regex=True).str.strip().str.replace("−", "-")
+    text = (
+        text.str.normalize("NFKC")
+        .str.replace("[$€£¥%]", "", regex=True)
+        .str.strip()
+        .str.replace("−", "-")
+    )
     for _ in range(2):
-        text = text.str.replace("(\\d)[ \u00a0\u202f\u2009'’](\\d{3})", r"\1\2", regex=True)
+        text = text.str.replace("(\\d)[ '’](\\d{3})", r"\1\2", regex=True)
     return text.str.replace(r"^\((.*)\)$", r"-\1", regex=True)
 
 
@@ -85,7 +92,8 @@ def _decimal_style(table: Table, column: str, text: pd.Series, fits: dict[str, p
             shown |= {"comma"} if (comma & ~point).any() else set()
     if len(shown) == 1:
         return shown.pop()
-    if table.delimiter != ";" and not text.str.contains(",").any():
+    may_have_commas = table.delimiter == ";" or (table.delimiter and table.has_decimal_commas)
+    if not (may_have_commas or text.str.contains(",").any()):
         return "point"
     raise table.error(
         column, two_readings, "can be read in two ways. Set --decimal point or comma."

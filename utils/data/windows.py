@@ -54,7 +54,8 @@ class Scaler:
             filled["n0"].groupby(rows["series"]).diff() / self.change,
         ]
         for number, values in enumerate(self.categories):
-            columns += [rows[f"c{number}"] == value for value in values]
+            found = rows[f"c{number}"].str.lower()
+            columns += [found == value.lower() for value in values]
         for name in self.cycles:
             if rows["time"].dtype.kind != "M":
                 raise DataError("The run was trained on dates, but this file's time is a number.")
