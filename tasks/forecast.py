@@ -13,10 +13,11 @@ from networks.lstm import LSTMForecaster
 from trainer import TrainerError, already_collated, notify, require_at_least
 from trainer.config import SchedulerName
 from utils.data.cache import cached, digest
+from utils.data.grid import plain_name
 from utils.data.options import DataError
 from utils.data.series import Roles, assign_roles, describe, tidy
 from utils.data.sources import content_key
-from utils.data.tables import plain_name, read_table
+from utils.data.tables import read_table
 from utils.data.windows import Scaler, Windows, following_labels
 from utils.plots import plot_forecast
 

@@ -58,8 +58,11 @@ def test_debug_turns_off_what_would_fight_a_breakpoint():
 class Session:
     """Just enough of the Debug Adapter Protocol."""
 
+    connections = []
+
     def __init__(self, port, inbox, attach):
-        self.connection, self.sent = socket.create_connection(("127.0.0.1", port)), 0
+        Session.connections.append(socket.create_connection(("127.0.0.1", port)))
+        self.connection, self.sent = Session.connections[-1], 0
         threading.Thread(target=self.listen, args=(inbox,), daemon=True).start()
         self.send("initialize", adapterID="test", pathFormat="path", linesStartAt1=True)
         self.send("attach", **attach)
@@ -120,3 +123,6 @@ def test_debugpy_stops_inside_training_step_on_two_ranks(workspace):
     finally:
         os.killpg(launcher.pid, signal.SIGKILL)  # the ranks die with their launcher
         launcher.wait()
+        for connection in Session.connections:  # which lets the debug adapter end
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)

@@ -119,12 +119,13 @@ def test_the_script_passes_a_signal_on_and_waits_for_the_save(number):
 
 @pytest.mark.slow
 def test_a_second_ctrl_c_to_the_launcher_quits_at_once():
-    launcher = launch_and_reach("time.sleep(300)")
+    launcher = launch_and_reach("time.sleep(60)")
     launcher.send_signal(signal.SIGINT)
     assert any("Ctrl-C again" in line for line in launcher.stdout)
+    assert saved_steps("run") == []
     time.sleep(0.5)
     launcher.send_signal(signal.SIGINT)
-    assert launcher.wait(timeout=20) != 0
+    assert launcher.wait(timeout=20) != 0 and saved_steps("run") == []
 
 
 @pytest.mark.slow

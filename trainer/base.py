@@ -107,7 +107,7 @@ class Trainer(Task):
 
     def _train(self) -> None:
         config, progress = self.config, self.progress
-        loss_weight = self.loss_weight if self.overrides("loss_weight") else None
+        loss_weight = self.loss_weight if self._overrides("loss_weight") else None
         if config.eval_at_start and progress.step == 0:
             self._log(self._evaluate())
 
@@ -212,12 +212,12 @@ class Trainer(Task):
         startup.check_monitors(self, metrics)
 
     def _evaluate(self) -> dict[str, float]:
-        metrics = self.score()
+        metrics = self.run_evaluation()
         for callback in self.callbacks:
             callback.on_evaluate(self, metrics)
         return metrics
 
-    def score(self) -> dict[str, float]:
+    def run_evaluation(self) -> dict[str, float]:
         """Run `eval_loop` over each evaluation set, with the weights as they are now."""
         metrics: dict[str, float] = {}
         for name, dataset in self.eval_sets.items():

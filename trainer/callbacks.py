@@ -144,7 +144,7 @@ class MovingAverage(Callback):
 
     def on_evaluate(self, trainer: Trainer, metrics: dict[str, float]) -> None:
         self._swap(trainer)
-        averaged = trainer.score()
+        averaged = trainer.run_evaluation()
         self._swap(trainer)
         metrics.update({k.replace("eval/", "eval/ema/", 1): v for k, v in averaged.items()})
 

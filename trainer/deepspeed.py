@@ -30,7 +30,7 @@ class DeepSpeedTrainer(Trainer):
         config, stages = self.config, self.config.pipeline_parallel
         self._settings = EngineSettings(config)
         if stages > 1 and not (
-            self.overrides("pipeline_layers") and self.overrides("pipeline_loss")
+            self._overrides("pipeline_layers") and self._overrides("pipeline_loss")
         ):
             raise TrainerError(
                 f"{type(self).__name__} does not define pipeline_layers and pipeline_loss, so it "

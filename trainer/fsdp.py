@@ -35,7 +35,7 @@ class FSDPTrainer(Trainer):
             raise TrainerError(
                 "FSDP offloads the optimizer only with the parameters: use --offload parameters."
             )
-        if split > 1 and not self.overrides("tensor_parallel_plan"):
+        if split > 1 and not self._overrides("tensor_parallel_plan"):
             raise TrainerError(
                 f"{type(self).__name__} defines no tensor_parallel_plan, so its layers cannot be "
                 "split. The nearest layout that works is --tensor_parallel 1."

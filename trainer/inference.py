@@ -16,7 +16,8 @@ import torch
 from tqdm import tqdm
 
 from . import startup
-from .checkpoints import Checkpoints, open_weights
+from .checkpoint_search import open_weights
+from .checkpoints import Checkpoints
 from .errors import TrainerError, notify
 from .evaluation import Outputs, Pass, concatenate
 from .flags import CommandLine, field_default, run_of
@@ -39,7 +40,7 @@ def evaluate(trainer: Trainer) -> dict[str, float]:
     if not trainer.eval_sets:
         raise TrainerError('There is nothing to evaluate: build_dataset("eval") returned None.')
     _load_model(trainer, weights)
-    metrics = trainer.score()
+    metrics = trainer.run_evaluation()
     notify(format_metrics(metrics))
 
     def write() -> None:

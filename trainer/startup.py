@@ -16,7 +16,8 @@ from .blocks import checkpoint_activations, compile_blocks, find_blocks
 from .buffers import Buffers
 from .callbacks import callbacks_from_flags
 from .checkpoint_format import Checkpoint, WeightsFile
-from .checkpoints import Checkpoints, open_weights
+from .checkpoint_search import find_resume_point, open_weights
+from .checkpoints import Checkpoints
 from .config import better_direction, stored_settings, validate
 from .errors import TrainerError, notify
 from .fingerprints import fingerprint_dataset, refuse, refuse_changes
@@ -42,7 +43,7 @@ def start_training(trainer: Trainer, cleanup: ExitStack) -> bool:
     trainer.run_folder = RunFolder.claim(config, world, cleanup)
     trainer.checkpoints = Checkpoints(trainer)
     cleanup.callback(trainer.checkpoints.close)
-    checkpoint = trainer.checkpoints.find_resume_point()
+    checkpoint = find_resume_point(trainer.checkpoints.root, config, world)
     weights: Checkpoint | WeightsFile | None = checkpoint
     if checkpoint:
         refuse_changes(checkpoint, stored_settings(config))
@@ -50,7 +51,7 @@ def start_training(trainer: Trainer, cleanup: ExitStack) -> bool:
     else:
         world.on_main(trainer.run_folder.clear_task_files)
         if config.init_from:
-            weights = open_weights(Path(config.init_from), world)
+            weights = open_weights(Path(config.init_from).expanduser(), world)
     even_share = -(-config.global_batch_size // world.data_size)
     if config.global_batch_tokens:
         config.micro_batch_size = config.micro_batch_size or even_share
@@ -135,7 +136,7 @@ def build_eval_sets(trainer: Trainer) -> dict[str, Any]:
     sets = dict(built) if isinstance(built, Mapping) else {} if built is None else {"": built}
     for dataset in sets.values():
         check_dataset(dataset, "eval")
-    if sets and not (trainer.overrides("eval_step") or trainer.overrides("eval_loop")):
+    if sets and not (trainer._overrides("eval_step") or trainer._overrides("eval_loop")):
         raise TrainerError(
             f"{type(trainer).__name__} must define eval_step or eval_loop, or return None from "
             'build_dataset("eval").'
@@ -223,7 +224,7 @@ def _build_training_data(
         refuse_changes(checkpoint, stored_settings(config), fingerprint)
     trainer.collator = trainer.build_collator()
     trainer.train_fetcher = Fetcher(dataset, trainer.collator, config.seed, "train")
-    if trainer.train_fetcher.is_stream and trainer.overrides("build_sampler"):
+    if trainer.train_fetcher.is_stream and trainer._overrides("build_sampler"):
         raise TrainerError("build_sampler cannot apply to a stream, which has no indices.")
     with watching_flags(config, "build_sampler"):
         trainer.training_data = TrainingData(dataset, trainer.build_sampler, config)

@@ -152,6 +152,6 @@ class Task(ABC):
         """In a pipeline, this stands in for `training_step`: from the last layer's output."""
         raise NotImplementedError
 
-    def overrides(self, method: str) -> bool:
+    def _overrides(self, method: str) -> bool:
         """Whether this task has replaced the named method."""
         return getattr(getattr(self, method), "__func__", None) is not getattr(Task, method)

@@ -11,10 +11,11 @@ import numpy as np
 from tqdm import tqdm
 
 from .cache import cached
+from .grid import plain_name
 from .labelled_text import find_text_column
 from .options import DataError, ReadOptions
 from .sources import content_key, resolve, suffix_of
-from .tables import plain_name, read_table
+from .tables import read_table
 from .text_files import json_lines, open_text
 from .tokenizers import Tokenizer
 

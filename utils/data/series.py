@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from .grid import plain_name
 from .options import DataError
-from .tables import Table, plain_name
+from .tables import Table
 from .time_columns import read_time, recognise_time
 from .values import read_numbers
 

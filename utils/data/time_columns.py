@@ -5,8 +5,9 @@ import re
 import numpy as np
 import pandas as pd
 
+from .grid import plain_name
 from .options import DataError
-from .tables import Table, plain_name
+from .tables import Table
 from .values import looks_like, read_numbers, read_times
 
 _PARTS = ("year", "month", "day", "hour", "minute", "second")
