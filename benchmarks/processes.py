@@ -59,7 +59,7 @@ def on_ranks(
 
 def _rank_main(place: dict[str, Any], threads: int, folder: Path, function: Any, args: Any) -> None:
     os.environ.update({name: str(value) for name, value in place.items()})
-    os.environ["SAMESTEP_CACHE"] = str(folder / "cache")
+    os.environ.update(SAMESTEP_CACHE=str(folder / "cache"), OMP_NUM_THREADS=str(threads))
     os.chdir(folder)
     log = os.open("output.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -68,7 +68,7 @@ class FSDPTrainer(Trainer):
         require_elementwise(self.optimizer, "FSDP")
         held = release_parameters(self.optimizer, self.model)
         styles = self._tensor_styles()
-        self._root: Any = StepModule(self.model)
+        self._root = cast(Any, StepModule(self.model))
         unit: Any
         # One block at a time, so that no device ever holds the whole model.
         for unit in [*blocks, self._root]:
