@@ -33,6 +33,7 @@ def main() -> None:
     if unknown := set(options.names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark {unknown.pop()}")
     os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+    os.environ["PYTHONWARNINGS"] = "ignore:resource_tracker"  # ranks end without cleaning up
     RESULTS.mkdir(exist_ok=True)
 
     from .report import draw_chart, format_table

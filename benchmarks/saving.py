@@ -12,7 +12,7 @@ from .decoder_job import LARGE, decoder_job
 from .processes import cores_for, on_ranks
 from .report import Table
 
-ROUNDS = 4
+ROUNDS = 7
 
 
 class _TimesBoth(Callback):

@@ -16,8 +16,8 @@ from trainer import CPUTrainer, DDPTrainer
 from .processes import Clock, cores_for, on_ranks, own_device
 from .report import Table, alternate
 
-NEEDS, ROUNDS = ["tiny_shakespeare.txt"], 3
-PLAIN_STEPS, OWN_STEPS, BATCH, CONTEXT, WIDTH = 2000, 500, 12, 64, 128
+NEEDS, ROUNDS, GOAL = ["tiny_shakespeare.txt"], 3, 1.88
+PLAIN_STEPS, OWN_STEPS, BATCH, CONTEXT, WIDTH = 2000, 560, 12, 64, 128
 
 
 class _Block(nn.Module):
@@ -81,6 +81,8 @@ def _samestep(path: Path) -> tuple[float, float]:
     job: Any = type("Job", (Pretrain, backend), {"build_callbacks": lambda self: [clock]})
     config = PretrainConfig(train_data=str(path), max_steps=OWN_STEPS, micro_batch_size=BATCH)
     loss = job(config).fit()["eval/loss"]
+    if loss > GOAL:
+        raise RuntimeError(f"{OWN_STEPS} steps reached only {loss:.3f}, so their time says nothing.")
     return clock.seconds, loss
 
 

@@ -10,7 +10,7 @@ from trainer.world import join
 from .processes import Clock, can_run, on_ranks
 from .report import Table, alternate
 
-ROUNDS, WARM_UP, STEPS = 7, 30, 330
+ROUNDS, WARM_UP, STEPS = 11, 30, 180
 
 
 def _rounds(ranks: int, rounds: int) -> dict[str, list[float]]:

@@ -23,9 +23,9 @@ from .progress import Progress
 from .tensor_files import Layout, TensorFile
 from .tensor_state import (
     Collection,
+    HostCopies,
     deal_files,
     entry_of,
-    host_copy,
     layout_of,
     own_tensors,
     read_optimizer,
@@ -49,6 +49,7 @@ class Checkpoints:
         self._saved_at = time.monotonic()
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
+        self._host_copies = HostCopies()
         self.world.patient_group("save")  # made here, as only the main thread may make a group
 
     # Saving
@@ -97,8 +98,7 @@ class Checkpoints:
             {progress.best_step, *progress.permanent_steps},
         )
         if config.background_save and not wait:
-            copies = [(label, host_copy(tensor)) for label, tensor in tensors]
-            self._writing = self._writer.submit(write, (copies.pop(0) for _ in range(len(copies))))
+            self._writing = self._writer.submit(write, self._host_copies.take(tensors))
         else:
             write(tensors)
         self._saved_at = time.monotonic()
@@ -114,6 +114,7 @@ class Checkpoints:
         if self._writing:
             concurrent.futures.wait([self._writing], timeout=60)
         self._writer.shutdown(wait=False)
+        self._host_copies.release()
 
     def _weights(self) -> Collection:
         shards = self.trainer.parameter_shards

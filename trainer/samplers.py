@@ -195,10 +195,11 @@ class DistributedBucketSampler(_RankShare, _LengthAwareSampler):
         global_size = batch_size * self._find_ranks(num_replicas, rank)
         _LengthAwareSampler.__init__(self, lengths, global_size, seed=seed)
         if boundaries is None:
-            buckets = np.log1p(self.lengths, dtype=np.float64) / np.log(1.02)
+            logarithms = np.log1p(self.lengths, dtype=np.float64)
+            logarithms /= np.log(1.02)
+            self.buckets = logarithms.astype(np.uint16)
         else:
-            buckets = np.searchsorted(np.sort(boundaries), self.lengths)
-        self.buckets = _narrow(buckets.astype(np.int64))
+            self.buckets = _narrow(np.searchsorted(np.sort(boundaries), self.lengths))
 
     def _group(self, shuffled: np.ndarray) -> np.ndarray:
         return shuffled[np.argsort(self.buckets[shuffled], kind="stable")]

@@ -1,7 +1,7 @@
 """Move tensors between a backend's shards and files, one whole tensor at a time."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -130,9 +130,23 @@ def own_tensors(
                 yield label, tensor
 
 
-def host_copy(tensor: torch.Tensor) -> torch.Tensor:
-    if not tensor.numel():
-        return tensor
-    # NumPy asks the kernel for huge pages, which fill several times as fast as torch's.
-    memory = torch.from_numpy(np.empty(tensor.nbytes, np.uint8))
-    return memory.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+class HostCopies:
+    """Memory for a background save, kept for the next: most of a copy's time is in new pages."""
+
+    def __init__(self) -> None:
+        self._memory: dict[int, torch.Tensor] = {}
+
+    def take(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> list[tuple[str, torch.Tensor]]:
+        """Copies, which are good until the next call."""
+        return [(label, self._copy(slot, tensor)) for slot, (label, tensor) in enumerate(tensors)]
+
+    def release(self) -> None:
+        self._memory.clear()
+
+    def _copy(self, slot: int, tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.numel():
+            return tensor
+        if len(self._memory.get(slot, ())) != tensor.nbytes:
+            # NumPy asks the kernel for huge pages, which fill several times as fast as torch's.
+            self._memory[slot] = torch.from_numpy(np.empty(tensor.nbytes, np.uint8))
+        return self._memory[slot].view(tensor.dtype).view(tensor.shape).copy_(tensor)

@@ -123,7 +123,7 @@ def following_labels(rows: pd.DataFrame) -> list[str | int]:
         recent = time.drop_duplicates().tail(20)
         step = recent.diff().median()
         if time.dtype.kind == "M" and len(recent) >= 3:  # months and working days are uneven
-            step = pd.tseries.frequencies.to_offset(pd.infer_freq(recent)) or step
+            step = pd.DatetimeIndex(recent, freq="infer").freq or step
         following[time.index[-1]] = time.iloc[-1] + step
     if following.dtype.kind == "M":
         return following.astype(str).tolist()
