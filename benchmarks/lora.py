@@ -50,7 +50,7 @@ def _hugging_face(lines: list[str], best: bool) -> tuple[float, float]:
     model = get_peft_model(
         base, LoraConfig(r=RANK, target_modules="all-linear", task_type="CAUSAL_LM")
     )
-    size = 4 if best else 8
+    size = 2 if best else 8
     arguments = transformers.TrainingArguments(
         "run",
         per_device_train_batch_size=size,

@@ -36,7 +36,7 @@ def target_logits(model: Any, batch: Batch) -> torch.Tensor:
     # A hook, so that whatever the model does after its output layer still happens.
     with head.register_forward_pre_hook(lambda _, inputs: inputs[0][has_target][None]):
         output = run()
-    return getattr(output, "logits", output)[0]
+    return getattr(output, "logits", output).squeeze(0)  # indexing would copy the gradient
 
 
 def attention_mask(position_ids: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

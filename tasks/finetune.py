@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from networks.causal_lm import Batch
+from networks.lean import add_adapters_in_place
 from trainer import TrainerError, empty_parameters, notify, require_at_least
 from trainer.config import SchedulerName
 from utils.data.cache import cached, digest, file_digest
@@ -58,7 +59,7 @@ class FinetuneConfig(LanguageModelConfig):
     """Export a whole model with the adapters merged in, not the adapters alone."""
 
     eval_fraction: float = 0.05
-    micro_batch_size: int | None = 4
+    micro_batch_size: int | None = 2
     learning_rate: float = None  # type: ignore[assignment]
     """Unset: 5e-4 with LoRA, and 2e-5 without."""
     scheduler: SchedulerName = "cosine"
@@ -243,6 +244,7 @@ class Finetune(LanguageModel):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right by itself
             model = get_peft_model(model, described)
+        add_adapters_in_place(model)
         if config.added_tokens:
             model.get_input_embeddings().requires_grad_(True)
             model.get_output_embeddings().requires_grad_(True)

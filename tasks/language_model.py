@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn import functional as F
 
 from networks.causal_lm import (
     LLAMA_FAMILY,
@@ -18,6 +17,7 @@ from networks.causal_lm import (
     target_logits,
 )
 from networks.decoder import Decoder
+from networks.lean import token_cross_entropy
 from trainer import PipelineLayer, TrainerError, require_at_least
 from utils.data.ragged import pad
 
@@ -53,7 +53,7 @@ class LanguageModel(HuggingFaceTask):
 
     def token_losses(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
         targets = batch["targets"]
-        return F.cross_entropy(logits.float(), targets[targets >= 0], reduction="none")
+        return token_cross_entropy(logits, targets[targets >= 0])
 
     def eval_step(self, model: Any, batch: Batch) -> dict[str, torch.Tensor]:
         has_target = batch["targets"] >= 0

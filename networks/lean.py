@@ -1,0 +1,48 @@
+"""Two layers' arithmetic with fewer large temporaries. The results are those of the usual forms."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def token_cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """Each row's loss. It makes one more tensor of the logits' size, where torch's makes three."""
+    return _CrossEntropy.apply(logits, targets)
+
+
+class _CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        log_shares = logits.log_softmax(-1, dtype=torch.float32)
+        ctx.save_for_backward(log_shares, targets)
+        return -log_shares.gather(1, targets[:, None])[:, 0]
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        # In place, so a second backward pass through the same loss is an error.
+        log_shares, targets = ctx.saved_tensors
+        slopes = log_shares.exp_()
+        slopes[torch.arange(len(targets), device=targets.device), targets] -= 1
+        return slopes.mul_(gradient[:, None]), None
+
+
+def add_adapters_in_place(model: nn.Module) -> None:
+    """Let peft's LoRA layers scale the narrow product, and add the wide one as it is computed."""
+    from peft.tuners.lora import Linear
+
+    for layer in model.modules():
+        if type(layer) is Linear and not layer.lora_variant:
+            layer.forward = partial(_adapted, layer)
+
+
+def _adapted(layer: Any, inputs: torch.Tensor, **options: Any) -> torch.Tensor:
+    if options or layer.disable_adapters or layer.merged or len(layer.active_adapters) != 1:
+        return type(layer).forward(layer, inputs, **options)
+    name, rows = layer.active_adapters[0], inputs.flatten(0, -2)
+    outputs = layer.base_layer(rows)
+    narrow = layer.lora_A[name](layer.lora_dropout[name](rows)) * layer.scaling[name]
+    outputs.addmm_(narrow.to(outputs.dtype), layer.lora_B[name].weight.T.to(outputs.dtype))
+    return outputs.unflatten(0, inputs.shape[:-1])
