@@ -46,7 +46,7 @@ class ClassifyConfig(HuggingFaceConfig):
     """Unset: the column called label, or else the only other one."""
     max_length: int = 512
     """Tokens to read of each text."""
-    buckets: int = 2**19
+    hash_size: int = 2**19
     """The size of the small model's table of words and word pairs."""
 
     learning_rate: float = None  # type: ignore[assignment]
@@ -60,7 +60,7 @@ class ClassifyConfig(HuggingFaceConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.train_by_default(max_epochs=2 if self.pretrained_model else 3)
-        require_at_least(self, 1, "max_length buckets")
+        require_at_least(self, 1, "max_length hash_size")
         if self.learning_rate is None:
             self.learning_rate = 5e-5 if self.pretrained_model else 0.02
 
@@ -188,7 +188,7 @@ class Classify(HuggingFaceTask):
 
     def build_model(self) -> nn.Module:
         if not self.tokenizer:
-            model = BagOfWords(len(self.labels), self.config.buckets)
+            model = BagOfWords(len(self.labels), self.config.hash_size)
             if self.config.mode == "train":
                 model.weigh_terms(DataLoader(self.train_texts, 64, collate_fn=PadToLongest(0)))
             return model

@@ -30,7 +30,7 @@ def test_string_labels_from_a_file_to_predictions():
     flags = [
         "--task=classify",
         f"--train_data={write_reviews()}",
-        "--buckets=999",
+        "--hash_size=999",
         "--max_epochs=8",
     ]
     run_script("ddp_train.py", *flags, "--output_dir=run", ranks=2).ok()
