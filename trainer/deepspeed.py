@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from . import deepspeed_internals as internals
+from .allocator import release_large_tensors
 from .base import Trainer
 from .batching import MicroBatch
 from .blocks import BlockOrder, outside_blocks
@@ -38,6 +39,8 @@ class DeepSpeedTrainer(Trainer):
             )
         require_divisor("pipeline_parallel", stages, {"ranks": launched_ranks()})
         world = join(config.timeout)
+        if self._settings.stage > 0:
+            release_large_tensors(world.device)
         self._deepspeed = internals.import_deepspeed(world)
         if config.half_weights:
             accelerator = self._deepspeed.get_accelerator()

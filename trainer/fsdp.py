@@ -14,6 +14,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+from .allocator import release_large_tensors
 from .base import Trainer
 from .blocks import BlockOrder, outside_blocks, path_matches
 from .errors import TrainerError
@@ -42,6 +43,7 @@ class FSDPTrainer(Trainer):
             )
         require_divisor("tensor_parallel", split, {"ranks": launched_ranks()})
         world = join(config.timeout)
+        release_large_tensors(world.device)
         data_size = world.size // split
         shard_size = data_size if config.shard_size is None else config.shard_size
         if shard_size == "node":
