@@ -1,8 +1,10 @@
 """Promise 4: a mistake gets a short message that names its cause, on every rank."""
 
 import json
+import os
 import re
 import sys
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -273,3 +275,22 @@ class HasExtraState(Toy):
 
 def test_state_that_a_checkpoint_would_lose_is_refused():
     fit("cpu", 1, "run", HasExtraState).refused("_extra_state", "task_state")
+
+
+def refuse_while_a_rank_is_still_connecting():
+    new_group = torch.distributed.new_group
+
+    def slowly(**options):
+        group = new_group(**options)
+        time.sleep(1)
+        torch.distributed.distributed_c10d._get_default_store().add("still connecting", 1)
+        return group
+
+    if os.environ["RANK"] == "1":
+        torch.distributed.new_group = slowly
+    call("fit", "fsdp", shard_size=3)
+
+
+def test_a_refusal_reaches_a_rank_that_is_slow_to_connect():
+    outcome = on_ranks(2, refuse_while_a_rank_is_still_connecting).refused()
+    assert all("--shard_size 3" in output for output in outcome.outputs)

@@ -133,4 +133,7 @@ def _start_process_group(device: torch.device, timeout: timedelta) -> None:
 
 @cache
 def _gloo_group(channel: str, timeout: float) -> Any:
-    return dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout), group_desc=channel)
+    group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout), group_desc=channel)
+    # Rank 0 may host the store, and must not exit with a refusal while others still connect.
+    dist.all_reduce(torch.zeros(1), group=group)
+    return group
