@@ -50,9 +50,8 @@ def main() -> None:
         )
         (RESULTS / f"{name}.json").write_text(json.dumps(tables, indent=1))
         print("\n".join(map(format_table, tables)), flush=True)
-    stored = [
-        table for path in sorted(RESULTS.glob("*.json")) for table in json.loads(path.read_text())
-    ]
+    paths = [RESULTS / f"{name}.json" for name in BENCHMARKS]
+    stored = [table for path in paths if path.exists() for table in json.loads(path.read_text())]
     draw_chart([table for table in stored if "rounds" in table], RESULTS / "chart.png")
 
 

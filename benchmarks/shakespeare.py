@@ -82,7 +82,9 @@ def _samestep(path: Path) -> tuple[float, float]:
     config = PretrainConfig(train_data=str(path), max_steps=OWN_STEPS, micro_batch_size=BATCH)
     loss = job(config).fit()["eval/loss"]
     if loss > GOAL:
-        raise RuntimeError(f"{OWN_STEPS} steps reached only {loss:.3f}, so their time says nothing.")
+        raise RuntimeError(
+            f"{OWN_STEPS} steps reached only {loss:.3f}, so their time says nothing."
+        )
     return clock.seconds, loss
 
 
