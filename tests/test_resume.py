@@ -353,3 +353,13 @@ def test_a_newer_format_is_not_mistaken_for_damage():
     manifest = _manifest_text({"format_version": 99, "files": {}})
     Path("run/checkpoints/step-00000001/manifest.json").write_bytes(manifest)
     fit("cpu", 1, "run").refused("format version 99", "Upgrade")
+
+
+def test_background_saves_that_reuse_their_memory_equal_direct_ones():
+    def tensor_files(folder, background):
+        fit("fsdp", 2, folder, save_every=1, keep_last=0, background_save=background, **NOISY).ok()
+        paths = Path(folder).glob("checkpoints/*/*.safetensors")
+        return {path.relative_to(folder): path.read_bytes() for path in paths}
+
+    direct = tensor_files("direct", False)
+    assert len(saved_steps("direct")) == 8 and tensor_files("background", True) == direct
