@@ -29,7 +29,7 @@ class _CrossEntropy(torch.autograd.Function):
         return slopes.mul_(gradient[:, None]), None
 
 
-def add_adapters_in_place(model: nn.Module) -> None:
+def make_lora_lean(model: nn.Module) -> None:
     """Let peft's LoRA layers scale the narrow product, and add the wide one as it is computed."""
     from peft.tuners.lora import Linear
 

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from networks.causal_lm import Batch
-from networks.lean import add_adapters_in_place
+from networks.lean import make_lora_lean
 from trainer import TrainerError, empty_parameters, notify, require_at_least
 from trainer.config import SchedulerName
 from utils.data.cache import cached, digest, file_digest
@@ -219,7 +219,10 @@ class Finetune(LanguageModel):
     def build_model(self) -> nn.Module:
         needs_base = self.config.mode == "train" or self.config.lora_rank > 0
         model = self.build_pretrained(self.tokenizer, needs_base)
-        return self.add_adapters(model) if self.config.lora_rank else model
+        if self.config.lora_rank:
+            model = self.add_adapters(model)
+            make_lora_lean(model)
+        return model
 
     def add_adapters(self, model: Any) -> Any:
         from peft import LoraConfig, get_peft_model
@@ -244,7 +247,6 @@ class Finetune(LanguageModel):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right by itself
             model = get_peft_model(model, described)
-        add_adapters_in_place(model)
         if config.added_tokens:
             model.get_input_embeddings().requires_grad_(True)
             model.get_output_embeddings().requires_grad_(True)

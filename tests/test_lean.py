@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from networks.lean import add_adapters_in_place, token_cross_entropy
+from networks.lean import make_lora_lean, token_cross_entropy
 
 
 @pytest.mark.quick
@@ -41,7 +41,7 @@ def test_adapters_equal_pefts():
     )
     theirs = get_peft_model(nn.Sequential(nn.Linear(5, 6), nn.Linear(6, 4, bias=False)), described)
     ours, inputs = copy.deepcopy(theirs), torch.randn(3, 7, 5)
-    add_adapters_in_place(ours)
+    make_lora_lean(ours)
 
     def run(model):
         torch.manual_seed(1)
