@@ -156,3 +156,17 @@ def test_a_moved_run_predicts_alike_on_every_backend_without_its_training_file()
     assert table["time"].tolist() == ["2024-02-27", "2024-02-28", "2024-02-29", "2024-03-01"] * 2
     assert table["actual"].isna().tolist() == [False, False, False, True] * 2
     assert table["prediction"][4:].between(90, 115).all() and Path("moved/predictions.png").exists()
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("times", "following"),
+    [
+        (["2023-11-01", "2023-12-01", "2024-01-01", "2024-02-01"], "2024-03-01"),
+        (pd.bdate_range("2024-01-01", "2024-01-12"), "2024-01-15"),  # a Friday, then Monday
+        (["2024-01-01", "2024-01-02", "2024-01-09", "2024-01-10"], "2024-01-11"),
+    ],
+)
+def test_the_step_after_the_end_follows_the_calendar(times, following):
+    rows = pd.DataFrame({"series": "", "time": pd.to_datetime(times)})
+    assert following_labels(rows)[-1] == following
