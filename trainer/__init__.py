@@ -20,7 +20,9 @@ from .samplers import (
     EpochSampler,
     LengthGroupedSampler,
 )
+from .schedulers import named_scheduler
 from .shards import empty_parameters
+from .storage import replacing
 from .window import Ratio
 
 if TYPE_CHECKING:
@@ -47,7 +49,9 @@ __all__ = [
     "already_collated",
     "check_layout",
     "empty_parameters",
+    "named_scheduler",
     "notify",
+    "replacing",
     "require_at_least",
     "require_extra",
 ]

@@ -95,6 +95,11 @@ class Trainer(Task):
         """Write predictions.csv. Also returns its columns, unless `keep` is off to save memory."""
         return inference.predict(self, keep)
 
+    def preprocess(self) -> None:
+        """Run `prepare_data` as training would, and nothing else. No run's folder is made."""
+        startup.join_world(self, "train")
+        startup.prepare_task(self, None)
+
     @property
     def device(self) -> torch.device:
         return self.world.device

@@ -95,6 +95,8 @@ def main(trainer_class: type[Trainer], tasks: Mapping[str, type[Trainer]] | None
 
 def _with_task(script_class: type[Trainer], task: type[Trainer]) -> type[Trainer]:
     """Put the task behind the script's class, so that `super()` in the script reaches it."""
+    if issubclass(task, script_class):  # a whole trainer already
+        return task
     config_class = task.config_class
     if issubclass(script_class.config_class, config_class):
         config_class = script_class.config_class

@@ -1,6 +1,7 @@
 """Every setting of the library. A field is a flag, and the string under it is its help."""
 
 import math
+import os
 import re
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
@@ -142,8 +143,8 @@ class TrainConfig:
     """min or max. Unset: max for a name with accuracy, f1, auc or the like in it, else min."""
     early_stopping_patience: int | None = None
     """Finish after this many values of the monitor in a row without a new best."""
-    loggers: list[str] = field(default_factory=list)
-    """Any of wandb and tensorboard, or none. metrics.jsonl and curves.png are always written."""
+    loggers: list[str] = field(default_factory=lambda: os.getenv("SAMESTEP_LOGGERS", "").split())
+    """Any of wandb and tensorboard, or none. Unset: SAMESTEP_LOGGERS, or none."""
     wandb_project: str | None = None
     """The wandb project. Unset: WANDB_PROJECT, or samestep."""
     log_layer_norms: bool = False

@@ -29,9 +29,9 @@ def notify(message: str) -> None:
         sys.stdout.flush()
 
 
-def require_extra(extra: str) -> None:
-    """Make sure that an optional dependency is there, or say how to get it."""
-    missing = [name for name in _EXTRAS[extra] if importlib.util.find_spec(name) is None]
+def require_extra(extra: str, *packages: str) -> None:
+    """Make sure that an extra, or just these `packages` of it, is there, or say how to get it."""
+    missing = [name for name in packages or _EXTRAS[extra] if not importlib.util.find_spec(name)]
     if not missing:
         return
     # The launch scripts set this only when they run the environment that they made themselves.

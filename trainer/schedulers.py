@@ -15,6 +15,14 @@ from .errors import TrainerError, notify
 def scheduler_from_flags(
     optimizer: Optimizer, total_steps: int | None, config: TrainConfig
 ) -> dict[str, Any]:
+    described = {"scheduler": named_scheduler(optimizer, total_steps, config), "interval": "step"}
+    if config.scheduler == "plateau":
+        described["monitor"] = config.monitor or "eval/loss"
+    return described
+
+
+def named_scheduler(optimizer: Optimizer, total_steps: int | None, config: TrainConfig) -> Any:
+    """The torch scheduler that --scheduler, --warmup and --min_learning_rate describe."""
     name, arguments = config.scheduler, config.scheduler_args
     needs_total = 0 < config.warmup < 1 or name in ("linear", "cosine", "one_cycle", "wsd")
     if total_steps is None and needs_total:
@@ -25,7 +33,7 @@ def scheduler_from_flags(
         notify(f"Notice: the warm-up of {warmup} steps outlasts the run's {total_steps}.")
     if name == "plateau":
         try:
-            plateau = WarmedPlateau(
+            return WarmedPlateau(
                 optimizer,
                 warmup,
                 mode=better_direction(config),
@@ -34,7 +42,6 @@ def scheduler_from_flags(
             )
         except (TypeError, ValueError) as error:
             raise TrainerError(f"Cannot use --scheduler_args {arguments}: {error}") from None
-        return {"scheduler": plateau, "interval": "step", "monitor": config.monitor or "eval/loss"}
 
     if unknown := set(arguments) - ({"decay"} if name == "wsd" else set()):
         raise TrainerError(f"--scheduler {name} takes no {', '.join(unknown)} in --scheduler_args.")
@@ -44,7 +51,7 @@ def scheduler_from_flags(
     else:
         decay = arguments.get("decay", 0.2)
         curve = _warm_then_decay(name, warmup, total, floor, decay * total if decay < 1 else decay)
-    return {"scheduler": LambdaLR(optimizer, curve), "interval": "step"}
+    return LambdaLR(optimizer, curve)
 
 
 def _warm_then_decay(
