@@ -1,8 +1,7 @@
 """Classify texts, with a small bag of words or with any Hugging Face encoder."""
 
-import shutil
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -86,7 +85,7 @@ class Classify(HuggingFaceTask):
         limit = (
             min(config.max_length, tokenizer.model_max_length) if tokenizer else config.max_length
         )
-        fraction = config.eval_fraction if split == "train" and self.holds_out else 0
+        fraction = self.fraction_to_hold_out(split)
 
         def build(folder: Path) -> dict[str, Any]:
             table = read_table(source, config, [text_name or "text", label_name or "label"])
@@ -157,24 +156,15 @@ class Classify(HuggingFaceTask):
         return folder, found
 
     def build_dataset(self, split: str) -> LabelledTexts | None:
-        is_split = split != "predict" and self.holds_out
-        if (
-            split == "eval"
-            and self.config.mode == "train"
-            and not (is_split or self.config.eval_data)
-        ):
+        if self.skips_split(split):
             return None
-        folder, _ = self.prepare("train" if is_split else split)
+        folder = self.prepared_path(split)
         rows, tokens = pd.read_parquet(folder / "rows.parquet"), Ragged(folder, "tokens")
         numbers = {label.casefold(): number for number, label in enumerate(self.labels)}
         classes = np.array([numbers.get(label.casefold(), UNKNOWN) for label in rows["label"]])
-        chosen = np.flatnonzero(rows["is_held"] == (split == "eval" and is_split))
-        if split == "eval" and is_split:
-            if not len(chosen):
-                raise DataError("There are too few rows to hold any out. Set --eval_fraction 0.")
-            self.keep_with_run(
-                self.held_out_path, partial(shutil.copyfile, folder / self.held_out_name)
-            )
+        chosen = self.select_split_rows(split, rows["is_held"].to_numpy(), folder)
+        if self.is_held_out_split(split) and not len(chosen):
+            raise DataError("There are too few rows to hold any out. Set --eval_fraction 0.")
         if split == "predict":
             self.predicted_rows = rows
         fingerprint = digest(file_digest(folder / "tokens.bin"), classes[chosen].tolist())

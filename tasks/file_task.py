@@ -1,13 +1,16 @@
-"""What the examples share: finding each split's file, preparing it once, and reporting on it."""
+"""What the examples share: finding each split's file, preparing it once, and holding data out."""
 
 import shutil
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trainer import TrainConfig, Trainer, TrainerError, notify, require_extra
+import numpy as np
+
+from trainer import TrainConfig, Trainer, TrainerError, notify, replacing, require_extra
 from utils.data.options import DataError, ReadOptions
 from utils.data.sources import needs_datasets, resolve
 
@@ -43,7 +46,7 @@ class FileTask(Trainer):
         for split in splits if config.mode == "train" else [config.mode]:
             for source in self.sources(split):
                 if needs_datasets(source):
-                    require_extra("hf")
+                    require_extra("hf", "datasets")
                 resolve(source, config, refresh=True)
             report = self.prepare(split)[1]["report"]
             notify("\n  ".join([f"{split} data: {', '.join(self.sources(split))}", *report]))
@@ -58,6 +61,15 @@ class FileTask(Trainer):
             return str(self.held_out_path)
         raise TrainerError(f"This needs --{split}_data.")
 
+    def keep_with_run(self, path: Path, write: Callable[[Path], Any]) -> None:
+        """Put what inference needs into the run's folder, as the training file may go away."""
+        if self.world.is_main and not path.exists():
+            path.parent.mkdir(exist_ok=True)
+            with replacing(path) as unfinished:
+                write(unfinished)
+
+    # Holding data out
+
     @property
     def holds_out(self) -> bool:
         """Whether this run evaluates on a part of its training data."""
@@ -68,11 +80,27 @@ class FileTask(Trainer):
     def held_out_path(self) -> Path:
         return self.output_dir / "task" / self.held_out_name
 
-    def keep_with_run(self, path: Path, write: Callable[[Path], Any]) -> None:
-        """Put what inference needs into the run's folder, as the training file may go away."""
-        if self.world.is_main and not path.exists():
-            unfinished = path.with_name(f".partial-{path.name}")
-            path.parent.mkdir(exist_ok=True)
-            shutil.rmtree(unfinished, ignore_errors=True)
-            write(unfinished)
-            unfinished.rename(path)
+    def skips_split(self, split: str) -> bool:
+        """Training goes without evaluation if there is no --eval_data and nothing is held out."""
+        config = self.config
+        return (
+            split == "eval" and config.mode == "train" and not (self.holds_out or config.eval_data)
+        )
+
+    def is_held_out_split(self, split: str) -> bool:
+        return split == "eval" and self.holds_out
+
+    def fraction_to_hold_out(self, split: str) -> float:
+        return self.config.eval_fraction if split == "train" and self.holds_out else 0
+
+    def prepared_path(self, split: str) -> Path:
+        """The cache entry with the split's samples. Held-out ones are in the training data's."""
+        return self.prepare("train" if self.is_held_out_split(split) else split)[0]
+
+    def select_split_rows(self, split: str, is_held: np.ndarray, folder: Path) -> np.ndarray:
+        """The split's rows of the cache entry in `folder`. The run keeps its held-out file."""
+        chosen = np.flatnonzero(is_held == self.is_held_out_split(split))
+        if self.is_held_out_split(split) and len(chosen):
+            copy = partial(shutil.copyfile, folder / self.held_out_name)
+            self.keep_with_run(self.held_out_path, copy)
+        return chosen

@@ -1,11 +1,10 @@
 """Fine-tune a Hugging Face causal model on responses, whole or with LoRA."""
 
 import re
-import shutil
 import warnings
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from torch import nn
 
 from networks.causal_lm import Batch
 from networks.lean import make_lora_lean
-from trainer import TrainerError, empty_parameters, notify, require_at_least
+from trainer import TrainerError, empty_parameters, notify, require_at_least, require_extra
 from trainer.config import SchedulerName
 from utils.data.cache import cached, digest, file_digest
 from utils.data.conversations import encode_example, encode_prompt, read_conversations
@@ -106,6 +105,11 @@ class Finetune(LanguageModel):
 
     # Data
 
+    def prepare_data(self) -> None:
+        if self.config.lora_rank:  # asked for now, and not after the model has been downloaded
+            require_extra("hf", "peft")
+        super().prepare_data()
+
     def read(self, split: str) -> Table:
         expected = [self.config.prompt_column, "prompt", "question", "instruction", "messages"]
         return read_table(self.source(split), self.config, expected)
@@ -115,7 +119,7 @@ class Finetune(LanguageModel):
         if split == "predict":
             return Path(), {"report": self.read(split).notes}
         columns = (config.prompt_column, config.response_column)
-        fraction = config.eval_fraction if split == "train" and self.holds_out else 0
+        fraction = self.fraction_to_hold_out(split)
 
         def build(folder: Path) -> dict[str, Any]:
             table = self.read(split)
@@ -167,18 +171,13 @@ class Finetune(LanguageModel):
         config = self.config
         if split == "predict":
             return self.read_prompts()
-        if split == "eval" and config.mode == "train" and not (self.holds_out or config.eval_data):
+        if self.skips_split(split):
             return None
-        folder, _ = self.prepare("train" if self.holds_out else split)
-        wants_held = split == "eval" and self.holds_out
-        chosen = np.flatnonzero(np.load(folder / "is_held.npy") == wants_held)
-        if wants_held:
-            if not len(chosen):
-                notify("Notice: there are too few examples to hold any out, so none is evaluated.")
-                return None
-            self.keep_with_run(
-                self.held_out_path, partial(shutil.copyfile, folder / self.held_out_name)
-            )
+        folder = self.prepared_path(split)
+        chosen = self.select_split_rows(split, np.load(folder / "is_held.npy"), folder)
+        if self.is_held_out_split(split) and not len(chosen):
+            notify("Notice: there are too few examples to hold any out, so none is evaluated.")
+            return None
         capacity = config.max_length if config.packing else None
         fingerprint = digest(
             [file_digest(folder / name) for name in ("inputs.bin", "targets.bin")], capacity

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from networks.lstm import LSTMForecaster
-from trainer import TrainerError, already_collated, notify, require_at_least
+from trainer import TrainConfig, TrainerError, already_collated, notify, require_at_least
 from trainer.config import SchedulerName
 from utils.data.cache import cached, digest
 from utils.data.grid import plain_name
@@ -27,7 +27,7 @@ WEATHER = str(Path(__file__).resolve().parent.parent / "raw_data" / "jfk_weather
 
 
 @dataclass
-class ForecastConfig(FileConfig):
+class ForecastDataConfig(FileConfig):
     target_column: str | None = None
     """The column to forecast. Without `train_data`: temp, in the weather data that ships."""
     feature_columns: list[str] = field(default_factory=list)
@@ -40,6 +40,14 @@ class ForecastConfig(FileConfig):
     """How many rows the model reads."""
     horizon: int = 1
     """How many rows ahead it predicts."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_at_least(self, 1, "window horizon")
+
+
+@dataclass
+class ForecastConfig(ForecastDataConfig):
     hidden: int = 64
     """The width of the LSTM."""
     layers: int = 1
@@ -59,13 +67,16 @@ class ForecastConfig(FileConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.train_by_default(max_epochs=8)
-        require_at_least(self, 1, "window horizon hidden layers")
+        require_at_least(self, 1, "hidden layers")
 
 
-class Forecast(FileTask):
-    """The model predicts the change from the last value, so it starts out at persistence."""
+class ForecastData(FileTask):
+    """Reads a table into windows, and writes predictions. The model and its loss are a subclass's.
 
-    config_class = ForecastConfig
+    The model predicts the change from the last value, so it starts out at persistence.
+    """
+
+    config_class: ClassVar[type[TrainConfig]] = ForecastDataConfig
     held_out_name = "held_out.parquet"
     roles: Roles
     scaler: Scaler
@@ -99,21 +110,21 @@ class Forecast(FileTask):
             self.roles = Roles(**found["roles"])
         return folder / "rows.parquet", found
 
-    def build_dataset(self, split: str) -> Windows | None:
+    def read_windows(self, split: str) -> Windows | None:
+        """A batch has "history", the scaled "change" to predict, and "last" and "actual" values."""
         config = self.config
-        is_split = split != "predict" and self.holds_out
-        if split == "eval" and config.mode == "train" and not (is_split or config.eval_data):
+        if self.skips_split(split):
             return None
-        rows = pd.read_parquet(self.prepare("train" if is_split else split)[0])
+        rows = pd.read_parquet(self.prepared_path(split))
         scored = rows.pop("scored").to_numpy() if "scored" in rows else np.ones(len(rows), bool)
-        if is_split:
+        if split != "predict" and self.holds_out:
             by_series = rows.groupby("series")["row"]
             first_held = np.floor(by_series.transform("size") * (1 - config.eval_fraction))
             is_held = (by_series.cumcount() >= first_held).to_numpy()
             scored = is_held if split == "eval" else ~is_held
         if split == "train" and not hasattr(self, "scaler"):
             self.scaler = Scaler.fit(rows[scored], self.roles)
-        if split == "eval" and is_split:
+        if self.is_held_out_split(split):
             self.keep_with_run(self.held_out_path, rows.assign(scored=scored).to_parquet)
 
         windows = Windows(
@@ -139,48 +150,9 @@ class Forecast(FileTask):
     def build_collator(self) -> Any:
         return already_collated
 
-    def build_model(self) -> nn.Module:
-        config = self.config
-        return LSTMForecaster(
-            self.scaler.width, config.hidden, config.layers, config.horizon, config.dropout
-        )
-
-    def training_step(self, model: nn.Module, batch: dict[str, torch.Tensor]) -> torch.Tensor:
-        is_known = ~batch["change"].isnan()
-        errors = (model(batch["history"]) - batch["change"].nan_to_num()) * is_known
-        return (errors.square().sum(1) / is_known.sum(1)).mean()
-
     def forecast(self, model: nn.Module, batch: dict[str, torch.Tensor]) -> torch.Tensor:
         """In the data's own units."""
         return batch["last"][:, None] + model(batch["history"]).double() * self.scaler.change
-
-    def eval_step(
-        self, model: nn.Module, batch: dict[str, torch.Tensor]
-    ) -> dict[str, torch.Tensor]:
-        return {
-            "prediction": self.forecast(model, batch),
-            "actual": batch["actual"],
-            "last": batch["last"],
-        }
-
-    def compute_metrics(self, outputs: dict[str, torch.Tensor]) -> dict[str, float]:
-        from sklearn.metrics import mean_absolute_error, root_mean_squared_error
-
-        is_known = ~outputs["actual"].isnan()
-        actual, predicted = outputs["actual"][is_known], outputs["prediction"][is_known]
-        persistence = outputs["last"][:, None].expand_as(is_known)[is_known]
-        if not predicted.isfinite().all():
-            predicted_error = {"rmse": np.nan, "mae": np.nan}
-        else:
-            predicted_error = {
-                "rmse": root_mean_squared_error(actual, predicted),
-                "mae": mean_absolute_error(actual, predicted),
-            }
-        return {
-            "loss": (predicted_error["rmse"] / self.scaler.change) ** 2,
-            **predicted_error,
-            "persistence_rmse": root_mean_squared_error(actual, persistence),
-        }
 
     def predict_step(self, model: nn.Module, batch: dict[str, torch.Tensor]) -> dict[str, Any]:
         (labels, rows), ends = self.predicted, batch["end"].tolist()
@@ -212,3 +184,51 @@ class Forecast(FileTask):
                 f'These weights forecast "{self.roles.target}", not --target_column {asked}. '
                 "To start afresh, use another --output_dir or --overwrite."
             )
+
+
+class Forecast(ForecastData):
+    """The whole task, for any backend. Each *_train.py spells out the same program, to edit."""
+
+    config_class = ForecastConfig
+
+    def build_dataset(self, split: str) -> Windows | None:
+        return self.read_windows(split)
+
+    def build_model(self) -> nn.Module:
+        config = self.config
+        return LSTMForecaster(
+            self.scaler.width, config.hidden, config.layers, config.horizon, config.dropout
+        )
+
+    def training_step(self, model: nn.Module, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+        is_known = ~batch["change"].isnan()
+        errors = (model(batch["history"]) - batch["change"].nan_to_num()) * is_known
+        return (errors.square().sum(1) / is_known.sum(1)).mean()
+
+    def eval_step(
+        self, model: nn.Module, batch: dict[str, torch.Tensor]
+    ) -> dict[str, torch.Tensor]:
+        return {
+            "prediction": self.forecast(model, batch),
+            "actual": batch["actual"],
+            "last": batch["last"],
+        }
+
+    def compute_metrics(self, outputs: dict[str, torch.Tensor]) -> dict[str, float]:
+        from sklearn.metrics import mean_absolute_error, root_mean_squared_error
+
+        is_known = ~outputs["actual"].isnan()
+        actual, predicted = outputs["actual"][is_known], outputs["prediction"][is_known]
+        persistence = outputs["last"][:, None].expand_as(is_known)[is_known]
+        if not predicted.isfinite().all():
+            predicted_error = {"rmse": np.nan, "mae": np.nan}
+        else:
+            predicted_error = {
+                "rmse": root_mean_squared_error(actual, predicted),
+                "mae": mean_absolute_error(actual, predicted),
+            }
+        return {
+            "loss": (predicted_error["rmse"] / self.scaler.change) ** 2,
+            **predicted_error,
+            "persistence_rmse": root_mean_squared_error(actual, persistence),
+        }

@@ -34,12 +34,12 @@ class HuggingFaceTask(FileTask):
     auto_class_name: str
 
     def load_tokenizer(self, name: str) -> Any:
-        require_extra("hf")
+        require_extra("hf", "transformers")
         return load_tokenizer(self.kept("tokenizer") or name)
 
     @cached_property
     def model_config(self) -> Any:
-        require_extra("hf")
+        require_extra("hf", "transformers")
         described = load_config(self.kept("model_config") or self.config.pretrained_model)
         for name, value in self.config.model_config.items():
             if not hasattr(described, name):

@@ -173,9 +173,9 @@ class Pretrain(LanguageModel):
         config = self.config
         if split == "predict":
             return self.read_prompts()
+        if self.skips_split(split):
+            return None
         if split == "eval" and not config.eval_data:
-            if config.mode == "train" and not self.holds_out:
-                return None
             return TiledWindows(self.held_out(), config.context)
         parts = [
             tokenize(s, config, config.text_column, self.tokenizer)[0] for s in self.sources(split)
@@ -185,11 +185,8 @@ class Pretrain(LanguageModel):
 
         stems = [Path(source).name.partition(".")[0] for source in self.sources(split)]
         self.names = [f"{s}-{n}" if stems.count(s) > 1 else s for n, s in enumerate(stems, 1)]
-        if self.holds_out:
-            sizes = [
-                min(config.max_held_out_tokens, math.ceil(len(p) * config.eval_fraction))
-                for p in parts
-            ]
+        if fraction := self.fraction_to_hold_out(split):
+            sizes = [min(config.max_held_out_tokens, math.ceil(len(p) * fraction)) for p in parts]
             parts, self.tails = map(list, zip(*map(Tokens.split, parts, sizes), strict=True))
         for name, part in zip(self.names, parts, strict=True):
             if len(part) <= config.context:

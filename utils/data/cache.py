@@ -5,7 +5,8 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -45,7 +46,6 @@ def cached(
     """The entry's folder and what `build` returned when it filled that folder."""
     folder = cache_root(options) / f"{kind}-{digest(key, _code_digest())}"
     if not _is_whole(folder):
-        unfinished = folder.with_suffix(".partial")
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)
             lock = folder.with_suffix(".lock").open("w")
@@ -56,16 +56,31 @@ def cached(
         with lock:
             fcntl.lockf(lock, fcntl.LOCK_EX)
             if not _is_whole(folder):
-                for stale in (unfinished, folder):
-                    shutil.rmtree(stale, ignore_errors=True)
-                unfinished.mkdir()
-                result = build(unfinished)
-                sizes = {path.name: path.stat().st_size for path in unfinished.iterdir()}
-                (unfinished / "entry.json").write_text(
-                    json.dumps({"sizes": sizes, "result": result})
-                )
-                unfinished.rename(folder)
+                _delete(folder)
+                with write_then_rename(folder.with_suffix(".partial"), folder) as unfinished:
+                    unfinished.mkdir()
+                    result = build(unfinished)
+                    sizes = {path.name: path.stat().st_size for path in unfinished.iterdir()}
+                    entry = json.dumps({"sizes": sizes, "result": result})
+                    (unfinished / "entry.json").write_text(entry)
     return folder, json.loads((folder / "entry.json").read_bytes())["result"]
+
+
+@contextmanager
+def write_then_rename(unfinished: Path, path: Path) -> Iterator[Path]:
+    """A file or folder made at `unfinished` becomes `path`, or is deleted if making it fails."""
+    _delete(unfinished)  # a killed process may have left it
+    try:
+        yield unfinished
+        unfinished.replace(path)
+    finally:
+        _delete(unfinished)
+
+
+def _delete(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()
 
 
 def _is_whole(folder: Path) -> bool:

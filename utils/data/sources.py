@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
 
-from .cache import cache_root, cached, digest, file_digest
+from .cache import cache_root, cached, digest, file_digest, write_then_rename
 from .options import DataError, ReadOptions, reading_settings
 
 SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".txt")
@@ -76,24 +76,24 @@ def _download(url: str, options: ReadOptions, refresh: bool) -> Path:
     if path.exists() and not refresh:
         return path
     headers = json.loads(validators.read_bytes()) if path.exists() and validators.exists() else {}
-    unfinished = path.with_name(f".partial-{os.getpid()}")
+    request = urllib.request.Request(url, headers=headers)
+    unfinished = path.with_name(f".partial-{os.getpid()}")  # two runs may download at once
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with urllib.request.urlopen(
-            urllib.request.Request(url, headers=headers), timeout=60
-        ) as reply:
+        with (
+            write_then_rename(unfinished, path),
+            urllib.request.urlopen(request, timeout=60) as reply,
+        ):
             if reply.headers.get_content_type() == "text/html":
                 raise DataError(f"{url} is a web page. Use the link to the raw file.")
             with unfinished.open("wb") as file:
                 shutil.copyfileobj(reply, file)
             if reply.length:
                 raise OSError(f"the download broke off {reply.length} bytes early")
-        unfinished.replace(path)
         pairs = {"If-None-Match": "ETag", "If-Modified-Since": "Last-Modified"}
         known = {ask: reply.headers[name] for ask, name in pairs.items() if reply.headers[name]}
         validators.write_text(json.dumps(known))
     except (OSError, http.client.HTTPException) as error:
-        unfinished.unlink(missing_ok=True)
         if not path.exists():
             raise DataError(f"Cannot download {url}: {error}.") from None
         if not (isinstance(error, urllib.error.HTTPError) and error.code == 304):
