@@ -1,4 +1,4 @@
-# Next-hour temperature at JFK, from raw_data/. The launch scripts use this file when they are
-# given neither -c nor --task. For your own table, add --train_data and --target_column.
+# Next-hour temperature at JFK, from raw_data/: what the launch scripts train when given no flags.
+# For your own table, add --train_data and --target_column.
 task: forecast
 loggers: [wandb]

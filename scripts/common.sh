@@ -5,6 +5,7 @@
 #   PYTHON         an interpreter. If it has the dependencies it is used as it is, and nothing is
 #                  installed. Otherwise .venv is made from it (default: python3).
 #   ENTRY          your copy of a *_train.py, to run in place of the shipped one
+#   SAMESTEP_LOGGERS   the default of --loggers (wandb, when training without ENTRY, -c or --task)
 #   NNODES, NODE_RANK, MASTER_ADDR, MASTER_PORT    for several nodes (port: 29500)
 #   MAX_RESTARTS   how often to restart the ranks after a failure (default: 0)
 #   SHUTDOWN_TIMEOUT   seconds that ranks get to save after a signal (default: 1800)
@@ -82,9 +83,10 @@ launch() {
 train() {
     backend=$1
     shift
+    # A plain run logs to wandb. One with its own ENTRY, config or task names its own loggers.
     case " ${ENTRY:+--task} $* " in
     *" -c "* | *" --config"[\ =]* | *" --task"[\ =]* | *" --mode"[\ =]eval* | *" --mode"[\ =]predict*) ;;
-    *) set -- "$@" -c "$root/configs/forecast.yaml" ;;
+    *) export SAMESTEP_LOGGERS="${SAMESTEP_LOGGERS-wandb}" ;;
     esac
     launch "$backend" "$@"
 }

@@ -85,7 +85,8 @@ class Session:
 def test_debugpy_stops_inside_training_step_on_two_ranks(workspace):
     configuration = next(each for each in CONFIGURATIONS if each["name"] == "ddp: train, 2 ranks")
     lines = (ROOT / "ddp_train.py").read_text().splitlines()
-    line = next(number for number, text in enumerate(lines, 1) if "super().training_step" in text)
+    start = next(number for number, text in enumerate(lines, 1) if "def training_step" in text)
+    line = start + 2  # the first after its docstring
     port, inbox, places = free_port(), queue.Queue(), {}
     debugger = [
         sys.executable,
