@@ -58,7 +58,7 @@ class Table:
     def keys(self, column: str) -> pd.Series:
         """The column as labels or categories. Look-alikes take their most common spelling."""
         text = self.text(column)
-        text = text if text.str.isascii().all() else text.str.normalize("NFKC")
+        text = text if all(map(str.isascii, text.unique())) else text.str.normalize("NFKC")
         spellings = (
             text.value_counts().sort_index().sort_values(ascending=False, kind="stable").index
         )
