@@ -1,6 +1,7 @@
 """Make the project's .venv, and install the dependencies and the named extras into it.
 
-    python3 scripts/install.py [EXTRA ...]
+    python3 scripts/install.py [EXTRA or one PACKAGE of an extra ...]
+    PYTHON scripts/install.py --is-ready      whether that interpreter can do without .venv
 
 It installs nowhere else, needs only the standard library, and does nothing when up to date.
 """
@@ -8,22 +9,50 @@ It installs nowhere else, needs only the standard library, and does nothing when
 import fcntl
 import hashlib
 import importlib.util
+import os
+import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
-ESSENTIAL = ("torch", "numpy", "pandas", "safetensors", "jsonargparse", "tqdm")
+# What every run imports. The other dependencies serve one task, file format or logger.
+ESSENTIAL = ("torch", "numpy", "safetensors", "jsonargparse", "tqdm", "yaml")
 
 
-def install(extras: list[str]) -> None:
+def is_ready() -> bool:
+    if Path(sys.prefix).resolve() == VENV.resolve():
+        return False  # .venv is ours to keep up to date
+    for_shipped_tasks = () if os.environ.get("ENTRY") else ("pandas",)
+    missing = [n for n in (*ESSENTIAL, *for_shipped_tasks) if not importlib.util.find_spec(n)]
+    if missing and "torch" not in missing:  # its owner may be counting on that torch
+        command = shlex.join([sys.executable, "-m", "pip", "install", str(ROOT)])
+        print(
+            f"Notice: {sys.executable} lacks {', '.join(missing)}, so this run uses {VENV} and "
+            f"the torch in there. To use its own torch, run: {command}",
+            file=sys.stderr,
+        )
+    return not missing
+
+
+def requirements_for(name: str, extras: dict[str, list[str]]) -> list[str]:
+    if name in extras:
+        return extras[name]
+    for requirements in extras.values():
+        if found := [each for each in requirements if re.split(r"[^\w.-]", each)[0] == name]:
+            return found
+    sys.exit(f"Error: {name} is neither an extra nor in one. The extras are: {', '.join(extras)}.")
+
+
+def install(names: list[str]) -> None:
     import tomllib
 
     settings, constraints = ROOT / "pyproject.toml", ROOT / "constraints.txt"
     project = tomllib.loads(settings.read_text("utf-8"))["project"]
     wanted = {"base": project["dependencies"]}
-    wanted.update({extra: project["optional-dependencies"][extra] for extra in extras})
+    wanted |= {name: requirements_for(name, project["optional-dependencies"]) for name in names}
     version = hashlib.sha256(settings.read_bytes() + constraints.read_bytes()).hexdigest()
     VENV.mkdir(exist_ok=True)
     with (VENV / ".lock").open("w") as lock:
@@ -46,8 +75,7 @@ def install(extras: list[str]) -> None:
 
 if __name__ == "__main__":
     if sys.argv[1:] == ["--is-ready"]:
-        is_own = Path(sys.prefix).resolve() == VENV.resolve()
-        sys.exit(is_own or not all(map(importlib.util.find_spec, ESSENTIAL)))
+        sys.exit(not is_ready())
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit("Error: samestep needs Python 3.11 or later. Set PYTHON to one.")
     try:
