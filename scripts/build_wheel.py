@@ -1,24 +1,63 @@
-"""Lay out the wheel: trainer/ becomes samestep, with the rest of the template inside it."""
+"""Lay out the wheel, whose only top-level name is samestep.
 
+samestep/                          trainer/
+samestep/tasks/, networks/ ...     the other packages, importing each other by these names
+samestep/_template/                the whole project as it is, for `samestep new`
+"""
+
+import re
+import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
+PACKAGES = ("trainer", "tasks", "networks", "utils", "examples")
+DEFAULT_DATA = "raw_data/jfk_weather.csv"  # the forecast looks for it beside tasks/
+IMPORTABLE = (*(f"{package}/**/*" for package in PACKAGES), DEFAULT_DATA)
 TEMPLATE = (
-    *("tasks/**/*", "networks/**/*", "utils/**/*", "configs/**/*", "scripts/*", "tests/**/*"),
-    *("docs/**/*", "benchmarks/*.py", ".vscode/*", ".ci/*", ".github/**/*", "*_train.py"),
-    *("raw_data/README.md", "raw_data/jfk_weather.csv", "preprocess.py", "*.md", "LICENSE"),
-    *("pyproject.toml", "constraints.txt", ".gitignore", ".pre-commit-config.yaml"),
+    *IMPORTABLE,
+    *("configs/**/*", "scripts/*", "tests/**/*", "docs/**/*", "benchmarks/*.py", "*_train.py"),
+    *(".vscode/*", ".ci/*", ".github/**/*", "raw_data/README.md", "preprocess.py", "*.md"),
+    *("LICENSE", "pyproject.toml", "constraints*.txt", ".gitignore", ".pre-commit-config.yaml"),
 )
 
 
 class TemplateHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         root = Path(self.root)
-        for path in (root / "trainer").glob("*.*"):
-            build_data["force_include"][str(path)] = f"samestep/{path.name}"
-        for path in (path for pattern in TEMPLATE for path in root.glob(pattern)):
-            if path.is_file() and "__pycache__" not in path.parts:
-                inside = path.relative_to(root).as_posix()
-                build_data["force_include"][str(path)] = f"samestep/_template/{inside}"
+        self.staging = tempfile.TemporaryDirectory()
+        package = Path(self.staging.name)
+        for name in find_files(root, IMPORTABLE):
+            path = copy(root / name, package / name.removeprefix("trainer/"))
+            if path.suffix == ".py":
+                path.write_text(import_from_samestep(path.read_text("utf-8"), name), "utf-8")
+        for name in find_files(root, TEMPLATE):
+            copy(root / name, package / "_template" / name)
+        build_data["force_include"][str(package)] = "samestep"
+
+    def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
+        self.staging.cleanup()
+
+
+def find_files(root: Path, patterns: tuple[str, ...]) -> list[str]:
+    paths = (path for pattern in patterns for path in root.glob(pattern) if path.is_file())
+    return [path.relative_to(root).as_posix() for path in paths if "__pycache__" not in path.parts]
+
+
+def copy(source: Path, target: Path) -> Path:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    return Path(shutil.copy(source, target))
+
+
+def import_from_samestep(code: str, file_name: str) -> str:
+    """`from utils.plots import` becomes `from samestep.utils.plots import`, and so on.
+
+    Aliases in sys.modules would do too, but would hide a user's own `utils` or `tasks`.
+    """
+    names = "|".join(PACKAGES)
+    if plain := re.search(rf"^ *(import ({names})\b.*)", code, re.M):
+        raise ValueError(f"{file_name}: for the wheel, write `{plain[1]}` as `from ... import`.")
+    code = re.sub(r"^( *from )trainer\b(?=\S* import )", r"\1samestep", code, flags=re.M)
+    return re.sub(rf"^( *from )({names})\b(?=\S* import )", r"\1samestep.\2", code, flags=re.M)

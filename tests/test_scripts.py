@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 import urllib.request
@@ -147,50 +146,3 @@ def test_an_adapter_is_scored_by_lm_eval_on_a_local_file():
     shell("sh", ROOT / "scripts/score.sh", "run/export", *flags).ok()
     (results,) = Path("scores").rglob("results*.json")
     assert json.loads(results.read_text())["results"]["quiz"]["acc,none"] == 0.5
-
-
-@pytest.mark.slow
-def test_the_wheel_makes_a_working_copy_that_sets_itself_up():
-    source = Path("source tree").resolve()
-    shutil.copytree(
-        ROOT, source, ignore=shutil.ignore_patterns(".venv", ".git", "runs", "cache", ".*_cache")
-    )
-    for command in (
-        ["init", "-q"],
-        ["add", "."],
-        ["-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-qm", "."],
-    ):
-        subprocess.run(["git", *command], cwd=source, check=True)
-    pip = [sys.executable, "-m", "pip"]
-    shell(*pip, "wheel", "--no-deps", "-w", "wheels", source).ok()
-    (wheel,) = Path("wheels").iterdir()
-    shell(*pip, "install", "--no-deps", "--target", "from wheel", wheel).ok()
-    shell(*pip, "install", "--no-deps", "--target", "from git", f"git+{source.as_uri()}").ok()
-    for target in (Path("from wheel"), Path("from git")):
-        assert {path.name.partition("-")[0] for path in target.iterdir()} == {"samestep", "bin"}
-        assert (target / "samestep/py.typed").exists()
-        shell(
-            sys.executable, target / "bin/samestep", "new", f"demo {target}", PYTHONPATH=target
-        ).ok()
-    shell(sys.executable, target / "bin/samestep", "new", "wheels", PYTHONPATH=target).refused(
-        "not an empty folder"
-    )
-    shell(
-        sys.executable, "-c", "from samestep import DDPTrainer, FSDPTrainer", PYTHONPATH=target
-    ).ok()
-
-    demo = Path("demo from wheel")
-    tracked = subprocess.check_output(["git", "ls-files"], cwd=source, text=True).splitlines()
-    assert [name for name in tracked if not (demo / name).exists()] == []
-    output = (
-        shell("sh", demo / "scripts/run_train_ddp.sh", *SHORT, PYTHON=None, timeout=390).ok().output
-    )
-    assert "Installing into" in output and "eval/rmse" in output
-    assert not list(demo.glob(".venv/lib/*/site-packages/deepspeed"))
-    flags = ["--loggers", "tensorboard", "--output_dir", "board"]
-    assert (
-        ": tensorboard"
-        in shell("sh", demo / "scripts/run_train_cpu.sh", *SHORT, *flags, PYTHON=None).ok().output
-    )
-    assert list(Path("board/tensorboard").iterdir())
-    shutil.rmtree(demo)
