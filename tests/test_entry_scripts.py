@@ -96,7 +96,7 @@ def test_each_script_steps_a_plateau_scheduler(backend):
     arguments = "--scheduler_args={patience: 0, threshold: 0.9}"
     flags = ["--scheduler=plateau", arguments, "--log_every=1"]
     check_against_the_forecast_task(backend, *write_table(), *flags)
-    assert series("script", "train/learning_rate")[-1] < 1e-4
+    assert series("script", "train/lr")[-1] < 1e-4
 
 
 def test_a_copy_takes_a_model_and_data_of_ones_own():
