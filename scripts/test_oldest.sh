@@ -11,7 +11,7 @@ if ! cmp -s "$versions" "$folder/$versions"; then
     echo "Installing into $folder. This happens once." >&2
     micromamba create --quiet --yes --prefix "$folder" --override-channels --channel conda-forge \
         python=3.12 pip "pytorch=$(sed -n 's/^torch==//p' "$versions")=cpu*"
-    "$folder/bin/python" -m pip install --quiet --no-compile --requirement "$versions"
+    "$folder/bin/python" -m pip install --quiet --requirement "$versions"
     cp "$versions" "$folder/$versions"
 fi
 exec "$folder/bin/python" -m pytest -m oldest "$@"
