@@ -1,32 +1,28 @@
 """samestep: one PyTorch training loop that takes the same step on every backend."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-__version__ = "1.0.0"
+__version__ = "1.1.0"
 
+from . import _compat
 from .base import Trainer
-from .batching import already_collated
 from .callbacks import Callback, EarlyStopping, MovingAverage
 from .config import TrainConfig, require_at_least
-from .cpu import CPUTrainer
-from .ddp import DDPTrainer
-from .deepspeed import DeepSpeedTrainer
-from .errors import Interrupted, TrainerError, notify, require_extra
-from .layout import PipelineLayer, check_layout
-from .samplers import (
+from .data.batching import already_collated
+from .data.samplers import (
     DistributedBucketSampler,
     DistributedLengthGroupedSampler,
     EpochSampler,
     LengthGroupedSampler,
 )
-from .schedulers import named_scheduler
-from .shards import empty_parameters
+from .errors import Interrupted, TrainerError, notify, require_extra
+from .metrics.window import Ratio
+from .model.layout import PipelineLayer, check_layout
+from .model.shards import empty_parameters
+from .optim.schedulers import named_scheduler
+from .step import Step
 from .storage import replacing
-from .window import Ratio
-
-if TYPE_CHECKING:
-    from .fsdp import FSDPTrainer
+from .trainers import CPUTrainer, DDPTrainer, DeepSpeedTrainer, FSDPTrainer
 
 __all__ = [
     "CPUTrainer",
@@ -43,6 +39,7 @@ __all__ = [
     "MovingAverage",
     "PipelineLayer",
     "Ratio",
+    "Step",
     "TrainConfig",
     "Trainer",
     "TrainerError",
@@ -56,8 +53,8 @@ __all__ = [
     "require_extra",
 ]
 
+_compat.install()
+
 
 def __getattr__(name: str) -> Any:
-    if name == "FSDPTrainer":  # torch's FSDP is slow to import, so other runs do without it
-        return import_module(".fsdp", __name__).FSDPTrainer
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _compat.released_module(name)

@@ -1,308 +1,168 @@
-"""The one training loop. task.py has what you override; this file ends with what a backend does."""
+"""`Trainer`: what you call. task.py has what you override, and loop.py the training loop."""
 
-from __future__ import annotations
-
-import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from torch import nn
 
-from . import cli, inference, startup
-from .batching import Collator, Fetcher, MicroBatch, Plan, load, to_device, weigh
-from .buffers import Buffers
-from .callbacks import Callback
-from .checkpoints import Checkpoints
+from . import cli
+from .backends.engine import Engine
+from .build import Builder
+from .cli.flags import with_saved_settings
 from .config import TrainConfig
-from .errors import Interrupted, notify
-from .evaluation import Outputs, Pass, as_metrics
-from .precision import LossScaler, autocast
-from .progress import Progress
-from .reporting import Reporter
-from .run_folder import RunFolder
-from .schedulers import Schedule
-from .seeding import seed_generators
-from .shards import Shard
-from .signals import StopSignal
-from .sources import TrainingData
-from .task import Task
-from .window import MetricWindow
-from .world import World
+from .data.evaluation import Outputs
+from .errors import TrainerError
+from .evaluator import Evaluator
+from .loop import Loop
+from .model.shards import Shard
+from .run import Run
+from .step import Step
+from .task import Task, overrides
+
+
+class _Part:
+    """One of the run's parts, shown as an attribute of the trainer as soon as it exists."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, trainer: Any, owner: type | None = None) -> Any:
+        return self if trainer is None else getattr(trainer._Trainer__run, self.name)
+
+    def __set__(self, trainer: Any, value: Any) -> None:
+        setattr(trainer._Trainer__run, self.name, value)
 
 
 class Trainer(Task):
+    """Its own few private names are mangled, so that a helper of yours can have any name."""
+
     backend: ClassVar[str]
 
-    # startup.py fills these in, in this order.
-    world: World
-    run_folder: RunFolder
-    checkpoints: Checkpoints
-    collator: Collator
-    train_fetcher: Fetcher
-    training_data: TrainingData
-    eval_sets: dict[str, Any]
-    model: nn.Module
-    optimizer: torch.optim.Optimizer
-    parameter_shards: dict[str, Shard]
-    trained_shards: list[Shard]
-    model_buffers: Buffers
-    lr_schedule: Schedule
-    loss_scaler: LossScaler
-    metric_window: MetricWindow
-    progress: Progress
-    callbacks: list[Callback]
-    reporter: Reporter
+    config: Any = _Part()
+    step = _Part()
+    """The global batch in hand, from 1."""
+    epoch = _Part()
+    is_finishing = _Part()
+    """A callback sets this, on every rank, to complete the run after this step."""
+    needs_initial_weights = _Part()
+    """False where `build_model` may use `empty_parameters()`, as rank 0 sends the weights."""
+    world = _Part()
+    run_folder = _Part()
+    checkpoints = _Part()
+    eval_sets = _Part()
+    collator = _Part()
+    train_fetcher = _Part()
+    training_data = _Part()
+    model = _Part()
+    optimizer = _Part()
+    model_buffers = _Part()
+    parameter_shards = _Part()
+    lr_schedule = _Part()
+    loss_scaler = _Part()
+    metric_window = _Part()
+    progress = _Part()
+    callbacks = _Part()
+    reporter = _Part()
 
     def __init__(self, config: TrainConfig | None = None) -> None:
         self.config = self.config_class() if config is None else config
-        self.step = 0
-        """The global batch in hand, from 1."""
-        self.epoch = 0
-        self.is_finishing = False
-        """A callback sets this, on every rank, to complete the run after this step."""
-        self.needs_initial_weights = True
-        """False where `build_model` may use `empty_parameters()`, as rank 0 sends the weights."""
-        self._stop_signal = StopSignal()
-        self._has_every_setting = False  # or else inference fills in those of the saved run
+
+    @abstractmethod
+    def engine_class(self) -> type[Engine]:
+        """The backend. trainers.py has a subclass for each."""
 
     @classmethod
-    def main(cls, tasks: Mapping[str, type[Trainer]] | None = None) -> None:
+    def main(cls, tasks: Mapping[str, type["Trainer"]] | None = None) -> None:
         """Run from the command line. `--task` picks one of `tasks`, by default the first."""
         cli.main(cls, tasks)
 
     def fit(self) -> dict[str, float]:
         """Train, or continue the run in `output_dir`. Returns the latest value of each metric."""
+        run, builder = self.__run, self.__builder()
+        loss_weight = self.loss_weight if overrides(self, "loss_weight") else None
+
+        def watched_train_batch(step: Step) -> None:
+            with run.engine.between_passes(sees_gradients=True):
+                self.train_batch(step)
+
+        train_batch = watched_train_batch if overrides(self, "train_batch") else self.train_batch
         with ExitStack() as cleanup:
-            if startup.start_training(self, cleanup):
-                cleanup.enter_context(self._stop_signal)
-                self._train()
-            self.checkpoints.wait()
-            if self._is_complete():
-                self.checkpoints.write_final_weights()
-        self.reporter.print_result(self.progress, self._is_complete())
-        return dict(self.progress.metrics)
+            if builder.for_training(cleanup):
+                cleanup.enter_context(run.stop_signal)
+                Loop(run, builder.hooks, train_batch, loss_weight, self.run_evaluation).train()
+            run.checkpoints.wait()
+            if run.is_complete:
+                builder.write_final_weights()
+        run.reporter.print_result(run.progress, run.is_complete)
+        return dict(run.progress.metrics)
 
     def evaluate(self) -> dict[str, float]:
         """The metrics of the run's best checkpoint, or else its last."""
-        return inference.evaluate(self)
+        self.__run.config = with_saved_settings(self.__run.config, self.backend, "eval")
+        self.__builder().for_evaluation()
+        metrics = self.run_evaluation()
+        self.__evaluator.report(metrics)
+        return metrics
 
     def predict(self, keep: bool = True) -> Outputs:
         """Write predictions.csv. Also returns its columns, unless `keep` is off to save memory."""
-        return inference.predict(self, keep)
+        if not isinstance(keep, bool | int):
+            raise TrainerError(
+                f"predict() takes keep=True or False, not a {type(keep).__name__}. It predicts "
+                'what build_dataset("predict") returns.'
+            )
+        self.__run.config = with_saved_settings(self.__run.config, self.backend, "predict")
+        return self.__evaluator.predict(self.__builder().for_prediction(), keep)
 
     def preprocess(self) -> None:
         """Run `prepare_data` as training would, and nothing else. No run's folder is made."""
-        startup.join_world(self, "train")
-        startup.prepare_task(self, None)
-
-    @property
-    def device(self) -> torch.device:
-        return self.world.device
-
-    @property
-    def output_dir(self) -> Path:
-        return self.run_folder.path
-
-    # The loop
-
-    def _train(self) -> None:
-        config, progress = self.config, self.progress
-        loss_weight = self.loss_weight if self._overrides("loss_weight") else None
-        if config.eval_at_start and progress.step == 0:
-            self._log(self._evaluate())
-
-        plans = self.training_data.plans(progress, config.micro_batch_size)
-        with closing(load(plans, self.train_fetcher, self.world, config.num_workers)) as steps:
-            for plan, batches in steps:
-                self.step, self.epoch = plan.step, plan.epoch
-                progress.advance(plan.ends_epoch, plan.stream_state)
-                self.metric_window.begin_step(plan)
-
-                micro_batches, total = weigh(
-                    plan, batches, loss_weight, self.train_fetcher, self.world
-                )
-                updated = self._take_step(micro_batches, total)
-                signalled, save_is_overdue = self._count_votes()
-                for callback in self.callbacks:
-                    callback.on_step_end(self, updated)
-
-                self.reporter.advance()
-                self._log_and_evaluate(plan)
-                self.lr_schedule.advance(updated, plan.ends_epoch)
-
-                complete = self._is_complete()
-                stopping = complete or signalled or plan.step == config.stop_at_step
-                if stopping or save_is_overdue or self.checkpoints.is_due(plan):
-                    self.checkpoints.save(wait=stopping)
-                if signalled and not complete:
-                    notify(f"Stopped by a signal and saved at step {plan.step}.")
-                    raise Interrupted(128 + (self._stop_signal.received or 15))
-                if stopping:
-                    return
-                self.metric_window.end_step()
-
-    def _take_step(self, micro_batches: list[MicroBatch], total_weight: float) -> bool:
-        """Apply one global batch, or drop it whole. Every rank reaches the same verdict."""
-        problem: str | None = "it has no targets"
-        overflowed = False
-        if micro_batches:
-            self.model_buffers.remember()
-            self._accumulate(micro_batches, total_weight)
-            objections = [callback.before_update(self) for callback in self.callbacks]
-            problem = next(filter(None, objections), None)
-            gradient_norm = self._update(allowed=problem is None)
-            if problem is None:
-                overflowed = self.loss_scaler.update(math.isfinite(gradient_norm))
-                if not math.isfinite(gradient_norm):
-                    problem = "its loss or gradient is not finite"
-
-        if problem is None:
-            self.model_buffers.synchronize()
-            self.metric_window.keep_step(gradient_norm)
-            self.progress.bad_steps_in_a_row = 0
-        else:
-            if micro_batches:
-                self.model_buffers.restore()
-            self.progress.count_dropped_step(problem, self.config.max_bad_steps, routine=overflowed)
-        return problem is None
-
-    def _accumulate(self, micro_batches: list[MicroBatch], total_weight: float) -> None:
-        """Sum this rank's gradients, and average them over the ranks."""
-        for micro in micro_batches:
-            step = partial(self.training_step, self.model)
-            compute_loss = partial(self._weighted_loss, step, micro, total_weight)
-            self._forward_backward(compute_loss, is_last=micro is micro_batches[-1])
-
-    def _run_on(self, step: Callable[[Any], Any], micro: MicroBatch) -> Any:
-        seed_generators(self.config.seed, "step", self.step, micro.index, device=self.device)
-        self.model_buffers.is_filler = micro.weight == 0
-        with autocast(self.config.precision, self.device):
-            return step(to_device(micro.batch, self.device))
-
-    def _weighted_loss(
-        self, step: Callable[[Any], Any], micro: MicroBatch, total_weight: float
-    ) -> torch.Tensor:
-        loss = self.metric_window.record(self._run_on(step, micro), micro.weight)
-        # Backends average over the data-parallel ranks, but the shares must add up.
-        share = micro.weight / total_weight * self.world.data_size * self.loss_scaler.scale
-        # A loss that is not finite spoils its gradient, so all ranks hear of it at no extra cost.
-        return loss * (loss.detach() * 0).add_(share)
-
-    def _log_and_evaluate(self, plan: Plan) -> None:
-        every = self.config.eval_every
-        if plan.step % self.config.log_every == 0 or self._is_complete():
-            self._log(self.metric_window.flush(self.optimizer, self.progress.skipped_steps))
-        is_due = plan.ends_epoch if every is None else every > 0 and plan.step % every == 0
-        if self.eval_sets and (is_due or self._is_complete()):
-            with self.metric_window.paused():
-                self._log(self._evaluate())
-            if self.is_finishing:
-                self._log(self.metric_window.flush(self.optimizer, self.progress.skipped_steps))
-
-    def _log(self, metrics: dict[str, float]) -> None:
-        if not metrics:
-            return
-        for callback in self.callbacks:
-            callback.on_log(self, metrics)
-        self.reporter.log(self.step, self.epoch, metrics)
-        self.progress.metrics.update(metrics)
-        self.lr_schedule.observe(metrics)
-        if self.config.monitor in metrics and self.step > 0:
-            self.progress.consider_best(metrics[self.config.monitor], self.config.monitor_mode)
-        startup.check_monitors(self, metrics)
-
-    def _evaluate(self) -> dict[str, float]:
-        metrics = self.run_evaluation()
-        for callback in self.callbacks:
-            callback.on_evaluate(self, metrics)
-        return metrics
+        builder = self.__builder()
+        builder.join("train")
+        builder.prepare_task(None)
 
     def run_evaluation(self) -> dict[str, float]:
         """Run `eval_loop` over each evaluation set, with the weights as they are now."""
-        metrics: dict[str, float] = {}
-        for name, dataset in self.eval_sets.items():
-            with self._reading(dataset, "eval") as batches:
-                result = self._with_weights(partial(self.eval_loop, self.model, batches))
-            metrics.update(as_metrics(result, f"eval/{name}/" if name else "eval/"))
-        return inference.agree_on(metrics, self.world)
+        return self.__evaluator.evaluate()
+
+    def gather(self, outputs: Iterable[Mapping[str, Any]], on_cpu: bool = True) -> Outputs:
+        """From one output per batch to all ranks' outputs: each sample once, in dataset order."""
+        return self.__evaluator.gather(outputs, on_cpu)
 
     @contextmanager
-    def _reading(self, dataset: Any, split: str) -> Iterator[Pass]:
-        self._pass = Pass(dataset, self.collator, self.config, self._readers(), split)
-        modes = {module: module.training for module in self.model.modules()}
-        self.model.eval()
-        try:
-            with torch.no_grad():
-                yield self._pass
-        finally:
-            for module, mode in modes.items():
-                module.training = mode
-            self._pass = None
+    def whole_weights(self, *modules: nn.Module, recurse: bool = True) -> Iterator[None]:
+        """Inside, these modules' weights and gradients are whole, and what is written is kept.
 
-    def _is_complete(self) -> bool:
-        return self.is_finishing or self.training_data.is_complete(self.step, self.progress.epoch)
+        Every rank must enter it. Without modules, it is for the whole model.
+        """
+        engine = self.__run.engine
+        shards = engine.whole.of_modules(modules or [self.__run.model], recurse)
+        with engine.whole_weights(shards):
+            yield
 
-    def _votes(self) -> list[float]:
-        """What only this rank may know: that a signal came, and that the clock calls for a save."""
-        return [float(self._stop_signal.received > 0), float(self.checkpoints.is_overdue())]
+    @property
+    def device(self) -> torch.device:
+        return self.__run.world.device
 
-    # What a backend overrides. The defaults are those of one process.
+    @property
+    def output_dir(self) -> Path:
+        return self.__run.run_folder.path
 
-    @abstractmethod
-    def _join(self) -> World:
-        """Check this backend's settings, pick the device and meet the other ranks."""
+    @property
+    def trained_shards(self) -> list[Shard]:
+        return [shard for shard in self.__run.parameter_shards.values() if shard.is_trained_here]
 
-    def _shards_model(self) -> bool:
-        """Whether a rank holds only a part of the weights."""
-        return False
+    @cached_property
+    def __run(self) -> Run:
+        return Run()
 
-    @abstractmethod
-    def _wrap(self, blocks: list[nn.Module]) -> dict[str, Shard]:
-        """Place `self.model` and `self.optimizer`, and say where each parameter now lives."""
+    @cached_property
+    def __evaluator(self) -> Evaluator:
+        return Evaluator(self, self.__run)
 
-    def _forward_backward(self, compute_loss: Callable[[], torch.Tensor], is_last: bool) -> None:
-        compute_loss().backward()
-
-    def _update(self, allowed: bool) -> float:
-        """Clip and step, if allowed and finite. Clears the gradients and returns their norm."""
-        gradients = [shard.gradient() for shard in self.trained_shards]
-        norm = self._gradient_norm(gradients) / self.loss_scaler.scale
-        if allowed and math.isfinite(norm):
-            clip = min(1.0, (self.config.max_grad_norm or math.inf) / (norm + 1e-6))
-            if clip < 1 or self.loss_scaler.scale != 1:
-                torch._foreach_mul_(gradients, clip / self.loss_scaler.scale)
-            self._step_optimizer()
-        for shard in self.trained_shards:
-            shard.clear_gradient()
-        return norm
-
-    def _gradient_norm(self, gradients: list[torch.Tensor]) -> float:
-        return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))).item()
-
-    def _step_optimizer(self) -> None:
-        self.optimizer.step()
-        self._publish_weights()
-
-    def _publish_weights(self) -> None:
-        """Bring the weights that the model computes with up to date with the masters."""
-        if self.config.half_weights:
-            for shard in self.trained_shards:
-                shard.publish()
-
-    def _count_votes(self) -> list[bool]:
-        """Which of `_votes()` any rank has cast."""
-        return [total > 0 for total in self.world.sum(self._votes())]
-
-    def _with_weights(self, work: Callable[[], Any]) -> Any:
-        """Run code that calls the model outside training."""
-        with autocast(self.config.precision, self.device):
-            return work()
-
-    def _readers(self) -> World:
-        """The world as an evaluation deals its batches."""
-        return self.world
+    def __builder(self) -> Builder:
+        return Builder(self, self.__run, self.backend, self.engine_class())

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import statistics
+from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from .checkpoint.format import Checkpoint
+from .checkpoint.tensors import Collection, entry_of
 from .config import TrainConfig, better_direction
 from .errors import notify
+from .model.shards import Shard
 from .progress import is_better
 
 if TYPE_CHECKING:
@@ -20,7 +26,7 @@ class Callback:
         """Before this launch's first step, after any state has been restored."""
 
     def before_update(self, trainer: Trainer) -> str | None:
-        """After the backward passes. Return a reason, on every rank, to drop the step."""
+        """Before clipping, with the batch's `.grad`. Return a reason, on every rank, to drop it."""
         return None
 
     def on_step_end(self, trainer: Trainer, updated: bool) -> None:
@@ -45,6 +51,67 @@ class Callback:
     def weight_copies(self) -> dict[str, dict[str, torch.Tensor]]:
         """Labelled dicts of tensors like `shard.weight()`, to be saved, and refilled on resume."""
         return {}
+
+
+class Hooks:
+    """Calls a hook of every callback, so that the loop need not know the trainer."""
+
+    def __init__(
+        self,
+        trainer: Any,
+        callbacks: Callable[[], list[Callback]],
+        between_passes: Callable[[bool], AbstractContextManager],
+    ) -> None:
+        self._trainer, self._callbacks, self._between_passes = trainer, callbacks, between_passes
+
+    def call(self, name: str, *args: Any) -> list[Any]:
+        results = []
+        for callback in self._callbacks():
+            hook = getattr(callback, name)
+            is_users = getattr(hook, "__module__", None) != __name__  # ours work on shards
+            with self._between_passes(name == "before_update") if is_users else nullcontext():
+                results.append(hook(self._trainer, *args))
+        return results
+
+
+class CallbackStates:
+    """The callbacks' part of a checkpoint."""
+
+    def __init__(self, callbacks: Callable[[], list[Callback]], shards: dict[str, Shard]) -> None:
+        self._callbacks, self._shards = callbacks, shards
+
+    def state_dict(self) -> dict[str, Any]:
+        return {key: callback.state_dict() for key, callback in self._keyed().items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for key, callback in self._keyed().items():
+            if key in state:
+                callback.load_state_dict(state[key])
+
+    def tensors(self) -> dict[str, Collection]:
+        return {
+            label: {name: entry_of(self._shards[name], piece) for name, piece in pieces.items()}
+            for callback in self._callbacks()
+            for label, pieces in callback.weight_copies().items()
+        }
+
+    def load_tensors(self, checkpoint: Checkpoint) -> None:
+        for callback in self._callbacks():
+            for label, pieces in callback.weight_copies().items():
+                for name in checkpoint.shapes(label):
+                    shard = self._shards[name]
+                    piece = shard.select(checkpoint.read(label, name))
+                    pieces[name] = torch.empty_like(shard.weight()).copy_(piece)
+
+    def _keyed(self) -> dict[str, Callback]:
+        """By class and count, so that adding a callback does not shift the others' state."""
+        seen: Counter[str] = Counter()
+        keyed = {}
+        for callback in self._callbacks():
+            name = type(callback).__name__
+            seen[name] += 1
+            keyed[name if seen[name] == 1 else f"{name}.{seen[name]}"] = callback
+        return keyed
 
 
 def callbacks_from_flags(config: TrainConfig) -> list[Callback]:
@@ -135,7 +202,11 @@ class MovingAverage(Callback):
     def on_start(self, trainer: Trainer) -> None:
         for name, shard in trainer.parameter_shards.items():
             if shard.parameter.requires_grad and name not in self.average:
+                shard.follow_model()
                 self.average[name] = shard.weight().clone()
+
+    def before_update(self, trainer: Trainer) -> None:
+        self.on_start(trainer)  # a weight that was unfrozen joins in
 
     def on_step_end(self, trainer: Trainer, updated: bool) -> None:
         if updated:
@@ -149,11 +220,14 @@ class MovingAverage(Callback):
         metrics.update({k.replace("eval/", "eval/ema/", 1): v for k, v in averaged.items()})
 
     def _swap(self, trainer: Trainer) -> None:
+        """A module at a time, so that no rank holds the whole model."""
         for name, average in self.average.items():
-            weight = trainer.parameter_shards[name].weight()
-            self.average[name] = weight.clone()
-            weight.copy_(average)
-        trainer._publish_weights()
+            shard = trainer.parameter_shards[name]
+            module, key = shard.owners[0]
+            with trainer.whole_weights(module, recurse=False), torch.no_grad():
+                weight = getattr(module, key)
+                self.average[name] = shard.select(weight).to(average, copy=True)
+                weight.copy_(shard.assemble(average))
 
     def weight_copies(self) -> dict[str, dict[str, torch.Tensor]]:
         return {"ema": self.average}
@@ -164,25 +238,14 @@ class LayerNorms(Callback):
 
     def on_start(self, trainer: Trainer) -> None:
         self._squares: dict[str, float] = {}
-        self._is_watching = False
-        # The one moment at which every backend has its gradients on the masters.
-        trainer.optimizer.register_step_pre_hook(lambda *_: self._measure(trainer))
 
     def before_update(self, trainer: Trainer) -> None:
+        is_last = trainer.training_data.is_complete(trainer.step, trainer.progress.epoch)
+        is_logged = trainer.step % trainer.config.log_every == 0 or is_last or trainer.is_finishing
         self._squares = {}
-        self._is_watching = trainer.step % trainer.config.log_every == 0 or trainer._is_complete()
-
-    def _measure(self, trainer: Trainer) -> None:
-        if not self._is_watching:
-            return
-        # An engine may step one group at a time.
-        stepping = {
-            master for group in trainer.optimizer.param_groups for master in group["params"]
-        }
-        for name, shard in trainer.parameter_shards.items():
-            if shard.is_primary and shard.master in stepping and shard.master is not None:
-                assert shard.master.grad is not None
-                self._squares[name] = shard.piece(shard.master.grad).norm().item() ** 2
+        for name, shard in trainer.parameter_shards.items() if is_logged else ():
+            if shard.is_primary and (gradient := shard.gradient()) is not None:
+                self._squares[name] = gradient.to_dense().abs().float().norm().item() ** 2
 
     def on_log(self, trainer: Trainer, metrics: dict[str, float]) -> None:
         if "train/grad_norm" not in metrics:
@@ -194,7 +257,7 @@ class LayerNorms(Callback):
         )
         for name, gradient, weight in zip(shards, gradients, weights, strict=True):
             metrics[f"weight_norm/{name}"] = weight**0.5
-            if total := sum(gradients):  # they were measured after clipping
+            if total := sum(gradients):  # in fp16 they may have been measured with the loss scale
                 metrics[f"grad_norm/{name}"] = (
                     metrics["train/grad_norm"] * (gradient / total) ** 0.5
                 )

@@ -3,8 +3,9 @@
 import math
 import os
 import re
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from collections.abc import Iterable
+from dataclasses import MISSING, Field, asdict, dataclass, field, fields
+from typing import Any, Literal, Self
 
 from .errors import TrainerError
 
@@ -31,6 +32,15 @@ BACKEND_SETTINGS = {
 @dataclass
 class TrainConfig:
     """Subclass this, as a dataclass, to add flags or change defaults."""
+
+    # Not among its `vars`, which people pass on to other constructors.
+    __slots__ = ("_given", "__dict__", "__weakref__")
+
+    def __new__(cls, *args: Any, **given: Any) -> Self:
+        config = super().__new__(cls)
+        # `dataclasses.replace` names them all, which says nothing of what its caller chose.
+        mark_given(config, given if len(given) < len(fields(cls)) else ())
+        return config
 
     # Run
     task: str | None = None
@@ -177,6 +187,20 @@ class TrainConfig:
     """FSDP: false keeps the parameters gathered until the backward pass: faster, but larger."""
 
 
+def field_default(setting: Field) -> Any:
+    return setting.default if setting.default_factory is MISSING else setting.default_factory()
+
+
+def mark_given(config: TrainConfig, names: Iterable[str]) -> None:
+    object.__setattr__(config, "_given", frozenset(names))
+
+
+def was_chosen(config: TrainConfig, setting: Field) -> bool:
+    """Whether the user gave this setting a value, even the default one."""
+    is_given = setting.name in getattr(config, "_given", ())
+    return is_given or getattr(config, setting.name) != field_default(setting)
+
+
 def stored_settings(config: TrainConfig) -> dict[str, Any]:
     """The settings that describe the run, as plain JSON values."""
     settings = {key: value for key, value in asdict(config).items() if key not in LAUNCH_SETTINGS}
@@ -282,10 +306,6 @@ def validate(config: TrainConfig, backend: str) -> None:
                 and 1 <= config.profile_steps[0] <= config.profile_steps[1]
             ),
             "--profile_steps takes a first and a last step, such as --profile_steps 10 12.",
-        ),
-        (
-            set(config.loggers) - {"wandb", "tensorboard", "none"},
-            f"--loggers takes wandb, tensorboard or none, not {' '.join(config.loggers)}.",
         ),
     ]
     for found, message in contradictions:

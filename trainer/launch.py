@@ -5,7 +5,15 @@ Run as a file, with torchrun's arguments.
 
 import logging
 import os
+import signal
 import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from pathlib import Path
+
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1)
 
 
 def main(arguments: list[str]) -> int:
@@ -15,12 +23,17 @@ def main(arguments: list[str]) -> int:
 
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
     patience = os.environ.get("SHUTDOWN_TIMEOUT", "1800")
-    signals = "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1"
     parser = get_args_parser()
     parser.allow_abbrev = False  # or it would take a script's --log_every for one of its own
-    options = [f"--shutdown-timeout={patience}", f"--signals-to-handle={signals}"]
     try:
-        run(parser.parse_args([*options, *arguments]))
+        if parser.get_default("signals_to_handle") and "--shutdown-timeout" in parser.format_help():
+            names = ",".join(number.name for number in SIGNALS)
+            options = [f"--shutdown-timeout={patience}", f"--signals-to-handle={names}"]
+            run(parser.parse_args([*options, *arguments]))
+        elif sys.platform == "linux":
+            _forwarding_signals(lambda: run(parser.parse_args(arguments)), float(patience))
+        else:
+            run(parser.parse_args(arguments))
     except SignalException as stop:
         return 128 + stop.sigval
     except ChildFailedError as error:
@@ -34,6 +47,48 @@ def main(arguments: list[str]) -> int:
         )
         return 128 - failure.exitcode
     return 0
+
+
+def _forwarding_signals(torchrun: Callable[[], None], patience: float) -> None:
+    """Before torch 2.13, torchrun kills its ranks 30 s after a signal, which may cut off a save.
+
+    Outside the main thread it leaves signals alone, so they can be passed on from here.
+    """
+    received: list[int] = []
+
+    def forward(number: int, _: object) -> None:
+        # As torchrun does, which passes a second signal on as SIGTERM.
+        _signal_ranks(signal.SIGTERM if received else number)
+        received.append(number)
+
+    for number in SIGNALS:
+        signal.signal(number, forward)
+    running = ThreadPoolExecutor(1).submit(torchrun)
+    while not received:
+        if wait([running], timeout=0.05).done and not received:
+            return running.result()
+    ranks, deadline = _ranks(), time.monotonic() + patience
+    while ranks & _ranks() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    _signal_ranks(signal.SIGKILL)  # those that are out of time, or have just been restarted
+    os._exit(128 + received[0])
+
+
+def _ranks() -> set[int]:
+    """The ids of this process's children that are still running."""
+    found = set()
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError):  # it has just ended
+            state, parent = path.read_bytes().rpartition(b")")[2].split()[:2]
+            if int(parent) == os.getpid() and state != b"Z":
+                found.add(int(path.parent.name))
+    return found
+
+
+def _signal_ranks(number: int) -> None:
+    for process in _ranks():
+        with suppress(ProcessLookupError):
+            os.killpg(process, number)
 
 
 if __name__ == "__main__":

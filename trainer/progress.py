@@ -1,7 +1,7 @@
 """Where a run stands. It is the same on every rank, so a checkpoint holds it once."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from .errors import TrainerError, notify
@@ -42,6 +42,17 @@ class Progress:
     def consider_best(self, value: float, mode: str) -> None:
         if is_better(value, self.best_value, mode):
             self.best_step, self.best_value = self.step, value
+
+    def forget_best(self) -> None:
+        """Look for a new best. The old one's checkpoint is kept."""
+        self.permanent_steps += [self.best_step] if self.best_step else []
+        self.best_step = self.best_value = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
 
 
 def is_better(value: float, best: float | None, mode: str) -> bool:

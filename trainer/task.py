@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -13,15 +13,14 @@ from torch.utils.data import default_collate
 
 from .callbacks import Callback, callbacks_from_flags
 from .config import TrainConfig
+from .data.batching import Collator
+from .data.evaluation import Outputs, mean_of_each
+from .data.sources import sampler_from_flags
 from .errors import TrainerError
-from .evaluation import Outputs, Pass, mean_of_each
-from .optimizers import optimizer_from_flags
-from .schedulers import scheduler_from_flags
-from .sources import sampler_from_flags
-
-if TYPE_CHECKING:
-    from .batching import Collator
-    from .layout import PipelineLayer
+from .model.layout import PipelineLayer
+from .optim.optimizers import optimizer_from_flags
+from .optim.schedulers import scheduler_from_flags
+from .step import Step
 
 
 class Task(ABC):
@@ -30,7 +29,6 @@ class Task(ABC):
     """Exceptions of yours that mean bad input, to be shown without a traceback."""
 
     config: Any
-    _pass: Pass | None = None
 
     # Data
 
@@ -59,9 +57,14 @@ class Task(ABC):
     def build_model(self) -> nn.Module:
         """The plain module, built after the datasets. A loss with weights belongs inside it."""
 
-    @abstractmethod
     def training_step(self, model: Any, batch: Any) -> torch.Tensor | Mapping[str, Any]:
         """The batch's mean loss, or a dict with "loss" and more scalars to log."""
+        raise TrainerError(f"{type(self).__name__} must define: training_step.")
+
+    def train_batch(self, step: Step) -> None:
+        """One global batch, on every rank. If you override this, `training_step` is optional."""
+        step.backward(self.training_step)
+        step.update()
 
     def loss_weight(self, batch: Any) -> int | torch.Tensor:
         """What the mean loss was divided by, such as the batch's target tokens.
@@ -112,11 +115,9 @@ class Task(ABC):
         """From all samples' outputs to the numbers that are logged as eval/<name>."""
         return mean_of_each(outputs)
 
+    @abstractmethod
     def gather(self, outputs: Iterable[Mapping[str, Any]], on_cpu: bool = True) -> Outputs:
-        """From one output per batch to all ranks' outputs: each sample once, in dataset order."""
-        if self._pass is None:
-            raise TrainerError("self.gather works only inside eval_loop.")
-        return self._pass.gather(outputs, on_cpu)
+        """`Trainer` provides this."""
 
     def report_predictions(self, path: Path) -> Mapping[str, float]:
         """Score or draw the finished predictions.csv. Runs on one rank; the result is printed."""
@@ -152,6 +153,16 @@ class Task(ABC):
         """In a pipeline, this stands in for `training_step`: from the last layer's output."""
         raise NotImplementedError
 
-    def _overrides(self, method: str) -> bool:
-        """Whether this task has replaced the named method."""
-        return getattr(getattr(self, method), "__func__", None) is not getattr(Task, method)
+
+def overrides(task: Any, method: str) -> bool:
+    """Whether a task, or a class of one, has replaced the named method."""
+    found = getattr(task, method)
+    return getattr(found, "__func__", found) is not getattr(Task, method)
+
+
+def check_is_complete(task_class: type[Task]) -> None:
+    missing = set(task_class.__abstractmethods__)
+    if not (overrides(task_class, "training_step") or overrides(task_class, "train_batch")):
+        missing.add("training_step")
+    if missing:
+        raise TrainerError(f"{task_class.__name__} must define: {', '.join(sorted(missing))}.")

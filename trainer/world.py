@@ -4,7 +4,7 @@ import ctypes
 import os
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -48,11 +48,18 @@ class World:
 
     def sum(self, values: Sequence[float]) -> list[float]:
         """The element-wise sum over all ranks."""
+        return self._reduce(values, dist.ReduceOp.SUM, self.group)
+
+    def max(self, values: Sequence[float], group: Any = None) -> list[float]:
+        """The element-wise maximum over all ranks. Of flags, that is whether any rank set each."""
+        return self._reduce(values, dist.ReduceOp.MAX, group or self.group)
+
+    def _reduce(self, values: Sequence[float], operation: Any, group: Any) -> list[float]:
         if self.size == 1:
             return list(values)
-        totals = torch.tensor(values, dtype=torch.float64)
-        dist.all_reduce(totals, group=self.group)
-        return totals.tolist()
+        results = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(results, operation, group=group)
+        return results.tolist()
 
     def on_every_rank(self, work: Callable[[], T], channel: str = "slow") -> list[T]:
         """Run `work`, however long it takes, and share its results. A refusal reaches all ranks."""
@@ -75,7 +82,11 @@ class World:
 
     def patient_group(self, channel: str) -> Any:
         """A group without a practical time limit. Each thread needs a channel of its own."""
-        return _gloo_group(channel, 7 * 24 * 3600) if self.size > 1 else None
+        return self.own_group(channel, 7 * 24 * 3600)
+
+    def own_group(self, channel: str, timeout: float) -> Any:
+        """A group for messages that must never be taken for any others."""
+        return _gloo_group(channel, timeout) if self.size > 1 else None
 
 
 def launched_ranks() -> int:
@@ -106,6 +117,12 @@ def join(timeout: float) -> World:
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("LOCAL_SIZE", size)))
     group = _gloo_group("messages", timeout) if size > 1 else None
     return World(device, rank, size, local_rank, local_size, rank, size, group)
+
+
+def set_timeout(groups: Iterable[Any], seconds: float) -> None:
+    """For the groups that an engine makes by itself, which would wait for half an hour."""
+    for group in groups:
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), group)
 
 
 def leave() -> None:

@@ -1,0 +1,1 @@
+"""The engines. Each is imported only when a run uses it."""

@@ -1,0 +1,225 @@
+"""What a backend does. The defaults are those of one process that holds the whole model.
+
+An engine joins the other ranks, places the model, runs the backward passes and says where each
+parameter lives, as a `Shard`. The norm and the update are written once, against those shards.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.utils import get_total_norm
+
+from ..config import TrainConfig
+from ..data.batching import MicroBatch
+from ..errors import TrainerError
+from ..model.gradient_hooks import GradientHooks
+from ..model.layout import Splitting
+from ..model.masters import Masters
+from ..model.precision import autocast
+from ..model.shards import Shard, note_owners
+from ..model.structure import Structure, refuse_separated, sharing_memory
+from ..model.whole import WholeWeights
+from ..model.writes import ForwardWrites
+from ..world import World
+
+Forward = Callable[[Callable[[Any], Any], MicroBatch, bool], Any]
+"""Runs a function on a micro-batch, seeded and under autocast. The flag says that it is a loss."""
+
+
+class Status(NamedTuple):
+    """What one rank may know alone. After the exchange: whether it holds for any rank."""
+
+    signalled: bool = False
+    save_is_overdue: bool = False
+    loss_is_not_finite: bool = False
+    buffers_were_resized: bool = False
+    weights_were_written: bool = False
+
+
+class Engine(ABC):
+    shards_model = False
+    """Whether a rank holds only a part of the weights."""
+
+    def __init__(self, config: TrainConfig, splitting: Splitting) -> None:
+        self.config, self.splitting = config, splitting
+        self.world = self.join()
+        self.shards: dict[str, Shard] = {}
+        self.whole = WholeWeights({})
+        self.is_padding = False
+        """Whether the micro-batch that last ran forward is one without weight."""
+        self._is_in_pass = False
+        self._loss_scale: float | None = None
+        """The scale of the gradients that wait for an update, if any do."""
+
+    # What a backend overrides
+
+    @abstractmethod
+    def join(self) -> World:
+        """Check this backend's settings, pick the device and meet the other ranks."""
+
+    @abstractmethod
+    def place_model(self, model: nn.Module, blocks: list[nn.Module]) -> dict[str, Shard]:
+        """Put the model on the device with rank 0's weights, and say where each one now lives."""
+
+    def backward_micro_batch(self, compute_loss: Callable[[], torch.Tensor], is_last: bool) -> None:
+        if (loss := compute_loss()).requires_grad:
+            loss.backward()
+
+    def backward_passes(
+        self, loss_fn: Callable[[Any], Any], micro_batches: list[MicroBatch], forward: Forward
+    ) -> None:
+        for micro in micro_batches:
+            compute_loss = partial(forward, loss_fn, micro, True)
+            self.backward_micro_batch(compute_loss, is_last=micro is micro_batches[-1])
+            self.writes.after_micro_batch(counts=micro.weight > 0)
+
+    def reduce_gradients(self, own: Status) -> Status:
+        """Leave each shard with its mean gradient over the ranks, and exchange the status."""
+        return own
+
+    def copy_masters_to_model(self) -> None:
+        for shard in self.shards.values():
+            shard.copy_master_to_model()
+
+    def clear_gradients(self) -> None:
+        for shard in self.shards.values():
+            shard.clear_gradient()
+        self._loss_scale = None
+
+    def call_model(self, work: Callable[[], Any]) -> Any:
+        """Run code that calls the model outside training."""
+        return work()
+
+    def evaluation_world(self) -> World:
+        """The world as an evaluation assigns its batches to ranks."""
+        return self.world
+
+    def between_passes(self, sees_gradients: bool) -> Any:
+        """A context for a user's code that may touch parameters while the model is not running."""
+        return nullcontext()
+
+    # What they share
+
+    def start(
+        self, model: nn.Module, blocks: list[nn.Module], optimizer: torch.optim.Optimizer
+    ) -> dict[str, Shard]:
+        built = dict(model.named_parameters())
+        sharing, self.hooks = sharing_memory(built), GradientHooks(built)
+        self.shards = self.place_model(model, blocks)
+        refuse_separated(sharing, self.shards)
+        note_owners(model, self.shards)
+        self.whole = WholeWeights(self.shards)
+        self.hooks.attach(self.shards)
+        self.structure = Structure(model, self.shards)
+        self.writes = ForwardWrites(self.shards, self.world)
+        self.masters = Masters(optimizer, self.shards, self.whole, self.world)
+        return self.shards
+
+    def backward(
+        self,
+        loss_fn: Callable[[Any], Any],
+        micro_batches: list[MicroBatch],
+        forward: Forward,
+        own_status: Callable[[], Status],
+        loss_scale: float,
+        is_split: bool,
+    ) -> Status:
+        """Add the whole batch's gradient to the shards', as one backward pass over it would."""
+
+        def forward_without_hooks(function: Any, micro: MicroBatch, is_loss: bool) -> Any:
+            self.is_padding = micro.weight == 0
+            result = forward(function, micro, is_loss)
+            self.hooks.hold()
+            return result
+
+        # The ranks' gradients are averaged, but their shares must add up. Half gradients stay
+        # scaled until the masters have them.
+        factor = self.world.data_size / (1 if self.config.half_weights else loss_scale)
+        with self.at_rest():
+            if self._loss_scale is not None:  # a second pass adds to gradients as they were
+                _multiply((shard.gradient() for shard in self.shards.values()), 1 / factor)
+            self.writes.begin(is_split)
+            self._is_in_pass = True
+            self.backward_passes(loss_fn, micro_batches, forward_without_hooks)
+            self._is_in_pass = False
+            self.hooks.release()
+            own = own_status()._replace(weights_were_written=self.writes.end())
+            status = self.reduce_gradients(own)
+            _multiply((shard.gradient() for shard in self.shards.values()), factor)
+            if status.weights_were_written:
+                once_more = partial(forward, loss_fn, micro_batches[-1], False)
+                self.writes.merge(len(micro_batches), partial(self.call_model, once_more))
+        self._loss_scale = loss_scale
+        return status
+
+    def exchange_status(self, own: Status) -> Status:
+        return Status(*map(bool, self.world.max(own)))
+
+    def follow_changes(self) -> None:
+        """Take in what a user's code has done to the model, or refuse it."""
+        self.structure.check()
+        for shard in self.shards.values():
+            shard.follow_model()
+
+    def run_gradient_hooks(self) -> None:
+        self.hooks.run(self.whole)
+
+    def gradient_norm(self) -> float:
+        """Hand the gradients to the masters, and return their norm over all ranks."""
+        with self.at_rest():
+            stepped = self.masters.take_gradients()
+        if not stepped:
+            raise TrainerError(
+                "The loss gave no gradient to any parameter in the optimizer. Look for a detach(), "
+                "an item() or a no_grad() between the model and the loss, and for frozen weights."
+            )
+        if self.config.half_weights:
+            _multiply((shard.master.grad for shard in stepped), 1 / (self._loss_scale or 1))
+        is_split = any(shard.is_piece for shard in stepped)
+        own = [_values(shard.master.grad) for shard in stepped if shard.is_primary or not is_split]
+        norm = get_total_norm(own).item()
+        return self.world.sum([norm**2])[0] ** 0.5 if is_split else norm
+
+    def update(self, clip: float) -> None:
+        with self.whole.suspended():
+            _multiply((shard.master.grad for shard in self.masters.stepped), clip)
+            self.masters.step()
+            self.copy_masters_to_model()
+
+    @contextmanager
+    def whole_weights(self, shards: list[Shard]) -> Iterator[None]:
+        if self._is_in_pass:  # where each weight is whole as soon as it is used
+            yield
+            return
+        with self.between_passes(sees_gradients=True), self.whole(shards):
+            yield
+
+    @contextmanager
+    def at_rest(self) -> Iterator[None]:
+        """Inside, every weight is in its shard, with all that was written to it."""
+        with self.whole.suspended():
+            self.follow_changes()
+            yield
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Around `call_model`: what an evaluation writes to the weights reaches every rank."""
+        with self.at_rest(), autocast(self.config.precision, self.world.device):
+            with self.writes.on_any_rank():
+                yield
+            if self._loss_scale is None:
+                self.clear_gradients()
+
+
+def _multiply(tensors: Iterable[torch.Tensor | None], factor: float) -> None:
+    if factor != 1 and (present := [tensor for tensor in tensors if tensor is not None]):
+        torch._foreach_mul_(present, factor)
+
+
+def _values(gradient: Any) -> torch.Tensor:
+    return gradient.coalesce().values() if gradient.is_sparse else gradient

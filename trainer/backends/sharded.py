@@ -1,0 +1,262 @@
+"""What FSDP and ZeRO share: both treat the model as units, the blocks and then all the rest."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..config import TrainConfig
+from ..errors import TrainerError, notify
+from ..model.layout import Splitting
+from ..model.shards import Shard, average_gradients, sparse_parameters
+from ..model.writes import changed, checksums, has_values
+from ..world import World
+from .engine import Engine, Status
+from .on_demand import BorrowOnDemand, GatherOnDemand
+from .usage import GradientUsage
+
+
+class Unit:
+    """Parameters that are gathered and reduced together."""
+
+    def __init__(self, model: nn.Module, names: list[str]) -> None:
+        self.places = {
+            name: (model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2])
+            for name in names
+        }
+
+    def parameters(self) -> dict[str, Any]:
+        """As the modules hold them at this moment."""
+        return {name: module._parameters[key] for name, (module, key) in self.places.items()}
+
+
+class ShardedEngine(Engine):
+    def __init__(self, config: TrainConfig, splitting: Splitting) -> None:
+        super().__init__(config, splitting)
+        self.usage = GradientUsage(lambda: self.is_padding)
+        self.by_hand: set[str] = set()
+        """The parameters whose gradients the engine cannot reduce."""
+        self.on_demand: GatherOnDemand | None = None
+        self._order = CallOrder(self.world)
+        self._is_in_forward = False
+        self._zeros: dict[Unit, torch.Tensor] = {}
+        self._checksums: list[tuple[list[str], torch.Tensor, torch.Tensor]] = []
+        self._borrowed: dict[Shard, tuple[nn.Parameter, torch.Tensor]] = {}
+        self._lending: BorrowOnDemand | None = None
+        self._lends_again: list[bool] = []
+        self._has_lent = False
+
+    def make_units(
+        self, model: nn.Module, blocks: list[nn.Module], left_out: set[str]
+    ) -> list[Unit]:
+        """One for each block, and last the root: all else that is not `left_out`."""
+        if sparse := sparse_parameters(model):
+            raise TrainerError(
+                f"{sparse[0]} has sparse gradients, which cannot be sharded. Drop sparse=True, or "
+                "use ddp_train.py."
+            )
+        names = {p: name for name, p in model.named_parameters() if name not in left_out}
+        groups = [[names.pop(p) for p in block.parameters() if p in names] for block in blocks]
+        self.units = [Unit(model, group) for group in (*groups, list(names.values()))]
+        return self.units
+
+    def start(
+        self, model: nn.Module, blocks: list[nn.Module], optimizer: torch.optim.Optimizer
+    ) -> dict[str, Shard]:
+        shards = super().start(model, blocks, optimizer)
+        self._names = {shard: name for name, shard in shards.items()}
+        self.on_demand = GatherOnDemand(self.whole, self.world, self.config.timeout)
+        self.whole.pause_guard = self.on_demand.paused
+        return shards
+
+    def watch_blocks(self, blocks: list[nn.Module], shards: dict[str, Shard]) -> None:
+        """Call this after the engine has added its own hooks."""
+        for number, block in enumerate(blocks, 1):
+            block.register_forward_pre_hook(partial(self._enter_block, number), prepend=True)
+            block.register_forward_hook(self._leave_block, always_call=True)
+        self._order.checks_each_call = bool(blocks)
+        if blocks and self.shards_model:
+            in_blocks = {name: shards[name] for unit in self.units[:-1] for name in unit.places}
+            self._lending = BorrowOnDemand(in_blocks, self._borrow)
+
+    def is_bypassed(self) -> bool:
+        """Whether a user's code is calling the model between the passes, on whole weights."""
+        is_watched = bool(self.on_demand and self.on_demand.is_active)
+        return is_watched or bool(self.whole.gathered)
+
+    def between_passes(self, sees_gradients: bool) -> Any:
+        has_pieces = any(shard.is_piece for shard in self.shards.values())
+        if self.on_demand and (self.shards_model or (sees_gradients and has_pieces)):
+            return self.on_demand.watching()
+        return nullcontext()
+
+    def run_unit(self, unit: Unit, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A unit's forward pass, for which the engine has gathered its parameters."""
+        parameters = unit.parameters()
+        trained = {n: p for n, p in parameters.items() if p.requires_grad and n not in self.by_hand}
+        if self._is_in_forward:
+            for name, parameter in parameters.items():
+                self.usage.watch(name, parameter)
+            if trained and torch.is_grad_enabled() and unit not in self._zeros:
+                self._zeros[unit] = _ZeroGradients.apply(self.usage, [*trained], *trained.values())
+        if not (self._is_in_forward and self.shards_model):
+            return forward(*args, **kwargs)
+        with self.note_forward_writes(parameters):
+            return forward(*args, **kwargs)
+
+    @contextmanager
+    def note_forward_writes(self, parameters: dict[str, Any]) -> Iterator[None]:
+        """For weights that no other rank would get a write to. `reduce_gradients` refuses one."""
+        weights = {name: p for name, p in parameters.items() if has_values(p)}
+        before = checksums(weights.values())
+        yield
+        self._checksums.append((list(weights), before, checksums(weights.values())))
+
+    def root_forward(self, compute_loss: Callable[[], torch.Tensor]) -> torch.Tensor:
+        """A micro-batch's loss, from which every called unit's parameters get a gradient."""
+        self._is_in_forward = True
+        try:
+            loss = self.run_unit(self.units[-1], self._lending_to, compute_loss)
+        finally:
+            self._is_in_forward = False
+        zeros, self._zeros = self._zeros, {}
+        self._order.note(0)
+        return sum(zeros.values(), start=loss)
+
+    def root_call(self, work: Callable[[], Any]) -> Any:
+        """Outside training, with the root's parameters gathered."""
+        earlier, self._borrowed = self._borrowed, {}
+        result = self._lending_to(work)
+        self._borrowed = earlier
+        return result
+
+    def take_reduced_gradients(self) -> None:
+        """Leave each shard with what the engine has reduced, and reduce the others by hand."""
+        raise NotImplementedError
+
+    def reduce_gradients(self, own: Status) -> Status:
+        names = list(self.shards)
+        written = {ns[place] for ns, *pair in self._checksums for place in changed(*pair)}
+        for shard, (copy, before) in self._borrowed.items():
+            written |= {self._names[shard]} if changed(before, checksums([copy])) else set()
+            self.usage.used |= set() if copy.grad is None else {self._names[shard]}
+        self.usage.used |= {n for n in self.by_hand if self.shards[n].parameter.grad is not None}
+        first_written = max((len(names) - names.index(name) for name in written), default=0)
+        self._checksums = []
+
+        used = [name in self.usage.used for name in names]
+        flags = self._order.exchange([*own, first_written, *used])
+        self._order.checks_each_call = False
+        status, (first_written, *used) = flags[: len(own)], flags[len(own) :]  # type: ignore[assignment]
+        if first_written:
+            raise TrainerError(
+                f"The forward pass writes to {names[-int(first_written)]}, but it has only a copy "
+                "of a sharded weight. Write it in a callback's on_step_end, or use ddp_train.py "
+                "or --zero_stage 2."
+            )
+        self.take_reduced_gradients()
+        self._return_borrowed()
+        for shard, is_used in zip(self.shards.values(), used, strict=True):
+            if not is_used:
+                shard.clear_gradient()
+        return Status(*map(bool, status))
+
+    def clear_gradients(self) -> None:
+        super().clear_gradients()
+        self.usage.used.clear()
+
+    def _lending_to(self, work: Callable[[], Any]) -> Any:
+        with self._lending or nullcontext():
+            return work()
+
+    def _enter_block(self, number: int, *_: Any) -> None:
+        if self.is_bypassed():
+            return
+        # Inside a block its weights are whole, and watching every operation would cost time.
+        self._lends_again.append(bool(self._lending and self._lending.is_active))
+        if self._lending and self._lends_again[-1]:
+            self._lending.__exit__(None, None, None)
+        if self._is_in_forward and torch.is_grad_enabled():
+            self._order.note(number)
+
+    def _leave_block(self, *_: Any) -> None:
+        if self._lends_again and self._lends_again.pop() and self._lending:
+            self._lending.__enter__()
+
+    def _borrow(self, shard: Shard) -> Any:
+        if shard in self.whole.gathered:
+            return shard.whole
+        if self._lends_again:  # inside a block after all, under a mode of the user's own
+            return shard.parameter
+        if shard not in self._borrowed:
+            if not self._has_lent:
+                notify(
+                    f"Notice: the step uses {self._names[shard]} outside its block, so every rank "
+                    "holds a whole copy of each such weight through the step."
+                )
+                self._has_lent = True
+            if self._is_in_forward:
+                self._order.note(len(self.units) + list(self.shards).index(self._names[shard]))
+            whole = shard.assemble(shard.weight()).clone()
+            copy = nn.Parameter(whole, shard.parameter.requires_grad)
+            self._borrowed[shard] = (copy, checksums([copy]))
+        return self._borrowed[shard][0]
+
+    def _return_borrowed(self) -> None:
+        borrowed, self._borrowed = self._borrowed, {}
+        for shard, (copy, _) in borrowed.items():
+            if copy.requires_grad:
+                average_gradients([copy])
+                piece, earlier = shard.select(copy.grad), shard.gradient()  # type: ignore[arg-type]
+                shard.set_gradient(
+                    piece.clone() if earlier is None else earlier + piece.to(earlier)
+                )
+
+
+class CallOrder:
+    """Refuses ranks that call different sharded blocks, which would mix up their weights.
+
+    The first step is checked call by call, and the later ones in the status exchange.
+    """
+
+    def __init__(self, world: World) -> None:
+        self.world, self.digest, self.checks_each_call = world, 0, False
+
+    def note(self, number: int) -> None:
+        self.digest = (self.digest * 31 + number + 1) % 1_000_003
+        if self.checks_each_call:
+            self.exchange([])
+
+    def exchange(self, flags: list[Any]) -> list[float]:
+        *flags, highest, negated_lowest = self.world.max([*flags, self.digest, -self.digest])
+        if highest != -negated_lowest:
+            raise TrainerError(
+                "The ranks called different blocks of the model, but a sharded block needs all "
+                "of them at once. Name larger units with --blocks, or use --blocks none."
+            )
+        return flags
+
+
+class _ZeroGradients(torch.autograd.Function):
+    """A zero to add to the loss, which gives each of a unit's parameters a zero gradient.
+
+    The ranks must reduce the same gradients, in the same order. This node is made before the unit
+    runs, so it is the last to run backward: used or not, they then arrive in one fixed order.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, usage: GradientUsage, names: list[str], *parameters: Any) -> Any:
+        zero = torch.zeros((), device=parameters[0].device)
+        ctx.gradients = tuple(
+            zero.to(p.dtype).expand(p.shape) if type(p) is nn.Parameter else torch.zeros_like(p)
+            for p in parameters
+        )
+        usage.zeros.update(zip(names, ctx.gradients, strict=True))
+        return zero.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+        return (None, None, *ctx.gradients)

@@ -1,0 +1,34 @@
+"""Which parameters a step has used. Engines reduce zeros for the others, which must then rest."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.autograd.graph import get_gradient_edge
+
+
+class GradientUsage:
+    def __init__(self, is_padding: Callable[[], bool]) -> None:
+        self.used: set[str] = set()
+        """Those that a micro-batch with weight has given a gradient on this rank, in this step."""
+        self.arrivals: Counter[str] = Counter()
+        """How often a backward pass has reached each. Its engine clears this."""
+        self.zeros: dict[str, torch.Tensor] = {}
+        """Gradients that the engine itself has made up."""
+        self.counts_padding = False
+        self._is_padding = is_padding
+        self._nodes: dict[str, Any] = {}
+
+    def watch(self, name: str, parameter: torch.Tensor) -> None:
+        if name not in self._nodes and parameter.requires_grad:
+            with torch.enable_grad():
+                self._nodes[name] = node = get_gradient_edge(parameter).node
+            node.register_prehook(partial(self._note, name))
+
+    def _note(self, name: str, gradients: tuple[torch.Tensor | None]) -> None:
+        self.arrivals[name] += 1
+        is_real = gradients[0] is not None and gradients[0] is not self.zeros.get(name)
+        if is_real and (self.counts_padding or not self._is_padding()):
+            self.used.add(name)

@@ -1,0 +1,349 @@
+"""Calls a task's `build_*` methods in order, and puts what they make among the run's parts."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from .backends.engine import Engine
+from .callbacks import CallbackStates, Hooks, callbacks_from_flags
+from .checkpoint.checkpointer import Checkpointer
+from .checkpoint.final_weights import has_final_weights, write_final_weights
+from .checkpoint.fingerprints import fingerprint_dataset, refuse, refuse_changes
+from .checkpoint.format import Checkpoint, WeightsFile
+from .checkpoint.model_state import ModelNames, ModelState
+from .checkpoint.optimizer_state import OptimizerState
+from .checkpoint.run_folder import RunFolder
+from .checkpoint.search import find_resume_point, open_weights
+from .config import better_direction, stored_settings, validate
+from .data.batching import Fetcher
+from .data.seeding import seed_generators
+from .data.sources import TrainingData, check_dataset
+from .errors import TrainerError, notify
+from .flag_use import watching_flags
+from .metrics.reporter import Reporter, check_loggers
+from .metrics.window import MetricWindow
+from .model.blocks import checkpoint_activations, compile_blocks, find_blocks
+from .model.buffers import Buffers
+from .model.layout import Splitting
+from .model.modes import start_training_mode
+from .model.precision import LossScaler, prepare_precision
+from .model.structure import check_model
+from .optim.optimizers import check_optimizer
+from .optim.schedulers import Schedule
+from .progress import Progress
+from .run import Run
+from .summary import print_summary
+from .task import Task, overrides
+
+Weights = Checkpoint | WeightsFile
+
+
+class Builder:
+    def __init__(self, task: Task, run: Run, backend: str, engine_class: type[Engine]) -> None:
+        self.task, self.run, self.backend, self.engine_class = task, run, backend, engine_class
+        self.hooks = Hooks(task, lambda: run.callbacks, lambda g: run.engine.between_passes(g))
+
+    def for_training(self, cleanup: ExitStack) -> bool:
+        """Get ready for the next step. Returns whether there is one to take."""
+        self.join("train")
+        run, config, world = self.run, self.run.config, self.run.world
+        run.run_folder = RunFolder.claim(config, world, cleanup)
+        run.checkpoints = Checkpointer(run.run_folder.path / "checkpoints", config, world)
+        cleanup.callback(run.checkpoints.close)
+        checkpoint = find_resume_point(run.checkpoints.root, config, world)
+        weights: Weights | None = checkpoint
+        if checkpoint:
+            refuse_changes(checkpoint, stored_settings(config))
+        else:
+            world.on_main(run.run_folder.clear_task_files)
+            if config.init_from:
+                weights = open_weights(Path(config.init_from).expanduser(), world)
+        self._choose_micro_batch_size(checkpoint)
+
+        self._build_training_data(weights, checkpoint)
+        self.build_model(weights, for_training=True)
+        if checkpoint and "model" in checkpoint.state:
+            self.model_state.load_state_dict(checkpoint.state["model"])
+        if weights:
+            self.model_state.load_weights(weights)
+        self._build_training_state(checkpoint)
+
+        run.reporter = Reporter(config, world, run.run_folder, run.step, self._total_steps)
+        if not self._has_a_step_to_take(checkpoint):
+            return False
+        world.on_main(lambda: run.run_folder.begin(config, run.step))
+        print_summary(run, type(self.task).__name__, self.backend, checkpoint)
+        cleanup.enter_context(run.reporter)
+        for callback in run.callbacks:
+            cleanup.callback(callback.on_end, self.task)
+        run.metric_window.start_clock()
+        return True
+
+    def for_evaluation(self) -> None:
+        weights = self._open_run("eval")
+        with self._watching_flags("build_dataset", ("eval_data",)):
+            self.prepare_task(weights)
+            self.run.eval_sets = self.build_eval_sets()
+        if not self.run.eval_sets:
+            raise TrainerError('There is nothing to evaluate: build_dataset("eval") returned None.')
+        self._load_model(weights)
+
+    def for_prediction(self) -> Any:
+        """Returns the dataset."""
+        weights = self._open_run("predict")
+        with self._watching_flags("build_dataset", ("predict_data",)):
+            self.prepare_task(weights)
+            dataset = self.build_dataset("predict")
+        check_dataset(dataset, "predict")
+        self._load_model(weights)
+        return dataset
+
+    def write_final_weights(self) -> None:
+        """model.safetensors and the task's export, unless they are there already."""
+        run, task = self.run, self.task
+        marker = {"step": run.progress.step, "settings": stored_settings(run.config)}
+        if has_final_weights(run.run_folder, marker, run.world):
+            return
+        if run.progress.skipped_steps == run.progress.step:
+            raise TrainerError("Every step was skipped, so the weights are untrained.")
+        average = self._callback_states.tensors()["ema"] if run.config.use_ema else {}
+        with run.engine.at_rest():
+            model, state = self.model_state, task.task_state()
+            write_final_weights(
+                run.run_folder, marker, model, average, state, task.export, run.world
+            )
+
+    # The steps that all modes share
+
+    def join(self, mode: Any) -> None:
+        task, run = self.task, self.run
+        if not isinstance(run.config, task.config_class):
+            raise TrainerError(
+                f"{type(task).__name__} needs a {task.config_class.__name__}, "
+                f"not a {type(run.config).__name__}."
+            )
+        # A copy, because what is worked out for this run must not leak into the caller's next one.
+        config = run.config = copy.copy(run.config)
+        config.mode = mode
+        if mode != "train" and hasattr(run, "progress"):  # this object has just trained
+            config.overwrite, config.stop_at_step = False, None
+            config.init_from = config.resume_from = None
+        if config.debug:
+            config.num_workers, config.timeout = 0, 24 * 3600.0
+            config.loggers = [name for name in config.loggers if name != "wandb"]
+        if config.monitor:
+            config.monitor_mode = better_direction(config)
+        validate(config, self.backend)
+        check_loggers(config.loggers)
+        run.step, run.epoch, run.is_finishing, run.callbacks = 0, 0, False, []
+        ways = ("tensor_parallel_plan", "pipeline_layers", "pipeline_loss")
+        splitting = Splitting(
+            type(task).__name__,
+            **{name: getattr(task, name) for name in ways if overrides(task, name)},
+            has_own_train_batch=overrides(task, "train_batch"),
+        )
+        run.engine = self.engine_class(config, splitting)
+        run.world = run.engine.world
+
+    def prepare_task(self, weights: Weights | None) -> None:
+        if weights and weights.task_state:
+            self.task.load_task_state(weights.task_state)
+        seed_generators(self.run.config.seed, "prepare")
+        self.run.world.on_main(self.task.prepare_data)
+
+    def build_dataset(self, split: str) -> Any:
+        seed_generators(self.run.config.seed, "dataset", split)
+        return self.task.build_dataset(split)
+
+    def build_eval_sets(self) -> dict[str, Any]:
+        task, built = self.task, self.build_dataset("eval")
+        sets = dict(built) if isinstance(built, Mapping) else {} if built is None else {"": built}
+        for dataset in sets.values():
+            check_dataset(dataset, "eval")
+        if sets and not (overrides(task, "eval_step") or overrides(task, "eval_loop")):
+            raise TrainerError(
+                f"{type(task).__name__} must define eval_step or eval_loop, or return None from "
+                'build_dataset("eval").'
+            )
+        return sets
+
+    def build_model(self, weights: Weights | None, for_training: bool) -> None:
+        task, run, config, world = self.task, self.run, self.run.config, self.run.world
+        run.needs_initial_weights = world.is_main or not run.engine.shards_model
+        seed_generators(config.seed, "model")
+        # The seed itself, so that a plain loop can start from the same weights.
+        torch.manual_seed(config.seed)
+        # A download may outlast --timeout, and may fail on the one rank that loads the weights.
+        world.on_every_rank(lambda: setattr(run, "model", task.build_model()))
+        model = run.model
+        if not isinstance(model, nn.Module):
+            raise TrainerError(f"build_model returned {type(model).__name__}, not an nn.Module.")
+        check_model(model)
+        start_training_mode(model)
+        names = ModelNames(model, task.base_parameters(model), world)
+        if weights:
+            names.check_fits(weights)
+        prepare_precision(model, config, world.device)
+
+        if for_training:
+            with self._watching_flags("build_optimizer"):
+                run.optimizer = check_optimizer(task.build_optimizer(model), model)
+        else:
+            run.optimizer = torch.optim.SGD(model.parameters())
+        blocks = find_blocks(model, config.blocks)
+        if config.compile:
+            compile_blocks(model, blocks, config.compile_backend)
+        if config.activation_checkpointing and for_training:
+            checkpoint_activations(model, blocks)
+        run.model_buffers = Buffers(model, world)
+        run.parameter_shards = run.engine.start(model, blocks, run.optimizer)
+        run.model_buffers.synchronize()
+        self.model_state = ModelState(model, names, run.parameter_shards, run.model_buffers)
+
+    @contextmanager
+    def _watching_flags(self, method: str, only: tuple[str, ...] | None = None) -> Iterator[None]:
+        config = self.run.config
+        try:
+            with watching_flags(config, method, only) as self.run.config:
+                yield
+        finally:
+            self.run.config = config
+
+    # Training
+
+    def _choose_micro_batch_size(self, checkpoint: Checkpoint | None) -> None:
+        config = self.run.config
+        saved = checkpoint.settings["micro_batch_size"] if checkpoint else None
+        even_share = -(-config.global_batch_size // self.run.world.data_size)
+        config.micro_batch_size = config.micro_batch_size or saved or even_share
+        if not config.global_batch_tokens:
+            config.micro_batch_size = min(config.micro_batch_size, config.global_batch_size)
+
+    def _build_training_data(self, weights: Weights | None, checkpoint: Checkpoint | None) -> None:
+        task, run, config = self.task, self.run, self.run.config
+        with self._watching_flags("build_dataset", ("train_data", "eval_data")):
+            self.prepare_task(weights)
+            dataset = self.build_dataset("train")
+            check_dataset(dataset, "train")
+            run.eval_sets = self.build_eval_sets()
+        self._fingerprint = fingerprint = fingerprint_dataset(dataset, config.train_data)
+        if any(other != fingerprint for other in run.world.on_every_rank(lambda: fingerprint)):
+            raise TrainerError(
+                "The ranks built different train datasets. Each must build the whole of it, in one "
+                "order (beware of sets and unseeded generators): the trainer assigns the samples. "
+                "If they are in fact the same, give the dataset a `fingerprint` string."
+            )
+        if checkpoint:
+            refuse_changes(checkpoint, stored_settings(config), fingerprint)
+        run.collator = task.build_collator()
+        run.train_fetcher = Fetcher(dataset, run.collator, config.seed, "train")
+        if run.train_fetcher.is_stream and overrides(task, "build_sampler"):
+            raise TrainerError("build_sampler cannot apply to a stream, which has no indices.")
+        with self._watching_flags("build_sampler"):
+            run.training_data = TrainingData(dataset, task.build_sampler, run.config)
+        self._total_steps = run.training_data.total_steps
+        if not run.eval_sets and (config.eval_every or config.eval_at_start):
+            notify('Notice: nothing will be evaluated, as build_dataset("eval") returned None.')
+
+    def _build_training_state(self, checkpoint: Checkpoint | None) -> None:
+        task, run, config = self.task, self.run, self.run.config
+        with self._watching_flags("build_scheduler"):
+            described = task.build_scheduler(run.optimizer, self._total_steps)
+        run.lr_schedule = Schedule(described, run.optimizer)
+        run.loss_scaler = LossScaler(enabled=config.precision == "fp16")
+        flops = task.flops_per_token(run.model)
+        run.metric_window = MetricWindow(run.world, run.training_data.lengths, flops)
+        run.progress = Progress()
+        run.callbacks = list(task.build_callbacks())
+        for wanted in callbacks_from_flags(config):
+            if not any(isinstance(callback, type(wanted)) for callback in run.callbacks):
+                raise TrainerError(
+                    f"The flags ask for {type(wanted).__name__}, but build_callbacks leaves it "
+                    "out. Return [*super().build_callbacks(), ...]."
+                )
+
+        optimizer = OptimizerState(run.engine.masters)
+        self._callback_states = CallbackStates(lambda: run.callbacks, run.parameter_shards)
+        run.checkpoints.track(
+            run.progress,
+            {
+                "model": self.model_state,
+                "forward_writes": run.engine.writes,
+                "schedule": run.lr_schedule,
+                "optimizer": optimizer,
+                "loss_scale": run.loss_scaler,
+                "window": run.metric_window,
+                "callbacks": self._callback_states,
+            },
+            self._facts,
+            lambda: self.model_state.trained_names,
+            run.engine.at_rest,
+        )
+        if checkpoint:
+            optimizer.check_fits(checkpoint)
+            run.checkpoints.restore(checkpoint)
+            run.step, run.epoch = run.progress.step, run.progress.epoch
+        self.hooks.call("on_start")
+        optimizer.restore_added_groups()
+
+    def _facts(self) -> dict[str, Any]:
+        names = self.model_state.names
+        return {
+            "settings": stored_settings(self.run.config),
+            "dataset": self._fingerprint,
+            "task": self.task.task_state(),
+            "tied": {alias: name for alias, name in names.aliases.items() if alias != name},
+            "base_fingerprint": names.base_fingerprint,
+            "run_id": self.run.run_folder.info["id"],
+        }
+
+    def _has_a_step_to_take(self, checkpoint: Checkpoint | None) -> bool:
+        run, config = self.run, self.run.config
+        if checkpoint and run.is_complete:
+            # An unfinished run must not pass for a finished one because a flag was left out.
+            for name in () if run.run_folder.info.get("finished") else ("max_epochs", "max_steps"):
+                before, now = checkpoint.settings[name], getattr(config, name)
+                if before != now:
+                    change = f"{name} was {before} and is now {now}, which leaves no step"
+                    raise refuse(checkpoint, change)
+            notify(f"This run has already finished, at step {run.step}.")
+            if not run.is_finishing:
+                notify(
+                    "To extend it, raise --max_epochs or --max_steps. To start afresh, add "
+                    "--overwrite."
+                )
+            return False
+        if config.stop_at_step and run.step >= config.stop_at_step:
+            notify(f"The run is at step {run.step}. Drop --stop_at_step to go on.")
+            return False
+        return True
+
+    # Evaluation and prediction
+
+    def _open_run(self, mode: str) -> Weights:
+        self.join(mode)
+        run, config = self.run, self.run.config
+        source = config.init_from or config.resume_from or config.output_dir
+        if source is None:
+            raise TrainerError(
+                f"--mode {mode} needs trained weights: give a run's --output_dir, or --init_from."
+            )
+        weights = open_weights(Path(source).expanduser(), run.world)
+        notify(f"Weights: {weights.path}")
+        run.run_folder = RunFolder.for_results(config, run.world)
+        run.checkpoints = Checkpointer(run.run_folder.path / "checkpoints", config, run.world)
+        return weights
+
+    def _load_model(self, weights: Weights) -> None:
+        self.run.collator = self.task.build_collator()
+        self.build_model(weights, for_training=False)
+        self.model_state.load_weights(weights)
+        if self.run.config.use_ema and weights.path.is_dir():
+            if not weights.shapes("ema"):
+                raise TrainerError(f"--use_ema: {weights.path} was trained without --ema_decay.")
+            self.model_state.load_weights(weights, "ema")

@@ -1,0 +1,169 @@
+"""When to save, which checkpoints to keep, and how the things that it is handed get in and out."""
+
+import concurrent.futures
+import shutil
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from ..config import TrainConfig
+from ..errors import TrainerError
+from ..progress import Progress
+from ..storage import partial_path
+from ..world import World
+from . import state_json
+from .format import Checkpoint, folder_name, list_steps, remove, seal
+from .tensor_files import Layout, TensorFile
+from .tensors import Collection, HostCopies, assign_files, own_tensors
+
+
+class Stateful(Protocol):
+    """Its state goes into state.json. With `tensors` and `load_tensors`, it also has files."""
+
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any) -> None: ...
+
+
+class Checkpointer:
+    def __init__(self, root: Path, config: TrainConfig, world: World) -> None:
+        self.root, self.config, self.world = root, config, world
+        self._saved_at = time.monotonic()
+        self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self._writing: Future[None] | None = None
+        self._host_copies = HostCopies()
+        self.world.patient_group("save")  # made here, as only the main thread may make a group
+
+    def track(
+        self,
+        progress: Progress,
+        parts: dict[str, Stateful],
+        facts: Callable[[], dict[str, Any]],
+        trained_names: Callable[[], set[str]],
+        at_rest: Callable[[], AbstractContextManager],
+    ) -> None:
+        """Each part is stored under its name, and restored in this order.
+
+        `facts` are stored beside them, and read from a `Checkpoint` by whoever needs them.
+        `at_rest` is entered to save: inside it, every weight must be in its shard.
+        """
+        self.progress, self.parts = progress, {"progress": progress, **parts}
+        self._facts, self._trained_names, self._at_rest = facts, trained_names, at_rest
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        for name, part in self.parts.items():
+            if name in checkpoint.state:  # a part may be newer than the checkpoint
+                part.load_state_dict(checkpoint.state[name])
+            if hasattr(part, "load_tensors"):
+                part.load_tensors(checkpoint)
+        best, names = self.progress.best_step, ("monitor", "monitor_mode")
+        is_same = all(checkpoint.settings[name] == getattr(self.config, name) for name in names)
+        if not is_same or (best and not (self.root / folder_name(best)).is_dir()):
+            self.progress.forget_best()
+
+    def is_due(self, ends_epoch: bool) -> bool:
+        config, progress = self.config, self.progress
+        epochs = config.save_every_epochs
+        if epochs is None:
+            epochs = int(config.save_every is None)
+        return (
+            any(n and progress.step % n == 0 for n in (config.save_every, config.keep_every))
+            or (ends_epoch and epochs > 0 and progress.epoch % epochs == 0)
+            or progress.best_step == progress.step
+        )
+
+    def is_overdue(self) -> bool:
+        """Rank 0's clock decides. A failed write also calls for a save, which then reports it."""
+        if self._writing and self._writing.done() and self._writing.exception():
+            return True
+        seconds = self.config.save_every_minutes * 60
+        return self.world.is_main and 0 < seconds < time.monotonic() - self._saved_at
+
+    def save(self, wait: bool) -> None:
+        config, progress = self.config, self.progress
+        self.wait()
+        if config.keep_every and progress.step % config.keep_every == 0:
+            progress.permanent_steps.append(progress.step)
+        with self._at_rest():
+            states = {name: part.state_dict() for name, part in self.parts.items()}
+            state = state_json.dumps(self._facts() | states)
+            collections: dict[str, Collection] = {}
+            for part in self.parts.values():
+                collections |= part.tensors() if hasattr(part, "tensors") else {}
+            files = assign_files(collections, self.world.size)[self.world.rank]
+            tensors = own_tensors(collections, files)
+            spared = {progress.best_step, *progress.permanent_steps}
+            write = partial(self._write, progress.step, state, files, spared, self._trained_names())
+            if config.background_save and not wait:
+                self._writing = self._writer.submit(write, self._host_copies.take(tensors))
+            else:
+                write(tensors)
+        self._saved_at = time.monotonic()
+
+    def wait(self) -> None:
+        """Let a background save finish, and raise its failure, which is the same on every rank."""
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def close(self) -> None:
+        """After a crash, still let a save that is under way finish."""
+        if self._writing:
+            concurrent.futures.wait([self._writing], timeout=60)
+        self._writer.shutdown(wait=False)
+        self._host_copies.release()
+
+    def _write(
+        self,
+        step: int,
+        state: str,
+        layouts: dict[str, Layout],
+        spared: set[int | None],
+        trained_names: set[str],
+        tensors: Iterable[tuple[str, torch.Tensor]],
+    ) -> None:
+        destination = self.root / folder_name(step)
+        unfinished = partial_path(destination)
+        names = {label: f"{label}-{self.world.rank:05d}.safetensors" for label in layouts}
+
+        def write_own_files() -> dict[str, Any]:
+            files = {
+                label: TensorFile(unfinished / names[label], layouts[label]) for label in names
+            }
+            weight_names, not_finite = iter(layouts.get("model", ())), []
+            for label, tensor in tensors:
+                files[label].add(tensor)
+                name = next(weight_names) if label == "model" else None
+                if name in trained_names and not tensor.sum().isfinite():
+                    not_finite.append(name)
+            written = {names[label]: file.finish() for label, file in files.items()}
+            if not_finite:
+                raise TrainerError(
+                    f"the weight {not_finite[0]} is not finite; lower --learning_rate"
+                )
+            return written
+
+        def finish(written: list[dict[str, Any]]) -> None:
+            seal(
+                unfinished, destination, state, {k: v for part in written for k, v in part.items()}
+            )
+            for old in list_steps(self.root)[: -self.config.keep_last or 0]:
+                if old not in spared:
+                    remove(self.root / folder_name(old))
+
+        try:
+            self.world.on_main(partial(unfinished.mkdir, parents=True, exist_ok=True), "save")
+            written = self.world.on_every_rank(write_own_files, "save")
+            self.world.on_main(partial(finish, written), "save")
+        except (OSError, TrainerError) as error:
+            shutil.rmtree(unfinished, ignore_errors=True)
+            raise TrainerError(
+                f"Could not save {destination}: {error}. The earlier checkpoints are whole. Mend "
+                "that, then run the same command to continue."
+            ) from None

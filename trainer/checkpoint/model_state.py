@@ -1,0 +1,138 @@
+"""The model's part of a checkpoint: weights and buffers by their names, and what is frozen."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import TrainerError
+from ..model.buffers import Buffers
+from ..model.modes import modes_of, set_modes
+from ..model.shards import Shard
+from ..world import World
+from .fingerprints import fingerprint_tensors
+from .format import Checkpoint, WeightsFile
+from .tensor_files import TYPE_NAMES
+from .tensors import Collection, entry_of, whole_entry
+
+_MOST_SPARSE_ELEMENTS = 2**28
+
+
+class ModelNames:
+    """Taken from the plain model, before an engine has changed it."""
+
+    def __init__(self, model: nn.Module, base_names: Iterable[str], world: World) -> None:
+        state = model.state_dict()
+        if extra := [name for name in state if name.endswith("_extra_state")]:
+            raise TrainerError(f"Checkpoints cannot hold {extra[0]}. Use a buffer or task_state.")
+        self.shapes = {k: tuple(v.shape) for k, v in state.items() if torch.is_tensor(v)}
+        for name in self.shapes:
+            _check_storable(name, state[name])
+        base = [model.get_parameter(name) for name in base_names]
+        self.base_fingerprint = world.on_main(lambda: fingerprint_tensors(base)) if base else None
+        first_names, left_out = {p: name for name, p in model.named_parameters()}, set(base)
+        self.aliases = {
+            alias: first_names[parameter]
+            for alias, parameter in model.named_parameters(remove_duplicate=False)
+            if parameter not in left_out
+        }
+        """Every saved name of a parameter, with the first name of that same parameter."""
+        self.buffers = set(self.shapes) & set(dict(model.named_buffers()))
+
+    def check_fits(self, weights: Checkpoint | WeightsFile) -> None:
+        if weights.base_fingerprint not in (None, self.base_fingerprint):
+            raise TrainerError(
+                f"{weights.path} holds changes to another base model than the one that was just "
+                "loaded. Use the base that the run's config.yaml names, in the same revision."
+            )
+        free = set(weights.changed_buffers)
+        saved = {k: shape for k, shape in weights.shapes("model").items() if k not in free}
+        needed = (set(self.aliases.values()) | self.buffers) - free
+        found = {self.aliases.get(name, name) for name in saved}
+        differences = [
+            *(f"{name} is not in the checkpoint" for name in sorted(needed - found)),
+            *(f"the model has no {name}" for name in saved if name not in self.shapes),
+            *(
+                f"{name} had shape {list(shape)} and now has {list(self.shapes[name])}"
+                for name, shape in saved.items()
+                if self.shapes.get(name, shape) != shape
+            ),
+        ]
+        if differences:
+            raise TrainerError(
+                f"The model's shape does not fit {weights.path}: {'; '.join(differences[:4])}. "
+                "Use the settings in the run's config.yaml, or start afresh with another "
+                "--output_dir or --overwrite."
+            )
+
+
+class ModelState:
+    def __init__(
+        self, model: nn.Module, names: ModelNames, shards: dict[str, Shard], buffers: Buffers
+    ) -> None:
+        self.model, self.names, self.shards, self.buffers = model, names, shards, buffers
+        self._built_trainable = {name: shard.was_trainable for name, shard in shards.items()}
+        self._built_modes = modes_of(model)
+
+    @property
+    def trained_names(self) -> set[str]:
+        return {name for name, shard in self.shards.items() if shard.was_trainable}
+
+    def tensors(self) -> dict[str, Collection]:
+        saved = dict.fromkeys(self.names.aliases.values())
+        if lost := sorted(self.trained_names - saved.keys()):
+            raise TrainerError(
+                f"{lost[0]} has been unfrozen, but base_parameters leaves it out of checkpoints. "
+                "Name there only what stays frozen."
+            )
+        weights = {name: entry_of(self.shards[name], self.shards[name].weight()) for name in saved}
+        buffers = self.buffers.named()
+        for name, buffer in buffers.items():
+            _check_storable(name, buffer)
+        return {"model": weights | {name: whole_entry(b) for name, b in buffers.items()}}
+
+    def load_weights(self, weights: Checkpoint | WeightsFile, collection: str = "model") -> None:
+        saved, aliases = weights.shapes(collection), self.names.aliases
+        buffers = {*self.buffers.named(), *weights.changed_buffers}
+        for name in saved:
+            if name in buffers:
+                self.buffers.set(name, weights.read(collection, name))
+            elif name in aliases:
+                self.shards[aliases[name]].write(weights.read(collection, name))
+        for name in set(weights.changed_buffers) - set(saved) if collection == "model" else ():
+            self.buffers.set(name, None)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Only what the run has changed, so that an edit of `build_model` still takes effect."""
+        built = self._built_trainable
+        return {
+            "unfrozen": [name for name in built if self.shards[name].was_trainable > built[name]],
+            "frozen": [
+                name
+                for name, shard in self.shards.items()
+                if shard.was_trainable and not shard.parameter.requires_grad
+            ],
+            "modes": dict(sorted(modes_of(self.model).items() - self._built_modes.items())),
+            "changed_buffers": self.buffers.changed_since_start(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """This comes before the weights, as an unfrozen parameter may need a wider master."""
+        for name in state["unfrozen"]:
+            self.shards[name].parameter.requires_grad_(True)
+            self.shards[name].follow_model()
+        for name in state["frozen"]:
+            self.shards[name].parameter.requires_grad_(False)
+        set_modes(self.model, self._built_modes | state["modes"])
+
+
+def _check_storable(name: str, tensor: torch.Tensor) -> None:
+    if tensor.dtype not in TYPE_NAMES:
+        kinds = ", ".join(str(dtype).removeprefix("torch.") for dtype in TYPE_NAMES)
+        raise TrainerError(f"Checkpoints cannot hold {name}, of {tensor.dtype}. They take {kinds}.")
+    if tensor.layout != torch.strided and tensor.numel() > _MOST_SPARSE_ELEMENTS:
+        raise TrainerError(
+            f"Checkpoints would hold the sparse {name} as a dense tensor, and it is too large. "
+            "Register it with persistent=False, or keep its indices and values as two buffers."
+        )

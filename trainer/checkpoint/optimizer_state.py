@@ -1,0 +1,129 @@
+"""The optimizer's part of a checkpoint, keyed by parameter name so that any backend can load it."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from ..errors import TrainerError
+from ..model.masters import Masters, is_per_element
+from . import state_json
+from .fingerprints import refuse
+from .format import Checkpoint
+from .tensors import Collection, entry_of, whole_entry
+
+_NOT_VALUES = ("params", "param_names", "lr")  # the schedule restores the rate
+
+
+class OptimizerState:
+    def __init__(self, masters: Masters) -> None:
+        self.masters, self.optimizer, self.shards = masters, masters.optimizer, masters.shards
+        self._built = [_encoded(values) for values in self._running_values()]
+        self._saved_groups: list[dict[str, Any]] = []
+
+    def tensors(self) -> dict[str, Collection]:
+        collections: dict[str, Collection] = {}
+        for name, shard in self.shards.items():
+            for kind, value in self._state_of(name).items():
+                if is_per_element(shard, kind, value):
+                    # Whole state may have any shape, as Adafactor's does.
+                    entry = entry_of(shard, value) if self._is_sharded(name) else whole_entry(value)
+                    collections.setdefault(f"optimizer.{kind}", {})[name] = entry
+        return collections
+
+    def state_dict(self) -> dict[str, Any]:
+        self.masters.follow_optimizer()
+        scalars = {
+            name: {
+                kind: value.cpu().clone() if isinstance(value, torch.Tensor) else value
+                for kind, value in self._state_of(name).items()
+                if not is_per_element(shard, kind, value)
+            }
+            for name, shard in self.shards.items()
+        }
+        # Only what has changed since it was built, so that a new setting still takes effect.
+        attributes, *groups = (
+            {key: values[key] for key, text in _encoded(values).items() if built.get(key) != text}
+            for values, built in zip(self._running_values(), self._built, strict=False)
+        )
+        added = [
+            {**group, "params": self.masters.names_in(group)}
+            for group in self.optimizer.param_groups[len(groups) :]
+        ]
+        return {
+            "class": type(self.optimizer).__name__,
+            "scalars": {name: values for name, values in scalars.items() if values},
+            "shared": {k: v for k, v in self.optimizer.state.items() if isinstance(k, str)},
+            "attributes": attributes,
+            "groups": groups,
+            "added_groups": added,
+            "unused_get_zeros": self.masters.unused_get_zeros,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        optimizer = self.optimizer
+        self.masters.unused_get_zeros = state.get("unused_get_zeros", True)
+        counts_on_device = optimizer.defaults.get("fused") or optimizer.defaults.get("capturable")
+        for name, scalars in state["scalars"].items():
+            tensor = self.masters.tensor_for(self.shards[name])
+            device = tensor.device if counts_on_device else "cpu"
+            for kind, value in scalars.items():
+                is_tensor = isinstance(value, torch.Tensor)
+                optimizer.state[tensor][kind] = value.to(device, copy=True) if is_tensor else value
+        optimizer.state.update(state.get("shared", {}))
+        vars(optimizer).update(state.get("attributes", {}))
+        for group, values in zip(optimizer.param_groups, state.get("groups", ()), strict=False):
+            group.update(values)
+        self._saved_groups = state.get("added_groups", [])
+
+    def check_fits(self, checkpoint: Checkpoint) -> None:
+        before, now = checkpoint.state["optimizer"]["class"], type(self.optimizer).__name__
+        if before != now:
+            raise refuse(checkpoint, f"the optimizer was {before} and is now {now}")
+
+    def load_tensors(self, checkpoint: Checkpoint) -> None:
+        for collection in checkpoint.collections():
+            group, _, kind = collection.partition(".")
+            for name in checkpoint.shapes(collection) if group == "optimizer" else ():
+                shard, value = self.shards[name], checkpoint.read(collection, name)
+                tensor = self.masters.tensor_for(shard)
+                value = shard.select(value) if self._is_sharded(name) else value
+                self.optimizer.state[tensor][kind] = value.to(tensor.device, copy=True)
+
+    def restore_added_groups(self) -> None:
+        """After the callbacks have started, as one of them may add these again by itself."""
+        self.masters.follow_optimizer()
+        groups = {tuple(self.masters.names_in(g)): g for g in self.optimizer.param_groups}
+        for saved in self._saved_groups:
+            values = {key: value for key, value in saved.items() if key != "params"}
+            if group := groups.get(tuple(saved["params"])):
+                group.update(values)
+            else:
+                tensors = [self.masters.tensor_for(self.shards[name]) for name in saved["params"]]
+                self.optimizer.param_groups.append({**values, "params": tensors})
+        self.masters.follow_optimizer()
+
+    def _state_of(self, name: str) -> dict[str, Any]:
+        return self.optimizer.state.get(self.masters.tensor_for(self.shards[name]), {})
+
+    def _is_sharded(self, name: str) -> bool:
+        return self.shards[name].is_piece and not self.masters.steps_whole_tensors
+
+    def _running_values(self) -> list[dict[str, Any]]:
+        """Where else optimizers keep state: in attributes of their own, and in each group."""
+        attributes = {
+            name: value
+            for name, value in vars(self.optimizer).items()
+            if isinstance(value, int | float) and name != "_opt_called"
+        }
+        groups = self.optimizer.param_groups
+        return [attributes, *({k: v for k, v in g.items() if k not in _NOT_VALUES} for g in groups)]
+
+
+def _encoded(values: dict[str, Any]) -> dict[str, str]:
+    """As text, which can be compared. What JSON cannot hold, such as a function, is no state."""
+    texts = {}
+    for key, value in values.items():
+        with suppress(TrainerError):
+            texts[key] = state_json.dumps(value)
+    return texts

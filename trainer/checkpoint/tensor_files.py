@@ -1,0 +1,87 @@
+"""Write safetensors a tensor at a time. The library's own writer needs them all in memory."""
+
+import hashlib
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
+"""The shape and type of each tensor in a file, in the order in which they will be written."""
+
+TYPE_NAMES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.complex64: "C64",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+
+
+def widest_first(layout: Layout) -> Layout:
+    """In this order, every tensor starts at a multiple of its element's size."""
+    return dict(sorted(layout.items(), key=lambda entry: -entry[1][1].itemsize))
+
+
+class DurableFile:
+    """A file that knows its checksum, and is on the disk once it is finished.
+
+    It holds back a failure until then, so that its rank stays in step with the others.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.size, self.digest = path, 0, hashlib.sha256()
+        self._failure: OSError | None = None
+        try:
+            self._file = path.open("wb", buffering=0)
+        except OSError as error:
+            self._failure = error
+
+    def write(self, data: Any) -> None:
+        left = memoryview(data)
+        self.digest.update(left)
+        self.size += left.nbytes
+        try:
+            while left.nbytes and not self._failure:
+                left = left[self._file.write(left) :]
+        except OSError as error:
+            self._failure = error
+            self._file.close()
+
+    def finish(self) -> dict[str, Any]:
+        if self._failure:
+            raise self._failure
+        with self._file:
+            os.fsync(self._file.fileno())
+        return {"size": self.size, "sha256": self.digest.hexdigest()}
+
+
+class TensorFile(DurableFile):
+    def __init__(self, path: Path, layout: Layout, metadata: dict[str, str] | None = None) -> None:
+        super().__init__(path)
+        header: dict[str, Any] = {"__metadata__": {"format": "pt", **(metadata or {})}}
+        offset = 0
+        for name, (shape, dtype) in layout.items():
+            end = offset + math.prod(shape) * dtype.itemsize
+            header[name] = {
+                "dtype": TYPE_NAMES[dtype],
+                "shape": shape,
+                "data_offsets": [offset, end],
+            }
+            offset = end
+        text = json.dumps(header).encode()
+        text += b" " * (-len(text) % 8)
+        self.write(len(text).to_bytes(8, "little") + text)
+
+    def add(self, tensor: torch.Tensor) -> None:
+        if tensor.numel():
+            self.write(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())

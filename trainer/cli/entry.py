@@ -1,0 +1,157 @@
+"""What `Trainer.main()` does: pick the task, parse the flags, run a mode, and report failures."""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+import os
+import re
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ..config import TrainConfig
+from ..errors import Interrupted, TrainerError, notify
+from ..task import check_is_complete
+from ..world import leave
+from .flags import CommandLine
+
+Trainer = Any
+"""A subclass of base.py's, which hands itself to `main`."""
+
+_OUT_OF_MEMORY = (
+    "Out of memory. Try, in this order: a smaller --micro_batch_size or --eval_batch_size (the "
+    "update stays the same), --activation_checkpointing, --precision bf16, fsdp_train.py or "
+    "--zero_stage 3 on more ranks, --offload."
+)
+_LOST_RANK = (
+    "Lost contact with another rank. If it printed an error, that is the cause. If it is only "
+    "slow, raise --timeout. A rank also waits for ever when the others run different code: "
+    "leave loops and call sharded blocks on all ranks alike. Run the same command to continue."
+)
+
+
+def build_trainer(
+    trainer_class: type[Trainer],
+    tasks: Mapping[str, type[Trainer]] | None,
+    argv: Sequence[str] | None = None,
+) -> Trainer:
+    """The trainer that a command line describes."""
+    command = CommandLine(sys.argv[1:] if argv is None else argv)
+    name = command.peek("task")
+    if tasks:
+        name = name or next(iter(tasks))
+        if name not in tasks:
+            raise TrainerError(f"There is no task {name}. Choose from: {', '.join(tasks)}.")
+        trainer_class = _with_task(trainer_class, tasks[name])
+    elif name and name != trainer_class.config_class.task:
+        raise TrainerError(f"--task {name} has no effect: this script passes no tasks to main().")
+    check_is_complete(trainer_class)
+    config = command.parse(trainer_class.config_class, trainer_class.backend)
+    config.task = name or config.task
+    script = re.search(r"run_(?:train|infer)_(\w+)\.sh$", os.environ.get("SAMESTEP_SCRIPT", ""))
+    if script and script[1] != trainer_class.backend and config.mode != "check":
+        notify(
+            f"Notice: the base class picks the backend, and this one is {trainer_class.backend}."
+        )
+    return trainer_class(config)
+
+
+def main(trainer_class: type[Trainer], tasks: Mapping[str, type[Trainer]] | None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a label must not crash an ASCII terminal
+        sys.stdout.reconfigure(errors="backslashreplace")
+    expected: tuple[type[Exception], ...] = (TrainerError,)
+    for owner in (trainer_class, *(tasks or {}).values()):
+        expected += owner.input_errors
+    try:
+        trainer = build_trainer(trainer_class, tasks)
+        if trainer.config.mode == "train":
+            trainer.fit()
+        elif trainer.config.mode == "eval":
+            trainer.evaluate()
+        elif trainer.config.mode == "predict":
+            trainer.predict(keep=False)
+        else:
+            from .check import check
+
+            check(trainer)
+    except Interrupted as stop:
+        _exit(int(stop.code or 1))
+    except Exception as error:
+        if "debugpy" in sys.modules or "pdb" in sys.modules and sys.gettrace():
+            raise  # the debugger stops at the line that failed
+        _report(error, expected)
+        _exit(1)
+    leave()
+
+
+def _with_task(script_class: type[Trainer], task: type[Trainer]) -> type[Trainer]:
+    """Put the task behind the script's class, so that `super()` in the script reaches it."""
+    if issubclass(task, script_class):  # a whole trainer already
+        return task
+    if hasattr(task, "backend") and getattr(script_class, "backend", "cpu") not in (
+        "cpu",
+        task.backend,
+    ):
+        notify(
+            f"Notice: {task.__name__} runs on the {script_class.backend} backend, because "
+            f"{script_class.__name__}.main is called. Its own base class is not used."
+        )
+    config_class = task.config_class
+    if issubclass(script_class.config_class, config_class):
+        config_class = script_class.config_class
+    elif script_class.config_class is not TrainConfig:
+        own = [
+            (field.name, field.type, _copy_default(field))
+            for field in dataclasses.fields(script_class.config_class)
+            if field is not TrainConfig.__dataclass_fields__.get(field.name)
+        ]
+        bases = (script_class.config_class, config_class)
+        inherited = [
+            (field.name, field.type, _copy_default(field))
+            for field in dataclasses.fields(config_class)
+            if field.name not in {name for name, _, _ in own}
+        ]
+        config_class = dataclasses.make_dataclass("Config", inherited + own, bases=bases)
+    return type(task.__name__, (script_class, task), {"config_class": config_class})
+
+
+def _copy_default(field: dataclasses.Field) -> Any:
+    if field.default_factory is dataclasses.MISSING:
+        return dataclasses.field(default=field.default)
+    return dataclasses.field(default_factory=field.default_factory)
+
+
+def _report(error: Exception, expected: tuple[type[Exception], ...]) -> None:
+    text = str(error)
+    if isinstance(error, expected):
+        message = text
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            # Most such errors strike every rank. If the first one reports it, the launcher ends
+            # this one before it can repeat the message.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            time.sleep(2)
+    elif isinstance(error, FileNotFoundError):
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        message = f"{text} (at {place.filename}:{place.lineno})"
+    elif isinstance(error, torch.distributed.DistError) or "gloo/transport" in text:
+        message = f"{_LOST_RANK}\n  ({text.splitlines()[0]})"
+    else:
+        traceback.print_exception(error)
+        if not (isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate mem" in text):
+            return
+        message = _OUT_OF_MEMORY
+    print(f"\nError: {message}", file=sys.stderr)
+
+
+def _exit(code: int) -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        os._exit(code)  # an orderly exit can wait for ranks that will never answer
+    sys.exit(code)

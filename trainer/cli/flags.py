@@ -1,0 +1,199 @@
+"""Turn a command line and YAML files into a config."""
+
+import argparse
+import copy
+import dataclasses
+import difflib
+import types
+import typing
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+
+from ..config import BACKEND_SETTINGS, TrainConfig, field_default, mark_given, was_chosen
+from ..errors import TrainerError, notify
+
+
+class CommandLine:
+    """A command line and the files that it names: a run's own config, then each -c, then flags."""
+
+    def __init__(self, argv: Sequence[str]) -> None:
+        first_look = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        first_look.error = _refuse  # type: ignore[method-assign]
+        first_look.add_argument("-c", "--config", nargs="+", action="extend", default=[])
+        first_look.add_argument("--local_rank", "--local-rank")  # added by some launchers
+        launch, self.flags = first_look.parse_known_args(argv)
+        self.files = [(path, read_settings(Path(path))) for path in launch.config]
+
+        source = self.peek("init_from") or self.peek("resume_from") or self.peek("output_dir")
+        if self.peek("mode") in ("eval", "predict") and source:
+            saved = run_of(Path(source)) / "config.yaml"
+            if saved.is_file():
+                settings = read_settings(saved)
+                # These told the training where to begin; now the run has weights of its own.
+                settings.update(resume_from=None, init_from=None)
+                self.files.insert(0, (str(saved), settings))
+
+    def peek(self, name: str) -> Any:
+        """One setting, read before the config's class is known."""
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        parser.error = _refuse  # type: ignore[method-assign]
+        parser.add_argument(f"--{name}")
+        values = [settings.get(name) for _, settings in self.files]
+        values.append(getattr(parser.parse_known_args(self.flags)[0], name))
+        return next((value for value in reversed(values) if value is not None), None)
+
+    def parse(self, config_class: type[TrainConfig], backend: str) -> TrainConfig:
+        hints = typing.get_type_hints(config_class)
+        hints = {field.name: hints[field.name] for field in dataclasses.fields(config_class)}
+        parser = _build_parser(config_class, hints, bool({"-h", "--help"} & set(self.flags)))
+        values: dict[str, Any] = {}
+        for path, settings in self.files:
+            _refuse_unknown(settings, hints, f"in {path}")
+            own = _without_other_backends(settings, backend, path)
+            own = {name: _as_typed(value, hints[name]) for name, value in own.items()}
+            try:
+                parsed = parser.parse_object(own, defaults=False)
+            except argparse.ArgumentError as error:
+                raise TrainerError(f"In {path}: {_brief(error)}") from None
+            values.update({name: parsed.get(name) for name in own})
+
+        given = [flag[2:].partition("=")[0] for flag in self.flags if flag.startswith("--")]
+        _refuse_unknown([name for name in given if name != "help"], hints, "on the command line")
+        try:
+            parsed = parser.parse_args(self.flags, defaults=False)
+        except argparse.ArgumentError as error:
+            raise TrainerError(_brief(error)) from None
+        values.update({name: parsed.get(name) for name in given})
+        config = config_class(**values)
+        if config.mode in ("eval", "predict"):  # the saved run's settings are among them
+            mark_given(config, hints)
+        return config
+
+
+def with_saved_settings(config: TrainConfig, backend: str, mode: str) -> TrainConfig:
+    """A copy, in which each setting that the user did not choose has the saved run's value."""
+    config = copy.copy(config)
+    source = config.init_from or config.resume_from or config.output_dir
+    open_names = [f.name for f in dataclasses.fields(config) if not was_chosen(config, f)]
+    if open_names and source and (run_of(Path(source)) / "config.yaml").is_file():
+        command = CommandLine([f"--mode={mode}", f"--output_dir={run_of(Path(source))}"])
+        saved = command.parse(type(config), backend)
+        for name in set(open_names) - {"output_dir"}:
+            setattr(config, name, getattr(saved, name))
+    return config
+
+
+def run_of(weights: Path) -> Path:
+    """The folder of the run that a checkpoint or a weights file belongs to."""
+    weights = weights.expanduser()
+    if weights.parent.name == "checkpoints" and weights.name.startswith("step-"):
+        return weights.parent.parent
+    return weights.parent if weights.is_file() else weights
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    try:
+        settings = yaml.load(path.read_bytes(), Loader=_UniqueKeyLoader)
+    except OSError as error:
+        raise TrainerError(f"Cannot read the config file {path}: {error.strerror}.") from None
+    except yaml.YAMLError as error:
+        raise TrainerError(f"{path} is not valid YAML in UTF-8 or UTF-16: {error}") from None
+    if not isinstance(settings, dict | None):
+        raise TrainerError(f"{path} must hold lines of the form `name: value`.")
+    return settings or {}
+
+
+def field_help(config_class: type) -> dict[str, str]:
+    """The string under each field, from the class and its bases."""
+    from docstring_parser import parse_from_object
+
+    texts = {}
+    for cls in reversed(config_class.__mro__[:-1]):
+        try:
+            params = parse_from_object(cls).params
+        except (OSError, TypeError):  # a class without source, such as a merged one
+            continue
+        texts.update({param.arg_name: param.description for param in params if param.description})
+    return texts
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
+        keys = [key.value for key, _ in node.value]
+        for key in keys:
+            if keys.count(key) > 1:
+                raise yaml.YAMLError(f"{key} is set twice.")
+        return super().construct_mapping(node, deep)
+
+
+def _build_parser(config_class: type, hints: dict[str, Any], with_help: bool) -> Any:
+    from jsonargparse import ArgumentParser
+
+    parser = ArgumentParser(
+        description="-c FILE [FILE ...] layers YAML files of these settings. Flags beat files.",
+        usage="%(prog)s [-c FILE ...] [--setting VALUE ...]",
+        allow_abbrev=False,
+        exit_on_error=False,
+    )
+    texts = field_help(config_class) if with_help else {}
+    for field in dataclasses.fields(config_class):
+        hint = hints[field.name]
+        options: dict[str, Any] = {"type": hint}
+        if item := _list_item(hint):
+            options = {"type": item, "nargs": "*"}
+        elif bool in _alternatives(hint):
+            options.update(nargs="?", const=True)
+        if with_help:
+            options.update(default=field_default(field), metavar="X")
+            options.update(help=texts.get(field.name, " ").replace("%", "%%"))
+        parser.add_argument(f"--{field.name}", **options)
+    return parser
+
+
+def _alternatives(hint: Any) -> tuple[Any, ...]:
+    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    return typing.get_args(hint) if is_union else (hint,)
+
+
+def _list_item(hint: Any) -> Any:
+    lists = [option for option in _alternatives(hint) if typing.get_origin(option) is list]
+    return typing.get_args(lists[0])[0] if lists else None
+
+
+def _as_typed(value: Any, hint: Any) -> Any:
+    """YAML reads a column called 2024 as a number, and one value is not a list."""
+    if value is None:
+        return [] if typing.get_origin(hint) is list else None
+    if item := _list_item(hint):
+        return [_as_typed(each, item) for each in (value if isinstance(value, list) else [value])]
+    is_text = set(_alternatives(hint)) <= {str, type(None)}
+    return str(value) if is_text and type(value) in (int, float) else value
+
+
+def _without_other_backends(settings: dict[str, Any], backend: str, path: str) -> dict[str, Any]:
+    own = {}
+    for name, value in settings.items():
+        if backend in BACKEND_SETTINGS.get(name, (backend,)):
+            own[name] = value
+        elif value != getattr(TrainConfig, name):
+            notify(f"Notice: `{name}: {value}` in {path} is not used by the {backend} backend.")
+    return own
+
+
+def _refuse_unknown(names: typing.Iterable[str], known: dict[str, Any], where: str) -> None:
+    for name in names:
+        if name not in known:
+            close = difflib.get_close_matches(str(name), known, n=1)
+            advice = f"Did you mean {close[0]}?" if close else "--help lists this task's settings."
+            raise TrainerError(f"Unknown setting {name} {where}. {advice}")
+
+
+def _brief(error: Exception) -> str:
+    return " ".join(str(error).replace("Parser key", "Setting").split())
+
+
+def _refuse(message: str) -> NoReturn:
+    raise TrainerError(message)

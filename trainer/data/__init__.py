@@ -1,0 +1,1 @@
+"""From a dataset to micro-batches, and back to outputs in order."""

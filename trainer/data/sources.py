@@ -1,0 +1,236 @@
+"""Where global batches come from: a sampler over an indexed dataset, or a stream."""
+
+import copy
+import itertools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DataLoader, IterableDataset
+
+from .._compat import ReleasedNames
+from ..config import TrainConfig
+from ..errors import TrainerError
+from ..progress import Progress
+from .batching import GlobalBatch, split_batch
+from .samplers import (
+    DistributedBucketSampler,
+    DistributedLengthGroupedSampler,
+    EpochSampler,
+    PlainSampler,
+    TokenBudgetSampler,
+)
+from .seeding import seed_generators
+
+Samples = tuple[list[Any], bool, Any]
+"""Indices or samples, whether they end the epoch, and the stream's state after them."""
+
+
+def check_dataset(dataset: Any, split: str) -> None:
+    where = f'build_dataset("{split}")'
+    if isinstance(dataset, DataLoader):
+        raise TrainerError(
+            f"{where} returned a DataLoader, but the trainer makes the batches. Return its "
+            "dataset here, its batch sampler from build_sampler, and its collate_fn from "
+            "build_collator."
+        )
+    if isinstance(dataset, IterableDataset):
+        return
+    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise TrainerError(
+            f"{where} returned {type(dataset).__name__}. It must return a list, an object with "
+            "__len__ and __getitem__, or an IterableDataset."
+        )
+    if len(dataset) == 0:
+        raise TrainerError(f"The {split} dataset is empty: {where} returned no samples.")
+    lengths = getattr(dataset, "lengths", None)
+    if lengths is not None and len(lengths) != len(dataset):
+        raise TrainerError(
+            f"The {split} dataset has {len(dataset)} samples but {len(lengths)} `lengths`."
+        )
+
+
+def lengths_of(dataset: Any) -> np.ndarray | None:
+    lengths = None if isinstance(dataset, IterableDataset) else getattr(dataset, "lengths", None)
+    return None if lengths is None else np.asarray(lengths)
+
+
+def sampler_from_flags(dataset: Any, config: TrainConfig) -> EpochSampler:
+    lengths, size, seed = lengths_of(dataset), config.global_batch_size, config.seed
+    shuffle = config.sampler == "random"
+    if config.sampler in ("random", "sequential") and not config.global_batch_tokens:
+        return PlainSampler(len(dataset), size, shuffle=shuffle, seed=seed)
+    if lengths is None:
+        flag = (
+            "--global_batch_tokens" if config.global_batch_tokens else f"--sampler {config.sampler}"
+        )
+        raise TrainerError(f"{flag} needs a dataset with a `lengths` attribute.")
+    if config.global_batch_tokens:
+        return TokenBudgetSampler(lengths, config.global_batch_tokens, shuffle=shuffle, seed=seed)
+    # As one replica, because the trainer assigns the micro-batches to ranks.
+    if config.sampler == "bucket":
+        return DistributedBucketSampler(lengths, size, 1, 0, seed=seed)
+    return DistributedLengthGroupedSampler(lengths, size, 1, 0, seed=seed)
+
+
+class SampledSource:
+    """Global batches of indices. Skipping to a position loads nothing."""
+
+    def __init__(self, build_sampler: Callable[[], Any], config: TrainConfig) -> None:
+        self.build_sampler, self.config = build_sampler, config
+        self._is_at_position = False
+        self._start_over()
+
+    def _start_over(self) -> None:
+        seed_generators(self.config.seed, "sampler")
+        self.sampler = self.build_sampler()
+
+    def steps_in(self, epoch: int) -> int | None:
+        if not hasattr(self.sampler, "__len__"):
+            return len(self._listed(epoch))
+        _set_epoch(self.sampler, epoch)
+        return len(self.sampler)
+
+    def batches(self, epoch: int, start: int, state: Any) -> Iterator[Samples]:
+        if isinstance(self.sampler, EpochSampler):
+            self.sampler.set_epoch(epoch)
+            count, batches = len(self.sampler), self.sampler.batches_from(start)
+        else:
+            if not self._is_at_position:
+                # It may have a generator of its own, which must come to where it stood.
+                self._start_over()
+                for earlier in range(epoch):
+                    self._listed(earlier)
+                self._is_at_position = True
+            listed = self._listed(epoch)
+            count, batches = len(listed), iter(listed[start:])
+        for number, indices in enumerate(batches, start + 1):
+            yield indices, number == count, None
+
+    def _listed(self, epoch: int) -> list[list[int]]:
+        """Another sampler may draw from the global generators, so draw its whole epoch at once."""
+        seed_generators(self.config.seed, "sampler", epoch)
+        sampler = self.build_sampler() if isinstance(self.sampler, Iterator) else self.sampler
+        _set_epoch(sampler, epoch)
+        # It may be endless. One batch past the run's end tells that the epoch goes on.
+        limit = self.config.max_steps and self.config.max_steps + 1
+        try:
+            batches = [
+                list(map(operator.index, batch)) for batch in itertools.islice(sampler, limit)
+            ]
+        except TypeError as error:
+            raise TrainerError(
+                "build_sampler must yield lists of indices, one list per step. Wrap a sampler of "
+                f"single indices in torch.utils.data.BatchSampler. ({error})"
+            ) from error
+        if not all(batches):
+            raise TrainerError("The sampler yielded an empty batch.")
+        return batches
+
+
+class StreamSource:
+    """Global batches of an IterableDataset's samples. Every rank reads the whole sequence."""
+
+    def __init__(self, stream: Any, batch_size: int, seed: int) -> None:
+        self.stream, self.batch_size, self.seed = stream, batch_size, seed
+        self.has_state = hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")
+
+    def steps_in(self, epoch: int) -> int | None:
+        return -(-len(self.stream) // self.batch_size) if hasattr(self.stream, "__len__") else None
+
+    def batches(self, epoch: int, start: int, state: Any) -> Iterator[Samples]:
+        _set_epoch(self.stream, epoch)
+        batches: Iterator[tuple[list[Any], Any]]
+        if state is None:
+            batches = itertools.islice(self._read(epoch, 0), start, None)
+        else:
+            self.stream.load_state_dict(state)
+            if start == 0:  # the state is that of the epoch before
+                _set_epoch(self.stream, epoch)
+            batches = self._read(epoch, start)
+        current = next(batches, None)
+        if current is None and state is not None and start == 0:
+            # The state was that of the previous epoch's end, and has now been used up.
+            batches = self._read(epoch, 0)
+            current = next(batches, None)
+        while current is not None:
+            following = next(batches, None)
+            yield current[0], following is None, current[1] if following else self._state()
+            current = following
+
+    def _read(self, epoch: int, start: int) -> Iterator[tuple[list[Any], Any]]:
+        seed_generators(self.seed, "stream", epoch)
+        samples = iter(self.stream)
+        for number in itertools.count(start):
+            seed_generators(self.seed, "stream", epoch, number)
+            batch = list(itertools.islice(samples, self.batch_size))
+            if not batch:
+                return
+            yield batch, self._state()
+
+    def _state(self) -> Any:
+        return copy.deepcopy(self.stream.state_dict()) if self.has_state else None
+
+
+class TrainingData(ReleasedNames):
+    """The run's whole sequence of steps, from any position."""
+
+    def __init__(
+        self, dataset: Any, build_sampler: Callable[[Any], Any], config: TrainConfig
+    ) -> None:
+        self.config = config
+        self.lengths = lengths_of(dataset)
+        self.source: SampledSource | StreamSource
+        if isinstance(dataset, IterableDataset):
+            if config.sampler not in ("random", "sequential") or config.global_batch_tokens:
+                raise TrainerError(
+                    "A stream is read in its own order, so a length-aware --sampler and "
+                    "--global_batch_tokens cannot apply. Use an indexed dataset."
+                )
+            self.source = StreamSource(dataset, config.global_batch_size, config.seed)
+        else:
+            self.source = SampledSource(lambda: build_sampler(dataset), config)
+        if config.micro_batch_tokens and self.lengths is None:
+            raise TrainerError("--micro_batch_tokens needs a dataset with a `lengths` attribute.")
+        self.max_epochs = config.max_epochs or (None if config.max_steps else 1)
+        self.total_steps = self._count_steps()
+
+    def _count_steps(self) -> int | None:
+        """None for a stream of unknown length that runs to its end."""
+        if self.max_epochs is None or self.source.steps_in(0) is None:
+            return self.config.max_steps
+        total, limit = 0, self.config.max_steps or float("inf")
+        for epoch in range(self.max_epochs):
+            total += self.source.steps_in(epoch) or 0
+            if total >= limit:
+                return self.config.max_steps
+        return total
+
+    def is_complete(self, step: int, epoch: int) -> bool:
+        return step >= (self.config.max_steps or np.inf) or epoch >= (self.max_epochs or np.inf)
+
+    def global_batches(self, progress: Progress, micro_batch_size: int) -> Iterator[GlobalBatch]:
+        step, epoch = progress.step, progress.epoch
+        start, state = progress.batches_in_epoch, progress.stream_state
+        while not self.is_complete(step, epoch):
+            step_before = step
+            for items, ends_epoch, after in self.source.batches(epoch, start, state):
+                step += 1
+                parts = split_batch(
+                    items, micro_batch_size, self.lengths, self.config.micro_batch_tokens
+                )
+                yield GlobalBatch(step, epoch, parts, ends_epoch, after)
+                if self.is_complete(step, epoch):
+                    return
+            if step == step_before:
+                raise TrainerError(
+                    f"The train dataset is empty in epoch {epoch}, from batch {start} on. A stream "
+                    "or sampler must begin again each time that it is iterated."
+                )
+            epoch, start, state = epoch + 1, 0, None
+
+
+def _set_epoch(owner: Any, epoch: int) -> None:
+    if hasattr(owner, "set_epoch"):
+        owner.set_epoch(epoch)

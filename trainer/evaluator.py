@@ -1,0 +1,101 @@
+"""Run a task's evaluation and prediction over a dataset, with the weights as they are now."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from .data.evaluation import EvalBatches, Outputs, as_metrics, concatenate
+from .data.predictions import with_same_columns, written_to
+from .errors import TrainerError, notify
+from .metrics.reporter import format_metrics, json_line
+from .model.modes import modes_of, overrides_train, set_modes
+from .run import Run
+from .storage import replacing
+from .task import Task
+from .world import World
+
+
+class Evaluator:
+    def __init__(self, task: Task, run: Run) -> None:
+        self.task, self.run = task, run
+        self._batches: EvalBatches | None = None
+
+    def evaluate(self) -> dict[str, float]:
+        metrics: dict[str, float] = {}
+        for name, dataset in self.run.eval_sets.items():
+            result = self._pass_over(dataset, "eval", partial(self.task.eval_loop, self.run.model))
+            metrics.update(as_metrics(result, f"eval/{name}/" if name else "eval/"))
+        return agree_on(metrics, self.run.world)
+
+    def report(self, metrics: dict[str, float]) -> None:
+        def write() -> None:
+            with replacing(self.run.run_folder.path / "eval.json") as path:
+                path.write_text(json_line(metrics))
+
+        notify(format_metrics(metrics))
+        self.run.world.on_main(write)
+
+    def predict(self, dataset: Any, keep: bool) -> Outputs:
+        task, run, path = self.task, self.run, self.run.run_folder.path / "predictions.csv"
+        if path.exists():
+            notify(
+                f"Notice: replacing {path}. To keep it, use --init_from with another --output_dir."
+            )
+
+        def write(batches: EvalBatches) -> list[Outputs]:
+            shown = tqdm(
+                batches, "predict", disable=None if run.world.is_main else True, leave=False
+            )
+            outputs = with_same_columns(
+                batches.gather_latest(task.predict_step(run.model, batch)) for batch in shown
+            )
+            outputs = written_to(path, outputs) if run.world.is_main else outputs
+            return [each for each in outputs if keep]
+
+        kept = self._pass_over(dataset, "predict", write)
+        if report := run.world.on_main(lambda: dict(task.report_predictions(path))):
+            notify(format_metrics({f"predict/{name}": value for name, value in report.items()}))
+        notify(f"Predictions: {path}")
+        return concatenate(kept) if keep else {}
+
+    def gather(self, outputs: Iterable[Mapping[str, Any]], on_cpu: bool) -> Outputs:
+        if self._batches is None:
+            raise TrainerError("self.gather works only inside eval_loop.")
+        return self._batches.gather(outputs, on_cpu)
+
+    def _pass_over(self, dataset: Any, split: str, work: Callable[[EvalBatches], Any]) -> Any:
+        run, engine, model = self.run, self.run.engine, self.run.model
+        world = engine.evaluation_world()
+        batches = self._batches = EvalBatches(dataset, run.collator, run.config, world, split)
+        # A module's own `train` may write to its weights, as one that folds in an adapter does.
+        watching = partial(engine.between_passes, False) if overrides_train(model) else nullcontext
+        modes = modes_of(model)
+        with watching():
+            model.eval()
+        try:
+            with torch.no_grad(), engine.evaluating():
+                result = engine.call_model(partial(work, batches))
+        finally:
+            self._batches = None
+        with watching():
+            set_modes(model, modes)
+        return result
+
+
+def agree_on(metrics: dict[str, float], world: World) -> dict[str, float]:
+    """Rank 0's metrics. Ranks that acted on different ones would part ways."""
+    first, *others = world.all_gather(metrics)
+    for name, value in first.items():
+        if not np.allclose([other.get(name, np.inf) for other in others], value, equal_nan=True):
+            notify(
+                f"Warning: {name} differs between ranks, so it covers rank 0's samples alone. "
+                "Pass the outputs of eval_loop through self.gather."
+            )
+        elif not np.isfinite(value):
+            notify(f"Warning: {name} is {value}.")
+    return first

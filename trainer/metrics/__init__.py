@@ -1,0 +1,1 @@
+"""What a run logs, and where it goes."""

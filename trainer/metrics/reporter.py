@@ -1,0 +1,140 @@
+"""What rank 0 shows and logs as a run goes: the progress bar, the rows of metrics, the result."""
+
+import json
+import math
+import os
+import shlex
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from tqdm import tqdm
+
+from ..config import TrainConfig, stored_settings
+from ..errors import Interrupted, TrainerError, notify, require_extra
+from ..progress import Progress
+from ..world import World
+from .loggers import LOGGERS, Logger, RunFolder
+
+
+class Reporter:
+    def __init__(
+        self,
+        config: TrainConfig,
+        world: World,
+        folder: RunFolder,
+        first_step: int,
+        total_steps: int | None,
+    ) -> None:
+        self.config, self.world, self.folder = config, world, folder
+        self.first_step, self.total_steps = first_step, total_steps
+        self.loggers: dict[str, Logger] = {}
+        self.bar: Any = None
+        if "tensorboard" in config.loggers:
+            require_extra("tensorboard")
+
+    def __enter__(self) -> "Reporter":
+        if self.world.is_main:
+            step, settings = self.first_step, stored_settings(self.config)
+            for name in ("curves", *self.config.loggers):
+                if name in LOGGERS and name not in self.loggers:
+                    with self._survivable(name):
+                        self.loggers[name] = LOGGERS[name](self.folder, settings, step)
+            if sys.stderr.isatty():
+                total = self.total_steps
+                self.bar = tqdm(initial=step, total=total, unit="step", dynamic_ncols=True)
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if self.bar is not None:
+            self.bar.close()
+        for name, logger in list(self.loggers.items()):
+            with self._survivable(name):
+                logger.close(failed=kind not in (None, Interrupted))
+        if kind is Interrupted:
+            notify(f"Continue with: {continue_command(self.config)}")
+
+    def advance(self) -> None:
+        if self.bar is not None:
+            self.bar.update()
+
+    def log(self, step: int, epoch: int, metrics: Mapping[str, float]) -> None:
+        if not self.world.is_main:
+            return
+        row = {"step": step, "epoch": epoch, **metrics}
+        with (
+            self._survivable("metrics.jsonl"),
+            (self.folder.path / "metrics.jsonl").open("a") as file,
+        ):
+            file.write(json_line(row))
+        for name, logger in list(self.loggers.items()):
+            with self._survivable(name):
+                logger.log(row)
+
+        brief = ("train/loss", "train/lr", "train/samples_per_second")
+        shown = {k: v for k, v in metrics.items() if k in brief or k.startswith("eval/")}
+        if self.bar is not None and "train/lr" in metrics:
+            self.bar.set_description(f"epoch {epoch}", refresh=False)
+            self.bar.set_postfix_str(
+                f"loss {metrics.get('train/loss', math.nan):.4g}", refresh=False
+            )
+        else:
+            total = self.total_steps or "?"
+            notify(f"step {step}/{total}  epoch {epoch}  {format_metrics(shown)}")
+
+    def print_result(self, progress: Progress, is_complete: bool) -> None:
+        config = self.config
+        if not is_complete:
+            notify(f"Saved at step {progress.step}. Continue with: {continue_command(config)}")
+            return
+        final = {k: v for k, v in progress.metrics.items() if k.startswith(("eval/", "train/loss"))}
+        notify(f"Result at step {progress.step}: {format_metrics(final)}")
+        if progress.best_step is not None:
+            notify(
+                f"Best {config.monitor}: {progress.best_value:.6g}, at step {progress.best_step}"
+            )
+        if progress.skipped_steps:
+            notify(f"Skipped steps: {progress.skipped_steps}")
+        notify(f"The run's files are in {self.folder.path}")
+
+    @contextmanager
+    def _survivable(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            notify(f"Warning: logging to {name} failed ({error!r}). Training goes on without it.")
+            self.loggers.pop(name, None)
+
+
+def check_loggers(names: list[str]) -> None:
+    known = [name for name in LOGGERS if name != "curves"]
+    if set(names) - {*known, "none"}:
+        raise TrainerError(f"--loggers takes {', '.join(known)} or none, not {' '.join(names)}.")
+
+
+def format_metrics(metrics: Mapping[str, float]) -> str:
+    return "  ".join(f"{name} {value:.6g}" for name, value in metrics.items())
+
+
+def json_line(row: Mapping[str, float]) -> str:
+    """JSON has no NaN, so a value that is not finite is written as null."""
+    return json.dumps({k: v if math.isfinite(v) else None for k, v in row.items()}) + "\n"
+
+
+def continue_command(config: TrainConfig) -> str:
+    words = [sys.executable, sys.argv[0]]
+    if script := os.environ.get("SAMESTEP_SCRIPT"):
+        settings = [
+            f"{name}={os.environ[name]}" for name in ("NPROC", "ENTRY") if name in os.environ
+        ]
+        words = [*(["env", *settings] if settings else []), "sh", script]
+    elif "TORCHELASTIC_RUN_ID" in os.environ:
+        words = ["torchrun", f"--nproc-per-node={os.environ['LOCAL_WORLD_SIZE']}", sys.argv[0]]
+    is_dropped = False
+    for word in sys.argv[1:]:
+        if word.startswith("-") and not word[1:2].isdigit():
+            is_dropped = word.partition("=")[0] in ("--output_dir", "--overwrite", "--stop_at_step")
+        if not is_dropped:
+            words.append(word)
+    return shlex.join([*words, "--output_dir", str(config.output_dir)])

@@ -1,0 +1,1 @@
+"""The model's parts: parameters and their shards, blocks, buffers and precision."""

@@ -1,0 +1,110 @@
+"""A model's repeated blocks: the units that are sharded, recomputed and compiled one by one."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from ..errors import TrainerError, notify
+
+
+def path_matches(path: str, pattern: str) -> bool:
+    """`*` stands for one part of a module's path."""
+    return re.fullmatch(re.escape(pattern).replace(r"\*", "[^.]*"), path) is not None
+
+
+def find_blocks(model: nn.Module, names: list[str]) -> list[nn.Module]:
+    """The named modules, or else the outermost repeated ones. ["none"] asks for no blocks."""
+    if names == ["none"]:
+        return []
+    chosen = set() if names else _repeated(model)
+    for name in names:
+        found = {
+            module
+            for path, module in model.named_modules()
+            if path and (type(module).__name__ == name or path_matches(path, name))
+        }
+        if not found:
+            classes = ", ".join(sorted({type(module).__name__ for module in model.modules()}))
+            raise TrainerError(f"--blocks {name} matches no module. The classes are: {classes}.")
+        chosen |= found
+    inner = {part for block in chosen for part in block.modules() if part is not block}
+    # A tied weight must stay in one unit with all its users, and that unit is the whole model.
+    owners = _count_owners(model)
+    return [
+        module
+        for module in model.modules()
+        if module in chosen - inner
+        and all(owners[parameter] == count for parameter, count in _count_owners(module).items())
+    ]
+
+
+def _repeated(model: nn.Module) -> set[nn.Module]:
+    repeated: set[nn.Module] = set()
+    for container in model.modules():
+        if isinstance(container, nn.ModuleList | nn.Sequential):
+            composite = [
+                child
+                for child in container.children()
+                if type(child).forward is not nn.Module.forward
+                and any(list(part.parameters()) for part in child.children())
+            ]
+            counts = Counter(map(type, composite))
+            repeated.update(child for child in composite if counts[type(child)] > 1)
+    return repeated
+
+
+def _count_owners(module: nn.Module) -> Counter[nn.Parameter]:
+    return Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
+
+
+def outside_blocks(model: nn.Module, blocks: list[nn.Module]) -> list[nn.Parameter]:
+    inside = {parameter for block in blocks for parameter in block.parameters()}
+    return [parameter for parameter in model.parameters() if parameter not in inside]
+
+
+# Both of these replace `forward` and add no wrapper, so parameters keep their names.
+
+
+def compile_blocks(model: nn.Module, blocks: list[nn.Module], backend: str) -> None:
+    if backend not in torch.compiler.list_backends(exclude_tags=()):
+        raise TrainerError(f"torch.compile has no --compile_backend {backend}. Try inductor.")
+    for module in blocks or [model]:
+        module.forward = torch.compile(module.forward, backend=backend)
+
+
+def checkpoint_activations(model: nn.Module, blocks: list[nn.Module]) -> None:
+    if not blocks:
+        notify("Notice: the model has no repeated blocks, so it is recomputed whole. See --blocks.")
+    for module in blocks or [model]:
+        module.forward = partial(_recomputed, module, module.forward)
+
+
+def _recomputed(module: nn.Module, forward: Any, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(
+        partial(forward, **kwargs),
+        *args,
+        use_reentrant=False,
+        context_fn=lambda: (nullcontext(), _buffers_unchanged(module)),
+    )
+
+
+@contextmanager
+def _buffers_unchanged(module: nn.Module) -> Iterator[None]:
+    """The second pass works on copies, or BatchNorm would count each batch twice."""
+    originals = [(part, dict(part._buffers)) for part in module.modules() if part._buffers]
+    for part, buffers in originals:
+        part._buffers.update({name: b.clone() for name, b in buffers.items() if b is not None})
+    try:
+        yield
+    finally:
+        for part, buffers in originals:
+            part._buffers.update(buffers)

@@ -1,0 +1,68 @@
+"""A user's hooks on parameters must see the whole batch's gradient, not one micro-batch's share."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from .shards import Shard
+from .whole import WholeWeights
+
+_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+class GradientHooks:
+    """Holds them back during the backward passes, and runs them once before the update."""
+
+    def __init__(self, built: dict[str, nn.Parameter]) -> None:
+        self._users = {key for p in built.values() for key in _keys(p)}
+        self._engines: set[int] = set()
+        self._tensors: list[tuple[Shard, nn.Parameter]] = []
+        self._held: list[tuple[dict[int, Any], dict[int, Any]]] = []
+
+    def attach(self, shards: dict[str, Shard]) -> None:
+        """Call this once the engine has added hooks of its own."""
+        for shard in shards.values():
+            tensors = {id(tensor): tensor for tensor in (shard.built, shard.parameter)}
+            self._tensors += [(shard, tensor) for tensor in tensors.values()]
+        self._engines = {key for _, p in self._tensors for key in _keys(p)} - self._users
+
+    def hold(self) -> None:
+        for _, tensor in self._tensors:
+            for table in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks):
+                if table and (keys := [key for key in table if key not in self._engines]):
+                    self._held.append((table, {key: table[key] for key in keys}))
+                    table.update(dict.fromkeys(keys, _do_nothing))
+
+    def release(self) -> None:
+        while self._held:
+            table, hooks = self._held.pop()
+            table.update({key: hook for key, hook in hooks.items() if key in table})
+
+    def run(self, whole: WholeWeights) -> None:
+        for shard, tensor in self._tensors:
+            if not (tensor._backward_hooks or tensor._post_accumulate_grad_hooks):
+                continue
+            before, after = (
+                [
+                    hook
+                    for key, hook in (getattr(tensor, n) or {}).items()
+                    if key not in self._engines
+                ]
+                for n in _TABLES
+            )
+            if (before or after) and shard.gradient() is not None:
+                with whole([shard]), torch.no_grad():
+                    for hook in before:
+                        if (replaced := hook(shard.whole.grad)) is not None:
+                            shard.whole.grad = replaced
+                    for hook in after:
+                        hook(shard.whole)
+
+
+def _keys(tensor: torch.Tensor) -> list[int]:
+    return [key for name in _TABLES for key in getattr(tensor, name) or ()]
+
+
+def _do_nothing(_: Any) -> None:
+    pass

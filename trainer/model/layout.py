@@ -1,0 +1,55 @@
+"""How ranks split a model, and the refusal of a split that cannot work."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from ..config import TrainConfig
+from ..errors import TrainerError
+
+
+class PipelineLayer(nn.Module):
+    """A link in a pipeline: `function(hidden, batch)` and the modules whose weights it uses.
+
+    `hidden` is the tensor that the layer before returned, or None in the first layer.
+    """
+
+    def __init__(self, function: Callable[[Any, Any], Any], *modules: nn.Module) -> None:
+        super().__init__()
+        self.function = function
+        self.used = nn.ModuleList(modules)
+
+    def forward(self, hidden: Any, batch: Any) -> Any:
+        return self.function(hidden, batch)
+
+
+class Splitting(NamedTuple):
+    """A task's ways to split its model. Those that it does not define are None."""
+
+    task_name: str
+    tensor_parallel_plan: Callable[[Any], Any] | None = None
+    pipeline_layers: Callable[[Any], list[PipelineLayer]] | None = None
+    pipeline_loss: Callable[[Any, Any], Any] | None = None
+    has_own_train_batch: bool = False
+
+
+def require_divisor(flag: str, value: int, counts: dict[str, int]) -> None:
+    """Refuse a setting that does not divide all of `counts`, and name the nearest that does."""
+    for what, count in counts.items():
+        if value < 1 or count % value:
+            works = [n for n in range(1, count + 1) if all(c % n == 0 for c in counts.values())]
+            nearest = min(reversed(works), key=lambda n: abs(n - value))
+            raise TrainerError(
+                f"--{flag} {value} does not divide the {count} {what}. "
+                f"The nearest layout that works is --{flag} {nearest}."
+            )
+
+
+def check_layout(config: TrainConfig, ranks: int, layers: int, heads: list[int]) -> None:
+    """Call this in `build_model`, before the weights load. `heads`: of queries, and of keys."""
+    require_divisor(
+        "pipeline_parallel", config.pipeline_parallel, {"layers": layers, "ranks": ranks}
+    )
+    counts = dict(zip(("attention heads", "key-value heads"), heads, strict=False))
+    require_divisor("tensor_parallel", config.tensor_parallel, {**counts, "ranks": ranks})

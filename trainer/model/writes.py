@@ -1,0 +1,180 @@
+"""Weights that the forward pass writes to, as `Embedding(max_norm=...)` or a momentum teacher do.
+
+A plain loop runs one forward pass a step, and we run one for each micro-batch, on several ranks.
+So each is started from the same weights, and what they write is merged. That takes a copy, which
+is kept only of weights that have been seen to change; a launch's first step looks at the others.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..errors import TrainerError
+from ..world import World
+from .shards import Shard
+
+_FIRST_STEP_ELEMENTS = 2**26
+
+
+def checksums(weights: Iterable[torch.Tensor]) -> torch.Tensor:
+    """A number for each, which changes with its values. `.data` hides a write from all else."""
+    with torch.no_grad():
+        plain = [getattr(weight, "_local_tensor", weight) for weight in weights]
+        if not plain:
+            return torch.zeros(0)
+        is_half = all(weight.dtype.itemsize == 2 for weight in plain)
+        return torch.stack(torch._foreach_norm(plain, 2, torch.float32 if is_half else None))
+
+
+def has_values(weight: torch.Tensor) -> bool:
+    return weight.is_floating_point() or weight.is_complex()
+
+
+def changed(before: torch.Tensor, after: torch.Tensor) -> list[int]:
+    """The places at which two lists of checksums differ."""
+    if torch.equal(before, after):
+        return []
+    return ((before != after) & before.isfinite()).nonzero().flatten().tolist()
+
+
+class ForwardWrites:
+    """For the weights that are whole on every rank."""
+
+    def __init__(self, shards: dict[str, Shard], world: World) -> None:
+        self.world = world
+        self.weights = {
+            name: shard.parameter
+            for name, shard in shards.items()
+            if shard.is_whole_in_model and shard.is_on_every_rank and has_values(shard.parameter)
+        }
+        self.watched = {
+            name
+            for name in self.weights
+            if any(getattr(module, "max_norm", None) for module, _ in shards[name].owners)
+        }
+        self._is_first_step = True
+        self._start: dict[str, torch.Tensor] = {}
+        self._written: dict[str, torch.Tensor] = {}
+        self._conflicts: set[str] = set()
+        self._unwatched: list[str] = []
+        self._checksums: torch.Tensor | None = None
+
+    def begin(self, is_split: bool) -> None:
+        """A step of one micro-batch on one rank is the plain loop's already."""
+        self._start, self._written, self._checksums = {}, {}, None
+        if is_split:
+            self._copy(self.watched | self._smallest() if self._is_first_step else self.watched)
+            self._checksums = checksums(self.weights.values())
+            self._is_first_step = False
+
+    def after_micro_batch(self, counts: bool) -> None:
+        for name, start in self._start.items():
+            weight = self.weights[name].data
+            if weight.shape == start.shape and not torch.equal(weight, start):
+                if counts:
+                    self._note(name, weight, start)
+                weight.copy_(start)
+
+    def end(self) -> bool:
+        """Whether this rank has written any weight."""
+        if self._checksums is None:
+            return False
+        places, names = changed(self._checksums, checksums(self.weights.values())), [*self.weights]
+        self._unwatched = [names[place] for place in places]
+        return bool(self._written or self._unwatched)
+
+    def merge(self, micro_batches: int, forward_again: Callable[[], Any]) -> None:
+        """Give every rank all that was written, or refuse if that is not one result."""
+        reports = self.world.all_gather((set(self._written), set(self._unwatched), self._conflicts))
+        written, unwatched, conflicts = (set().union(*part) for part in zip(*reports, strict=True))
+        self.watched |= written | unwatched
+        if unwatched:
+            conflicts |= self._depend_on_the_split(sorted(unwatched), micro_batches, forward_again)
+        for name in sorted(written):
+            start, merged = self._start[name], self._merged(name)
+            if merged is None:
+                conflicts.add(name)
+            self.weights[name].data.copy_(start if merged is None else merged)
+        self._start, self._written = {}, {}
+        if conflicts:
+            raise TrainerError(
+                f"The forward pass writes to {min(conflicts)}, and the result depends on how the "
+                "batch is split. Write it in a callback's on_step_end, or train on one rank with "
+                "--micro_batch_size equal to --global_batch_size."
+            )
+
+    @contextmanager
+    def on_any_rank(self) -> Iterator[None]:
+        """For an evaluation, in which each rank sees other samples."""
+        if self.world.size == 1 or not self.watched:
+            yield
+            return
+        self._written, self._unwatched = {}, []
+        self._copy(self.watched)
+        yield
+        self.after_micro_batch(counts=True)
+        self.merge(1, lambda: None)
+
+    def state_dict(self) -> list[str]:
+        return sorted(self.watched)
+
+    def load_state_dict(self, state: list[str]) -> None:
+        self.watched |= self.weights.keys() & state
+
+    def _copy(self, names: Iterable[str]) -> None:
+        self._start = {name: self.weights[name].detach().clone() for name in names}
+
+    def _smallest(self) -> set[str]:
+        chosen, room = set(), _FIRST_STEP_ELEMENTS
+        for name in sorted(self.weights, key=lambda name: self.weights[name].numel()):
+            if (room := room - self.weights[name].numel()) >= 0:
+                chosen.add(name)
+        return chosen
+
+    def _note(self, name: str, weight: torch.Tensor, start: torch.Tensor) -> None:
+        earlier = self._written.get(name, start)
+        if not _agree(weight, earlier, (weight != start) & (earlier != start)):
+            self._conflicts.add(name)
+        self._written[name] = torch.where(weight != start, weight, earlier)
+
+    def _merged(self, name: str) -> torch.Tensor | None:
+        start = self._start[name]
+        own = self._written.get(name, start)
+        if self.world.size == 1:
+            return own
+        # Each element comes from the last rank that wrote it.
+        writer = torch.where(own != start, self.world.rank, -1)
+        dist.all_reduce(writer, dist.ReduceOp.MAX)
+        merged = torch.where(writer == self.world.rank, own, 0)
+        dist.all_reduce(merged)
+        (differs,) = self.world.max([not _agree(own, merged, own != start)])
+        return None if differs else torch.where(writer >= 0, merged, start)
+
+    def _depend_on_the_split(
+        self, names: list[str], micro_batches: int, forward_again: Callable[[], Any]
+    ) -> set[str]:
+        """Without a copy, a write is right only if all ranks made it and a repeat is harmless."""
+        after = {name: self.weights[name].detach().clone() for name in names}
+        if micro_batches > 1:
+            forward_again()
+        differing = set()
+        for name, own in after.items():
+            first = own.clone()
+            if self.world.size > 1:
+                dist.broadcast(first, src=0)
+            everywhere = torch.ones_like(own, dtype=torch.bool)
+            if not (
+                _agree(own, first, everywhere) and _agree(own, self.weights[name].data, everywhere)
+            ):
+                differing.add(name)
+            self.weights[name].data.copy_(first)
+        for name, start in self._start.items():
+            self.weights[name].data.copy_(start)
+        return set().union(*self.world.all_gather(differing))
+
+
+def _agree(first: torch.Tensor, second: torch.Tensor, where: torch.Tensor) -> bool:
+    return torch.allclose(first[where], second[where], rtol=1e-6, atol=1e-7)

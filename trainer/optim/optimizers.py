@@ -1,0 +1,101 @@
+"""Build an optimizer from the flags, and check one that the user built."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ..config import TrainConfig
+from ..errors import TrainerError
+
+_ELEMENTWISE = {
+    *("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "ASGD"),
+    *("Adagrad", "Adadelta", "FusedAdam", "DeepSpeedCPUAdam"),
+}
+_NO_CLOSURES = (
+    "{} needs a closure, and that is not supported. Use an optimizer such as AdamW, or make the "
+    "extra passes yourself in train_batch."
+)
+
+
+def optimizer_from_flags(model: nn.Module, config: TrainConfig) -> Optimizer:
+    classes = {
+        name.lower(): value
+        for name, value in vars(torch.optim).items()
+        if isinstance(value, type) and issubclass(value, Optimizer) and value is not Optimizer
+    }
+    optimizer_class: Any = classes.get(config.optimizer.lower())
+    if optimizer_class is None:
+        raise TrainerError(
+            f"There is no optimizer {config.optimizer}. Choose from: {', '.join(sorted(classes))}."
+        )
+    for argument, flag in (("lr", "learning_rate"), ("weight_decay", "weight_decay")):
+        if argument in config.optimizer_args:
+            raise TrainerError(f"Set --{flag}, not `{argument}` in --optimizer_args.")
+
+    accepted = inspect.signature(optimizer_class).parameters
+    arguments = {"lr": config.learning_rate, **config.optimizer_args}
+    if config.weight_decay or "weight_decay" in accepted:
+        arguments["weight_decay"] = config.weight_decay
+    # Frozen weights too, which rest until they are unfrozen. Muon takes nothing but matrices.
+    takes_frozen = config.optimizer.lower() != "muon"
+    trained = [
+        p for p in model.parameters() if p.requires_grad or (takes_frozen and p.is_floating_point())
+    ]
+    can_fuse = "fused" in accepted and all(p.is_floating_point() for p in trained)
+    if can_fuse and config.optimizer.lower() in ("adam", "adamw") and "foreach" not in arguments:
+        arguments.setdefault("fused", True)
+
+    groups: list[dict[str, Any]] = [{"params": trained}]
+    if config.weight_decay and not config.decay_norms_and_biases:
+        groups = [
+            {"params": [p for p in trained if p.ndim >= 2]},
+            {"params": [p for p in trained if p.ndim < 2], "weight_decay": 0.0},
+        ]
+    try:
+        return optimizer_class([group for group in groups if group["params"]], **arguments)
+    except (TypeError, ValueError) as error:
+        raise TrainerError(f"Cannot build --optimizer {config.optimizer}: {error}") from None
+
+
+def check_optimizer(optimizer: Any, model: nn.Module) -> Optimizer:
+    if not isinstance(optimizer, Optimizer):
+        raise TrainerError(
+            f"build_optimizer returned {type(optimizer).__name__}, not one Optimizer. Several "
+            "optimizers are not supported: use one, with a parameter group for each setting."
+        )
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    if closure and closure.default is closure.empty:
+        raise TrainerError(_NO_CLOSURES.format(type(optimizer).__name__))
+    held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    if foreign := held - set(model.parameters()):
+        raise TrainerError(
+            f"The optimizer holds {len(foreign)} parameters that are not the model's. Build it "
+            "from the `model` argument, and put a loss that has weights inside the model."
+        )
+    if not any(parameter.requires_grad for parameter in held):
+        raise TrainerError("The model has no parameters to train: all are frozen.")
+    return optimizer
+
+
+def step_optimizer(optimizer: Optimizer) -> None:
+    try:
+        optimizer.step()
+    except Exception as error:
+        if "closure" in str(error).lower():  # some give it a default, and insist only now
+            raise TrainerError(_NO_CLOSURES.format(type(optimizer).__name__)) from error
+        raise
+
+
+def is_elementwise(optimizer: Optimizer) -> bool:
+    """Whether it is known to treat each element by itself, and so may step slices of tensors."""
+    if hasattr(optimizer, "elementwise"):
+        return bool(optimizer.elementwise)
+    step = inspect.unwrap(type(optimizer).step)
+    return (
+        step.__module__.startswith(("torch.optim.", "deepspeed."))
+        and step.__qualname__.partition(".")[0] in _ELEMENTWISE
+        and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+    )

@@ -1,0 +1,258 @@
+"""Scheduler dicts: the built-in ones, and the rule for when a scheduler is stepped."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
+
+from ..config import TrainConfig, better_direction
+from ..errors import TrainerError, notify
+
+
+def scheduler_from_flags(
+    optimizer: Optimizer, total_steps: int | None, config: TrainConfig
+) -> dict[str, Any]:
+    described = {"scheduler": named_scheduler(optimizer, total_steps, config), "interval": "step"}
+    if config.scheduler == "plateau":
+        described["monitor"] = config.monitor or "eval/loss"
+    return described
+
+
+def named_scheduler(optimizer: Optimizer, total_steps: int | None, config: TrainConfig) -> Any:
+    """The torch scheduler that --scheduler, --warmup and --min_learning_rate describe."""
+    name, arguments = config.scheduler, config.scheduler_args
+    needs_total = 0 < config.warmup < 1 or name in ("linear", "cosine", "one_cycle", "wsd")
+    if total_steps is None and needs_total:
+        raise TrainerError("This schedule needs the run's length. For a stream, set --max_steps.")
+    total = total_steps or 0
+    warmup = round(config.warmup * total if config.warmup < 1 else config.warmup)
+    if total_steps is not None and warmup > total_steps:
+        notify(f"Notice: the warm-up of {warmup} steps outlasts the run's {total_steps}.")
+    if name == "plateau":
+        try:
+            return WarmedPlateau(
+                optimizer,
+                warmup,
+                mode=better_direction(config),
+                min_lr=config.min_learning_rate,
+                **arguments,
+            )
+        except (TypeError, ValueError) as error:
+            raise TrainerError(f"Cannot use --scheduler_args {arguments}: {error}") from None
+
+    if unknown := set(arguments) - ({"decay"} if name == "wsd" else set()):
+        raise TrainerError(f"--scheduler {name} takes no {', '.join(unknown)} in --scheduler_args.")
+    floor = config.min_learning_rate / config.learning_rate if config.learning_rate else 0.0
+    if name == "one_cycle":
+        curve = _one_cycle(warmup or 0.3 * total, total, floor)
+    else:
+        decay = arguments.get("decay", 0.2)
+        curve = _warm_then_decay(name, warmup, total, floor, decay * total if decay < 1 else decay)
+    return OneCurve(optimizer, curve)
+
+
+def _warm_then_decay(
+    name: str, warmup: int, total: int, floor: float, decay_steps: float
+) -> Callable[[int], float]:
+    def factor(updates: int) -> float:
+        if updates < warmup:
+            return (updates + 1) / warmup
+        if name == "constant":
+            return 1.0
+        if name == "inverse_sqrt":
+            return max(floor, math.sqrt(max(1, warmup) / (updates + 1)))
+        start = max(warmup, total - decay_steps) if name == "wsd" else warmup
+        done = min(1.0, max(0.0, (updates - start) / max(1, total - start)))
+        return _cosine(1.0, floor, done) if name == "cosine" else 1 - (1 - floor) * done
+
+    return factor
+
+
+def _one_cycle(rise: float, total: int, floor: float) -> Callable[[int], float]:
+    """The rates of torch's OneCycleLR, with a floor, and with the momentum left alone."""
+    peak = rise - 1
+
+    def factor(updates: int) -> float:
+        if updates < peak:
+            return _cosine(max(floor, 1 / 25), 1.0, updates / peak)
+        done = min(1.0, (updates - peak) / max(1e-9, total - 1 - peak))
+        return _cosine(1.0, max(floor, 1 / 25e4), done)
+
+    return factor
+
+
+def _cosine(start: float, end: float, done: float) -> float:
+    return end + (start - end) * (1 + math.cos(math.pi * done)) / 2
+
+
+class OneCurve(LambdaLR):
+    """One curve for every parameter group, also for a group that is added during the run."""
+
+    def get_lr(self) -> list[Any]:
+        factor = self.lr_lambdas[0](self.last_epoch)
+        added = self.optimizer.param_groups[len(self.base_lrs) :]
+        peaks = [*self.base_lrs, *(group.setdefault("initial_lr", group["lr"]) for group in added)]
+        return [peak * factor for peak in peaks]
+
+
+class WarmedPlateau(ReduceLROnPlateau):
+    """Torch's plateau scheduler, after a linear warm-up."""
+
+    def __init__(self, optimizer: Optimizer, warmup: int, **arguments: Any) -> None:
+        super().__init__(optimizer, **arguments)
+        self.warmup = warmup
+        self.peaks = [group["lr"] for group in optimizer.param_groups]
+
+    def warm(self, updates: int) -> None:
+        for group, peak in zip(self.optimizer.param_groups, self.peaks, strict=False):
+            group["lr"] = peak * min(1.0, (updates + 1) / max(1, self.warmup))
+
+
+class Schedule:
+    """Steps a scheduler dict's scheduler.
+
+    Its state is its history, which a resumed run plays to a new scheduler. So any scheduler
+    resumes without a pickle, and a changed rate or run length takes effect.
+    """
+
+    def __init__(self, described: Mapping[str, Any] | None, optimizer: Optimizer) -> None:
+        self.optimizer = optimizer
+        described = _checked(described, optimizer)
+        self.scheduler: Any = described.get("scheduler")
+        self.interval: str = described.get("interval", "step")
+        self.frequency: int = described.get("frequency", 1)
+        self.monitor: str | None = described.get("monitor")
+        self.updates = self.epochs = 0
+        self.fresh_value: float | None = None
+        self.values: list[float] = []
+        self._warmup = self.scheduler.warmup if isinstance(self.scheduler, WarmedPlateau) else 0
+        if self._warmup:
+            described["scheduler"].warm(0)
+        self._first_rates = self._scheduled_rates = self._rates()
+        self._scheduler_steps = 0
+        self._edits: dict[int, tuple[int, float]] = {}
+        """By group, the last rate that other code set, and the scheduler's steps until then."""
+
+    def observe(self, metrics: Mapping[str, float]) -> None:
+        if self.monitor is not None and self.monitor in metrics:
+            self.fresh_value = metrics[self.monitor]
+
+    def advance(self, updated: bool, ends_epoch: bool) -> None:
+        self._note_edits()
+        self.updates += updated
+        self.epochs += ends_epoch
+        if self.updates < self._warmup:
+            self.scheduler.warm(self.updates)
+            self.fresh_value = None
+        elif (
+            updated if self.interval == "step" else ends_epoch
+        ) and self._count() % self.frequency == 0:
+            if self.monitor is None:
+                self._step()
+            elif self.fresh_value is not None:
+                self.values.append(self.fresh_value)
+                self._step(self.fresh_value)
+                self.fresh_value = None
+        self._scheduled_rates = self._rates()
+
+    def state_dict(self) -> dict[str, Any]:
+        self._note_edits()
+        return {
+            "updates": self.updates,
+            "epochs": self.epochs,
+            "monitor": self.monitor,
+            "values": list(self.values),
+            "fresh_value": self.fresh_value,
+            "rates": self._rates(),
+            "first_rates": self._first_rates,
+            "edits": self._edits,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.updates, self.epochs = state["updates"], state["epochs"]
+        if self._warmup:
+            self.scheduler.warm(self.updates)
+        for group, (position, rate) in state.get("edits", {}).items():
+            if group < len(self._first_rates):  # a new --learning_rate scales the edit too
+                before = state["first_rates"][group]
+                scale = self._first_rates[group] / before if before else 1.0
+                self._edits[group] = (position, rate * scale)
+        history: list[tuple[float, ...]] = []
+        if self.monitor is None:
+            history = [()] * (self._count() // self.frequency)
+        elif self.monitor == state["monitor"]:
+            self.values, self.fresh_value = state["values"], state["fresh_value"]
+            history = [(value,) for value in self.values]
+        for value in history:
+            self._repeat_edits()
+            self._step(*value)
+        self._repeat_edits()
+        self._scheduled_rates = now = self._rates()
+        if any(rate != saved for rate, saved in zip(now, state["rates"], strict=False)):
+            rates = [", ".join(f"{rate:.3g}" for rate in each) for each in (now, state["rates"])]
+            notify(
+                "Notice: the learning rate goes on from {}, where it stood at {}.".format(*rates)
+            )
+
+    def _note_edits(self) -> None:
+        rates = self._rates()
+        for group, (rate, scheduled) in enumerate(zip(rates, self._scheduled_rates, strict=False)):
+            if rate != scheduled:
+                self._edits[group] = (self._scheduler_steps, rate)
+        self._scheduled_rates = rates
+
+    def _repeat_edits(self) -> None:
+        for group, (position, rate) in self._edits.items():
+            if position == self._scheduler_steps:
+                self.optimizer.param_groups[group]["lr"] = rate
+
+    def _count(self) -> int:
+        return self.updates if self.interval == "step" else self.epochs
+
+    def _rates(self) -> list[float]:
+        return [float(group["lr"]) for group in self.optimizer.param_groups]
+
+    def _step(self, *value: float) -> None:
+        self._scheduler_steps += 1
+        if self.scheduler is not None:
+            # Torch warns if it has seen no update, which a replay or an engine may hide from it.
+            self.optimizer._opt_called = True  # type: ignore[attr-defined]
+            self.scheduler.step(*value)
+
+
+def _checked(described: Any, optimizer: Optimizer) -> dict[str, Any]:
+    if described is None:
+        return {}
+    form = '{"scheduler": s, "interval": "step" or "epoch", "frequency": 1, "monitor": None}'
+    if not isinstance(described, Mapping) or not hasattr(described.get("scheduler"), "step"):
+        raise TrainerError(f"build_scheduler must return None or a dict like {form}.")
+    if unknown := set(described) - {"scheduler", "interval", "frequency", "monitor"}:
+        raise TrainerError(f"Unknown key {', '.join(unknown)} in the scheduler dict. It is {form}.")
+    if described.get("interval", "step") not in ("step", "epoch"):
+        raise TrainerError(
+            f'The scheduler\'s interval is "step" or "epoch", not {described["interval"]!r}.'
+        )
+    frequency = described.get("frequency", 1)
+    if type(frequency) is not int or frequency < 1:
+        raise TrainerError(
+            f"The scheduler's frequency is a whole number from 1, not {frequency!r}."
+        )
+    scheduler = described["scheduler"]
+    if getattr(scheduler, "optimizer", optimizer) is not optimizer:
+        raise TrainerError(
+            "The scheduler drives another optimizer than build_scheduler's argument."
+        )
+
+    arguments = inspect.signature(scheduler.step).parameters
+    takes_value = isinstance(scheduler, ReduceLROnPlateau) or bool(set(arguments) - {"epoch"})
+    if isinstance(scheduler, ReduceLROnPlateau) and not described.get("monitor"):
+        raise TrainerError(
+            'A plateau scheduler needs a "monitor" in its dict, such as "eval/loss".'
+        )
+    if described.get("monitor") and not takes_value:
+        notify(f"Notice: {type(scheduler).__name__} takes no metric, so its monitor is not used.")
+        return {**described, "monitor": None}
+    return dict(described)

@@ -1,0 +1,56 @@
+"""A run's parts. The builder makes them, and the loop works with them."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from .backends.engine import Engine
+from .checkpoint.checkpointer import Checkpointer
+from .checkpoint.run_folder import RunFolder
+from .data.batching import Collator, Fetcher
+from .data.sources import TrainingData
+from .metrics.reporter import Reporter
+from .metrics.window import MetricWindow
+from .model.buffers import Buffers
+from .model.precision import LossScaler
+from .model.shards import Shard
+from .optim.schedulers import Schedule
+from .progress import Progress
+from .signals import StopSignal
+from .world import World
+
+
+class Run:
+    """A part is there once it has been built. They are listed in that order."""
+
+    config: Any
+    engine: Engine
+    world: World
+    run_folder: RunFolder
+    checkpoints: Checkpointer
+    eval_sets: dict[str, Any]
+    collator: Collator
+    train_fetcher: Fetcher
+    training_data: TrainingData
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+    model_buffers: Buffers
+    parameter_shards: dict[str, Shard]
+    lr_schedule: Schedule
+    loss_scaler: LossScaler
+    metric_window: MetricWindow
+    progress: Progress
+    callbacks: list[Any]
+    reporter: Reporter
+
+    def __init__(self) -> None:
+        self.step = 0
+        self.epoch = 0
+        self.is_finishing = False
+        self.needs_initial_weights = True
+        self.stop_signal = StopSignal()
+
+    @property
+    def is_complete(self) -> bool:
+        return self.is_finishing or self.training_data.is_complete(self.step, self.progress.epoch)
