@@ -36,10 +36,10 @@ def require_extra(extra: str, *packages: str) -> None:
         return
     # The launch scripts set this only when they run the environment that they made themselves.
     installer = os.environ.get("SAMESTEP_INSTALLER")
-    if installer and subprocess.run([sys.executable, installer, extra]).returncode == 0:
+    if installer and subprocess.run([sys.executable, installer, *missing]).returncode == 0:
         importlib.invalidate_caches()
         return
     raise TrainerError(
         f"This run needs {', '.join(missing)}, which {sys.executable} does not have. "
-        f"In the project's folder, run: pip install -c constraints.txt '.[{extra}]'"
+        f"In the project's folder, run: pip install '.[{extra}]'"
     )

@@ -1,11 +1,13 @@
 """DistributedDataParallel: every rank holds the whole model."""
 
 import inspect
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
 from ..errors import TrainerError
@@ -79,7 +81,7 @@ class DDPEngine(Engine):
     def _wrap_trainable(self) -> None:
         """DDP reduces a fixed set of parameters, so freezing or unfreezing calls for a new one."""
         names = [name for name, parameter in self._dense.items() if parameter.requires_grad]
-        if self._ddp and names == list(self._reduced):
+        if self._ddp and names == list(self._reduced) and self._is_still_hooked():
             return
         if self._ddp:
             self._ddp._remove_autograd_hooks()
@@ -104,6 +106,15 @@ class DDPEngine(Engine):
         for (name, parameter), gradient in zip(self._reduced.items(), gradients, strict=True):
             parameter.grad = gradient
             self._usage.watch(name, parameter)
+        self._addresses = [parameter.data_ptr() for parameter in parameters]
+        self._accumulators = [get_gradient_edge(parameter).node for parameter in parameters]
+
+    def _is_still_hooked(self) -> bool:
+        """DDP's hooks are on the gradients' accumulators, and `set_` gives a weight a new one."""
+        addresses = [parameter.data_ptr() for parameter in self._reduced.values()]
+        has_moved, self._addresses = addresses != self._addresses, addresses
+        accumulators = (get_gradient_edge(parameter).node for parameter in self._reduced.values())
+        return not has_moved or all(map(operator.is_, accumulators, self._accumulators))
 
     def _mark_ready(self, parameters: list[nn.Parameter], begin: bool) -> None:
         """Tell DDP that these have all their gradient. It finishes with the last of them."""

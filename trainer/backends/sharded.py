@@ -10,6 +10,7 @@ from torch import nn
 
 from ..config import TrainConfig
 from ..errors import TrainerError, notify
+from ..model.containers import tensors_in
 from ..model.layout import Splitting
 from ..model.shards import Shard, average_gradients, sparse_parameters
 from ..model.writes import changed, checksums, has_values
@@ -42,6 +43,9 @@ class ShardedEngine(Engine):
         self.on_demand: GatherOnDemand | None = None
         self._order = CallOrder(self.world)
         self._is_in_forward = False
+        """In a training step's forward pass."""
+        self._is_model_running = False
+        """In that, or in an evaluation."""
         self._zeros: dict[Unit, torch.Tensor] = {}
         self._checksums: list[tuple[list[str], torch.Tensor, torch.Tensor]] = []
         self._borrowed: dict[Shard, tuple[nn.Parameter, torch.Tensor]] = {}
@@ -95,17 +99,30 @@ class ShardedEngine(Engine):
 
     def run_unit(self, unit: Unit, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A unit's forward pass, for which the engine has gathered its parameters."""
-        parameters = unit.parameters()
+        parameters, is_training = unit.parameters(), self._is_in_forward
+        needs_zeros = is_training and torch.is_grad_enabled() and unit not in self._zeros
+        place_in_order = _next_place_in_backward() if needs_zeros else 0
+        is_a_copy = is_training and self.shards_model
+        with self.note_forward_writes(parameters) if is_a_copy else nullcontext():
+            output = forward(*args, **kwargs)
+
+        for name, parameter in parameters.items() if is_training else ():
+            self.usage.watch(name, parameter)
         trained = {n: p for n, p in parameters.items() if p.requires_grad and n not in self.by_hand}
-        if self._is_in_forward:
-            for name, parameter in parameters.items():
-                self.usage.watch(name, parameter)
-            if trained and torch.is_grad_enabled() and unit not in self._zeros:
-                self._zeros[unit] = _ZeroGradients.apply(self.usage, [*trained], *trained.values())
-        if not (self._is_in_forward and self.shards_model):
-            return forward(*args, **kwargs)
-        with self.note_forward_writes(parameters):
-            return forward(*args, **kwargs)
+        if needs_zeros and trained:
+            self._zeros[unit] = zero = _ZeroGradients.apply(
+                self.usage, [*trained], *trained.values()
+            )
+            zero.grad_fn._set_sequence_nr(place_in_order)
+        if (
+            self.shards_model
+            and self._is_model_running
+            and parameters
+            and unit is not self.units[-1]
+        ):
+            for tensor in tensors_in(output):
+                tensor.register_hook(partial(self._refuse_nested_backward, unit))
+        return output
 
     @contextmanager
     def note_forward_writes(self, parameters: dict[str, Any]) -> Iterator[None]:
@@ -169,8 +186,20 @@ class ShardedEngine(Engine):
         self.usage.used.clear()
 
     def _lending_to(self, work: Callable[[], Any]) -> Any:
-        with self._lending or nullcontext():
-            return work()
+        self._is_model_running = True
+        try:
+            with self._lending or nullcontext():
+                return work()
+        finally:
+            self._is_model_running = False
+
+    def _refuse_nested_backward(self, unit: Unit, gradient: torch.Tensor) -> None:
+        if self._is_model_running:
+            raise TrainerError(
+                f"The step takes a gradient of its own through the block of {min(unit.places)}, "
+                "after which the engine would give up that block's weights. Use --blocks none, "
+                "--zero_stage 2 or ddp_train.py."
+            )
 
     def _enter_block(self, number: int, *_: Any) -> None:
         if self.is_bypassed():
@@ -240,11 +269,16 @@ class CallOrder:
         return flags
 
 
+def _next_place_in_backward() -> int:
+    """Autograd numbers its nodes as they are made, and runs those with higher numbers first."""
+    return torch.zeros((), requires_grad=True).clone().grad_fn._sequence_nr()  # type: ignore[union-attr]
+
+
 class _ZeroGradients(torch.autograd.Function):
     """A zero to add to the loss, which gives each of a unit's parameters a zero gradient.
 
-    The ranks must reduce the same gradients, in the same order. This node is made before the unit
-    runs, so it is the last to run backward: used or not, they then arrive in one fixed order.
+    The ranks must reduce the same gradients, in the same order. This node is placed before the
+    unit, so it is the last to run backward: used or not, they then arrive in one fixed order.
     """
 
     @staticmethod

@@ -2,11 +2,10 @@
 
 from collections import Counter
 from collections.abc import Callable
-from functools import partial
-from typing import Any
 
 import torch
-from torch.autograd.graph import get_gradient_edge
+
+from ..model.gradient_hooks import EngineHook
 
 
 class GradientUsage:
@@ -19,16 +18,15 @@ class GradientUsage:
         """Gradients that the engine itself has made up."""
         self.counts_padding = False
         self._is_padding = is_padding
-        self._nodes: dict[str, Any] = {}
+        self._watched: set[str] = set()
 
     def watch(self, name: str, parameter: torch.Tensor) -> None:
-        if name not in self._nodes and parameter.requires_grad:
-            with torch.enable_grad():
-                self._nodes[name] = node = get_gradient_edge(parameter).node
-            node.register_prehook(partial(self._note, name))
+        if name not in self._watched and parameter.requires_grad:
+            self._watched.add(name)
+            parameter.register_hook(EngineHook(self._note, name))
 
-    def _note(self, name: str, gradients: tuple[torch.Tensor | None]) -> None:
+    def _note(self, name: str, gradient: torch.Tensor | None) -> None:
         self.arrivals[name] += 1
-        is_real = gradients[0] is not None and gradients[0] is not self.zeros.get(name)
+        is_real = gradient is not None and gradient is not self.zeros.get(name)
         if is_real and (self.counts_padding or not self._is_padding()):
             self.used.add(name)

@@ -1,5 +1,6 @@
 """A user's hooks on parameters must see the whole batch's gradient, not one micro-batch's share."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,12 @@ from .whole import WholeWeights
 _TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
+class EngineHook(partial):
+    """A hook of the library's own, which must see every backward pass."""
+
+    __torch_unserializable__ = True  # or saving the model would warn that it is left out
+
+
 class GradientHooks:
     """Holds them back during the backward passes, and runs them once before the update."""
 
@@ -18,6 +25,7 @@ class GradientHooks:
         self._users = {key for p in built.values() for key in _keys(p)}
         self._engines: set[int] = set()
         self._tensors: list[tuple[Shard, nn.Parameter]] = []
+        self._has_any = False
         self._held: list[tuple[dict[int, Any], dict[int, Any]]] = []
 
     def attach(self, shards: dict[str, Shard]) -> None:
@@ -30,9 +38,10 @@ class GradientHooks:
     def hold(self) -> None:
         for _, tensor in self._tensors:
             for table in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks):
-                if table and (keys := [key for key in table if key not in self._engines]):
-                    self._held.append((table, {key: table[key] for key in keys}))
-                    table.update(dict.fromkeys(keys, _do_nothing))
+                if table and (hooks := self._users_in(table)):
+                    self._has_any = True
+                    self._held.append((table, hooks))
+                    table.update(dict.fromkeys(hooks, _do_nothing))
 
     def release(self) -> None:
         while self._held:
@@ -40,17 +49,9 @@ class GradientHooks:
             table.update({key: hook for key, hook in hooks.items() if key in table})
 
     def run(self, whole: WholeWeights) -> None:
-        for shard, tensor in self._tensors:
-            if not (tensor._backward_hooks or tensor._post_accumulate_grad_hooks):
-                continue
-            before, after = (
-                [
-                    hook
-                    for key, hook in (getattr(tensor, n) or {}).items()
-                    if key not in self._engines
-                ]
-                for n in _TABLES
-            )
+        for shard, tensor in self._tensors if self._has_any else ():
+            before = self._users_in(tensor._backward_hooks).values()
+            after = self._users_in(tensor._post_accumulate_grad_hooks).values()
             if (before or after) and shard.gradient() is not None:
                 with whole([shard]), torch.no_grad():
                     for hook in before:
@@ -58,6 +59,13 @@ class GradientHooks:
                             shard.whole.grad = replaced
                     for hook in after:
                         hook(shard.whole)
+
+    def _users_in(self, table: dict[int, Any] | None) -> dict[int, Any]:
+        if not table:
+            return {}
+        return {
+            k: h for k, h in table.items() if type(h) is not EngineHook and k not in self._engines
+        }
 
 
 def _keys(tensor: torch.Tensor) -> list[int]:

@@ -16,6 +16,8 @@ from .options import DataError, ReadOptions
 
 def cache_root(options: ReadOptions) -> Path:
     default = Path(__file__).resolve().parents[2] / "cache"
+    if __name__.startswith("samestep."):  # installed from the wheel: stay out of site-packages
+        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "samestep")
     return Path(options.cache_dir or os.environ.get("SAMESTEP_CACHE") or default).expanduser()
 
 
