@@ -10,7 +10,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, DistributedSampler
 
 from networks.decoder import Decoder
-from trainer.deepspeed_internals import import_deepspeed
+from trainer.backends.deepspeed.internals import import_deepspeed
 from trainer.world import World, join
 
 from .decoder_job import decoder_job, next_token_loss, random_tokens

@@ -17,7 +17,7 @@ for name in (
     "transformers.models.llama.modeling_llama",
     "transformers.models.auto.tokenization_auto",
     "peft",
-    "trainer.fsdp",
+    "trainer.backends.fsdp",
 ):
     importlib.import_module(name)
 gc.freeze()

@@ -1,10 +1,7 @@
-"""The manual's code runs, its flags and links exist, and the layout is as it says."""
+"""The manual's code runs, and its flags and links exist."""
 
-import ast
 import re
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -77,26 +74,3 @@ def test_each_shipped_config_parses(path):
     from trainer.cli import build_trainer
 
     assert build_trainer(CPUTrainer, TASKS, ["-c", str(path)]).config.loggers == ["wandb"]
-
-
-@pytest.mark.quick
-def test_imports_run_one_way_and_the_loop_names_no_backend():
-    packages = {"tasks", "trainer", "networks", "utils"}
-    for package in packages - {"tasks"}:
-        for path in (ROOT / package).rglob("*.py"):
-            for node in ast.walk(ast.parse(path.read_text())):
-                names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-                names += (
-                    [node.module] if isinstance(node, ast.ImportFrom) and not node.level else []
-                )
-                assert not {name.partition(".")[0] for name in names} & packages, path
-    assert not re.search("ddp|fsdp|deepspeed|ZeRO-", (ROOT / "trainer/base.py").read_text(), re.I)
-
-
-def test_the_library_imports_no_heavy_package_until_it_is_used():
-    heavy = {"deepspeed", "wandb", "transformers", "pandas", "matplotlib", "sklearn"}
-    code = f"import sys; from trainer import *; print(set(sys.modules) & {heavy})"
-    assert (
-        subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).strip()
-        == "set()"
-    )

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import pandas as pd
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -64,3 +65,16 @@ def write_text(path="text.txt", words=("the cat", "a dog", "sat on", "ran to"), 
     )
     Path(path).write_text(text)
     return str(path)
+
+
+WORDS = {"NA": "plain", "=bad": "awful", "good": "lovely"}
+
+
+def write_reviews(labels=WORDS, count=60):
+    rows = [
+        (f"a {word} film" + " indeed" * (n % 4), label)
+        for n in range(count // len(labels))
+        for label, word in labels.items()
+    ]
+    pd.DataFrame(rows, columns=["Review", "verdict"]).to_csv("reviews.csv", index=False)
+    return "reviews.csv"

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import trainer
 from harness import on_ranks
-from trainer.loggers import LOGGERS
+from trainer.metrics.loggers import LOGGERS
 
 VOCABULARY, WIDTH = 11, 7
 BACKENDS = {
@@ -190,8 +190,7 @@ def plain_loop(epochs=2, make_optimizer=None, clip=None, samples=None, skip=(), 
         if step in skip:
             continue
         loss = mean_loss(model, collate(samples[start : start + 8]))
-        for parameter in trained:
-            parameter.grad = torch.zeros_like(parameter)
+        optimizer.zero_grad()
         loss.backward()
         if clip:
             nn.utils.clip_grad_norm_(trained, clip)

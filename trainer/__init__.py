@@ -2,8 +2,6 @@
 
 from typing import Any
 
-__version__ = "1.1.0"
-
 from . import _compat
 from .base import Trainer
 from .callbacks import Callback, EarlyStopping, MovingAverage
@@ -23,6 +21,7 @@ from .optim.schedulers import named_scheduler
 from .step import Step
 from .storage import replacing
 from .trainers import CPUTrainer, DDPTrainer, DeepSpeedTrainer, FSDPTrainer
+from .version import __version__ as __version__
 
 __all__ = [
     "CPUTrainer",

@@ -1,9 +1,10 @@
 """`Trainer`: what you call. task.py has what you override, and loop.py the training loop."""
 
+import inspect
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -22,17 +23,22 @@ from .loop import Loop
 from .model.shards import Shard
 from .run import Run
 from .step import Step
-from .task import Task, overrides
+from .task import Task, has_own_step, overrides
 
 
 class _Part:
     """One of the run's parts, shown as an attribute of the trainer as soon as it exists."""
 
+    def __init__(self, name: str = "", *until_then: Any) -> None:
+        self.name, self.until_then = name, until_then
+
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
 
     def __get__(self, trainer: Any, owner: type | None = None) -> Any:
-        return self if trainer is None else getattr(trainer._Trainer__run, self.name)
+        if trainer is None:
+            return self.until_then[0] if self.until_then else self
+        return getattr(trainer._Trainer__run, self.name, *self.until_then)
 
     def __set__(self, trainer: Any, value: Any) -> None:
         setattr(trainer._Trainer__run, self.name, value)
@@ -69,6 +75,13 @@ class Trainer(Task):
     callbacks = _Part()
     reporter = _Part()
 
+    def __init_subclass__(cls) -> None:
+        """A declaration such as `model = None` must not hide the part for good."""
+        super().__init_subclass__()
+        for name in (name for name, part in vars(Trainer).items() if isinstance(part, _Part)):
+            if not hasattr(declared := inspect.getattr_static(cls, name), "__get__"):
+                setattr(cls, name, _Part(name, declared))
+
     def __init__(self, config: TrainConfig | None = None) -> None:
         self.config = self.config_class() if config is None else config
 
@@ -90,7 +103,7 @@ class Trainer(Task):
             with run.engine.between_passes(sees_gradients=True):
                 self.train_batch(step)
 
-        train_batch = watched_train_batch if overrides(self, "train_batch") else self.train_batch
+        train_batch = watched_train_batch if has_own_step(self) else partial(Task.train_batch, self)
         with ExitStack() as cleanup:
             if builder.for_training(cleanup):
                 cleanup.enter_context(run.stop_signal)

@@ -38,7 +38,7 @@ from .optim.schedulers import Schedule
 from .progress import Progress
 from .run import Run
 from .summary import print_summary
-from .task import Task, overrides
+from .task import Task, has_own_step, overrides
 
 Weights = Checkpoint | WeightsFile
 
@@ -145,7 +145,7 @@ class Builder:
         splitting = Splitting(
             type(task).__name__,
             **{name: getattr(task, name) for name in ways if overrides(task, name)},
-            has_own_train_batch=overrides(task, "train_batch"),
+            has_own_train_batch=has_own_step(task),
         )
         run.engine = self.engine_class(config, splitting)
         run.world = run.engine.world

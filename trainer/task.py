@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -158,6 +159,12 @@ def overrides(task: Any, method: str) -> bool:
     """Whether a task, or a class of one, has replaced the named method."""
     found = getattr(task, method)
     return getattr(found, "__func__", found) is not getattr(Task, method)
+
+
+def has_own_step(task: Task) -> bool:
+    """Before `train_batch` was a hook, a task could have a helper of that name, for a batch."""
+    names = list(inspect.signature(task.train_batch).parameters)
+    return overrides(task, "train_batch") and len(names) == 1 and names != ["batch"]
 
 
 def check_is_complete(task_class: type[Task]) -> None:

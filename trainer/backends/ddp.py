@@ -10,7 +10,6 @@ from torch import nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
-from ..errors import TrainerError
 from ..model.shards import Shard, StepModule, replicate, sparse_parameters
 from ..world import World, join
 from .engine import Engine, Status
@@ -48,10 +47,7 @@ class DDPEngine(Engine):
         except RuntimeError as error:
             if "marked as ready twice" not in str(error) and "only once" not in str(error):
                 raise
-            raise TrainerError(
-                f"{self._usage.arrivals.most_common(1)[0][0]} has begun to get several gradients "
-                "in one pass, as under reentrant checkpointing. Pass use_reentrant=False."
-            ) from None
+            raise self._usage.repeated_gradient("DDP") from None
         # DDP takes one gradient for each parameter, and nested backward passes may bring more.
         if any(count > 1 for count in self._usage.arrivals.values()):
             self._overlaps = False
@@ -64,6 +60,7 @@ class DDPEngine(Engine):
         flags = [*own, *(name in self._usage.used for name in self._reduced)]
         self._status_in_bucket.grad = self._status_in_bucket.new_tensor(flags)
         self._mark_ready([*waiting, self._status_in_bucket], begin=not self._is_reducing)
+        self._ddp._check_reducer_finalized()
         flags = [share > 0 for share in self._status_in_bucket.grad.tolist()]
         for parameter, is_used in zip(self._reduced.values(), flags[len(own) :], strict=True):
             if not is_used:
@@ -98,23 +95,26 @@ class DDPEngine(Engine):
         self._ddp = DistributedDataParallel(
             root, init_sync=False, gradient_as_bucket_view=True, **options
         )
-        # DDP lays out its buckets anew after its first pass, and the layout decides the rounding.
-        # Spending that pass here makes a resumed run's first step like any other.
+        # DDP lays out its buckets anew in its second pass, and the layout decides the rounding.
+        # Spending two passes here makes a resumed run's first step like any other.
         gradients = [parameter.grad for parameter in parameters]
         root.zero_grad()
-        self._mark_ready([*reversed(parameters), self._status_in_bucket], begin=True)
+        for _ in range(2):
+            self._mark_ready([*reversed(parameters), self._status_in_bucket], begin=True)
         for (name, parameter), gradient in zip(self._reduced.items(), gradients, strict=True):
             parameter.grad = gradient
             self._usage.watch(name, parameter)
-        self._addresses = [parameter.data_ptr() for parameter in parameters]
+        self._memory = [parameter.data for parameter in parameters]
         self._accumulators = [get_gradient_edge(parameter).node for parameter in parameters]
 
     def _is_still_hooked(self) -> bool:
         """DDP's hooks are on the gradients' accumulators, and `set_` gives a weight a new one."""
-        addresses = [parameter.data_ptr() for parameter in self._reduced.values()]
-        has_moved, self._addresses = addresses != self._addresses, addresses
-        accumulators = (get_gradient_edge(parameter).node for parameter in self._reduced.values())
-        return not has_moved or all(map(operator.is_, accumulators, self._accumulators))
+        parameters = self._reduced.values()
+        if all(p.data_ptr() == m.data_ptr() for p, m in zip(parameters, self._memory, strict=True)):
+            return True
+        self._memory = [parameter.data for parameter in parameters]
+        accumulators = (get_gradient_edge(parameter).node for parameter in parameters)
+        return all(map(operator.is_, accumulators, self._accumulators))
 
     def _mark_ready(self, parameters: list[nn.Parameter], begin: bool) -> None:
         """Tell DDP that these have all their gradient. It finishes with the last of them."""

@@ -147,9 +147,9 @@ class Engine(ABC):
             self._is_in_pass = True
             self.backward_passes(loss_fn, micro_batches, forward_without_hooks)
             self._is_in_pass = False
-            self.hooks.release()
             own = own_status()._replace(weights_were_written=self.writes.end())
             status = self.reduce_gradients(own)
+            self.hooks.release()
             _multiply((shard.gradient() for shard in self.shards.values()), factor)
             if status.weights_were_written:
                 once_more = partial(forward, loss_fn, micro_batches[-1], False)

@@ -68,7 +68,8 @@ class FSDPEngine(ShardedEngine):
         ignored = [parameter for name, parameter in built.items() if name in self.by_hand]
         take_initial_weights(ignored, self.world)
         self._root = cast(Any, StepModule(model))
-        self._memory: dict[str, torch.Tensor] = {}
+        self._gathered: dict[str, tuple[nn.Parameter, torch.Tensor]] = {}
+        """What FSDP puts in each parameter's place as it runs, with its own memory."""
         # One block at a time, so that no device ever holds the whole model.
         for module, unit in zip([*blocks, self._root], units, strict=True):
             take_initial_weights(unit.parameters().values(), self.world)
@@ -98,6 +99,8 @@ class FSDPEngine(ShardedEngine):
         loss = self._root(partial(self._in_own_memory, root, self.root_forward, compute_loss))
         if loss.requires_grad:
             loss.backward()
+        if any(parameter.grad is not None for parameter, _ in self._gathered.values()):
+            raise self.usage.repeated_gradient("FSDP")  # it has left one of them unreduced
         self._reshard()  # a frozen block that needs no backward pass is still gathered
 
     def take_reduced_gradients(self) -> None:
@@ -147,7 +150,7 @@ class FSDPEngine(ShardedEngine):
     def _move_back(self, gathered: dict[str, nn.Parameter]) -> None:
         for name, parameter in gathered.items():
             if not isinstance(parameter, DTensor):
-                memory = self._memory.setdefault(name, parameter.data)
+                _, memory = self._gathered.setdefault(name, (parameter, parameter.data))
                 if parameter.data_ptr() != memory.data_ptr():
                     parameter.data = memory
 

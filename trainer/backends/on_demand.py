@@ -134,7 +134,8 @@ def _references(shard: Shard) -> int:
     """To the whole weight and gradient, and to their memory, from Python or from a graph."""
     tensors = [shard.whole, *([] if shard.whole.grad is None else [shard.whole.grad])]
     in_memory = sum(torch._C._storage_Use_Count(t.untyped_storage()._cdata) for t in tensors)
-    return in_memory + shard.whole._use_count() + sum(map(sys.getrefcount, tensors[1:]))
+    in_graphs = shard.whole._use_count()  # type: ignore[attr-defined]
+    return in_memory + in_graphs + sum(map(sys.getrefcount, tensors[1:]))
 
 
 class BorrowOnDemand(_Substitution):

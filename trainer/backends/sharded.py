@@ -140,6 +140,7 @@ class ShardedEngine(Engine):
         finally:
             self._is_in_forward = False
         zeros, self._zeros = self._zeros, {}
+        self.usage.arrivals.clear()
         self._order.note(0)
         return sum(zeros.values(), start=loss)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 
+from ..errors import TrainerError
 from ..model.gradient_hooks import EngineHook
 
 
@@ -24,6 +25,12 @@ class GradientUsage:
         if name not in self._watched and parameter.requires_grad:
             self._watched.add(name)
             parameter.register_hook(EngineHook(self._note, name))
+
+    def repeated_gradient(self, engine: str) -> TrainerError:
+        return TrainerError(
+            f"{self.arrivals.most_common(1)[0][0]} gets several gradients in one pass, as when a "
+            f"block is checkpointed twice, and {engine} takes only one. Pass use_reentrant=False."
+        )
 
     def _note(self, name: str, gradient: torch.Tensor | None) -> None:
         self.arrivals[name] += 1

@@ -32,7 +32,7 @@ def write_final_weights(
     path, weights = folder.path / "model.safetensors", model.tensors()["model"] | replacements
     # Under each of its names, so that `load_state_dict` takes the file as it is.
     weights |= {alias: weights[name] for alias, name in model.names.aliases.items()}
-    stored = {"task": task_state, "base_fingerprint": model.names.base_fingerprint}
+    stored: dict[str, Any] = {"task": task_state, "base_fingerprint": model.names.base_fingerprint}
     if changed := model.buffers.changed_since_start():
         stored["changed_buffers"] = changed
     layout, metadata = layout_of(weights), {"samestep": state_json.dumps(stored)}

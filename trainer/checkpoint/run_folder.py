@@ -19,6 +19,7 @@ import yaml
 from ..config import TrainConfig, stored_settings
 from ..errors import TrainerError, notify
 from ..storage import delete, replacing
+from ..version import __version__
 from ..world import World, is_restart
 
 _OWN_NAMES = (
@@ -200,8 +201,6 @@ def _appears(path: Path) -> bool:
 
 
 def _versions() -> dict[str, str]:
-    from .. import __version__
-
     versions = {"samestep": __version__, "python": platform.python_version()}
     for name in ("torch", "numpy", "deepspeed", "transformers", "peft"):
         if sys.modules.get(name):

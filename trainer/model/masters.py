@@ -122,7 +122,7 @@ class Masters:
         self._left_out = {name: self.shards[name] for name in self.shards.keys() - set(names)}
         self._left_out = dict(sorted(self._left_out.items()))
 
-    def _place_initial_state(self, built: nn.Parameter) -> None:
+    def _place_initial_state(self, built: torch.Tensor) -> None:
         """Some optimizers make state in their constructor, from rank 0's weights or from none."""
         shard, state = self.shards[self._name_of[id(built)]], self.optimizer.state.pop(built)
         tensor = self.tensor_for(shard)

@@ -2,7 +2,7 @@
 
 A plain loop runs one forward pass a step, and we run one for each micro-batch, on several ranks.
 So each is started from the same weights, and what they write is merged. That takes a copy, which
-is kept only of weights that have been seen to change; a launch's first step looks at the others.
+is kept only of weights that have been seen to change; a launch's first steps look at the others.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -16,7 +16,8 @@ from ..errors import TrainerError
 from ..world import World
 from .shards import Shard
 
-_FIRST_STEP_ELEMENTS = 2**26
+_FIRST_STEPS = 10  # more than one, as a teacher that begins as its student's copy changes later
+_FIRST_ELEMENTS = 2**26
 
 
 def checksums(weights: Iterable[torch.Tensor]) -> torch.Tensor:
@@ -55,7 +56,7 @@ class ForwardWrites:
             for name in self.weights
             if any(getattr(module, "max_norm", None) for module, _ in shards[name].owners)
         }
-        self._is_first_step = True
+        self._steps = 0
         self._start: dict[str, torch.Tensor] = {}
         self._written: dict[str, torch.Tensor] = {}
         self._conflicts: set[str] = set()
@@ -66,9 +67,10 @@ class ForwardWrites:
         """A step of one micro-batch on one rank is the plain loop's already."""
         self._start, self._written, self._checksums = {}, {}, None
         if is_split:
-            self._copy(self.watched | self._smallest() if self._is_first_step else self.watched)
+            self._steps += 1
+            looks_at_all = self._steps <= _FIRST_STEPS
+            self._copy(self.watched | self._smallest() if looks_at_all else self.watched)
             self._checksums = checksums(self.weights.values())
-            self._is_first_step = False
 
     def after_micro_batch(self, counts: bool) -> None:
         for name, start in self._start.items():
@@ -128,7 +130,7 @@ class ForwardWrites:
         self._start = {name: self.weights[name].detach().clone() for name in names}
 
     def _smallest(self) -> set[str]:
-        chosen, room = set(), _FIRST_STEP_ELEMENTS
+        chosen, room = set(), _FIRST_ELEMENTS
         for name in sorted(self.weights, key=lambda name: self.weights[name].numel()):
             if (room := room - self.weights[name].numel()) >= 0:
                 chosen.add(name)

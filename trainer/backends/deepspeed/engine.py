@@ -70,7 +70,8 @@ class DeepSpeedEngine(ShardedEngine):
             raise TrainerError(
                 f"DeepSpeed refuses {self.config.deepspeed_config}: {error}"
             ) from None
-        self._pipeline, self._data_group = None, None
+        self._pipeline: Pipeline | None = None
+        self._data_group = None
         self._is_holding_gradients = False
         with internals.groups_timing_out(self.config.timeout):
             if self.config.pipeline_parallel > 1:
@@ -99,15 +100,10 @@ class DeepSpeedEngine(ShardedEngine):
         loss = self._engine(partial(self.root_forward, compute_loss))
         try:
             self._engine.backward(loss.requires_grad_(), scale_wrt_gas=False)
-        except AssertionError as error:
-            if "already been reduced" not in str(error):
-                raise
-            raise TrainerError(
-                f"{self.usage.arrivals.most_common(1)[0][0]} gets several gradients in one pass, "
-                f"as under reentrant checkpointing, and ZeRO-{self._stage} takes only one. Pass "
-                "use_reentrant=False, or use --zero_stage 1."
-            ) from None
-        self.usage.arrivals.clear()
+        except AssertionError:
+            if max(self.usage.arrivals.values(), default=0) > 1:
+                raise self.usage.repeated_gradient(f"ZeRO-{self._stage}") from None
+            raise
 
     def take_reduced_gradients(self) -> None:
         internals.release_parameters(self._engine)

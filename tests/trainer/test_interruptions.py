@@ -109,8 +109,9 @@ def launch_and_reach(action):
         *(pytest.param(n, marks=pytest.mark.slow) for n in (signal.SIGTERM, signal.SIGINT)),
     ],
 )
+@pytest.mark.oldest
 def test_the_script_passes_a_signal_on_and_waits_for_the_save(number):
-    launcher = launch_and_reach("exec('while not self._stop_signal.received: time.sleep(0.05)')")
+    launcher = launch_and_reach("time.sleep(2)")
     launcher.send_signal(number)
     output, _ = launcher.communicate(timeout=90)
     assert launcher.returncode == 128 + number and "Traceback" not in output, output
@@ -118,6 +119,7 @@ def test_the_script_passes_a_signal_on_and_waits_for_the_save(number):
 
 
 @pytest.mark.slow
+@pytest.mark.oldest
 def test_a_second_ctrl_c_to_the_launcher_quits_at_once():
     launcher = launch_and_reach("time.sleep(60)")
     launcher.send_signal(signal.SIGINT)

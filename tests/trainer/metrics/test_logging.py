@@ -10,7 +10,7 @@ import torch
 from harness import on_ranks, rows, series
 from toy import FOUR, Net, Toy, call, collate, fit, make_samples, mean_loss, plain_loop
 from trainer import Ratio
-from trainer.loggers import LOGGERS, Logger
+from trainer.metrics.loggers import LOGGERS, Logger
 
 
 def wandb_records(path):

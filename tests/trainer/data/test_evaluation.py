@@ -10,7 +10,7 @@ from torch import nn
 import trainer
 from harness import on_ranks, series, weights
 from toy import ENGINES, FOUR, Augmented, Toy, call, fit, make_samples
-from trainer.inference import as_cell
+from trainer.data.predictions import as_cell
 
 
 class OneWrong(Toy):
@@ -90,7 +90,7 @@ class WithBatchNorm(trainer.Trainer):
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_with_batch_norm_the_logged_metric_is_that_of_the_saved_weights(engine):
-    # The last batch is one sample, which leaves two ranks with fillers. Step 2 is NaN.
+    # The last batch is one sample, which leaves two ranks with padding. Step 2 is NaN.
     settings = dict(global_batch_size=8, max_epochs=2, activation_checkpointing=engine == "ddp")
     fit(engine, 3, "run", WithBatchNorm, **settings).ok()
     model = WithBatchNorm.build_model(None).eval()

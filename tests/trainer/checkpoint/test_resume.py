@@ -1,5 +1,6 @@
 """Promise 2: the same command continues the run, anywhere."""
 
+import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -31,6 +32,7 @@ from trainer import Callback
         *((name, 3) for name in BACKENDS if name not in ("cpu", "zero1-offload")),
     ],
 )
+@pytest.mark.oldest
 def test_the_same_set_up_resumes_bit_for_bit(backend, ranks):
     settings = {
         **NOISY,
@@ -50,6 +52,7 @@ def test_the_same_set_up_resumes_bit_for_bit(backend, ranks):
 
 
 @pytest.mark.quick
+@pytest.mark.oldest
 def test_one_run_is_handed_from_backend_to_backend_in_mid_epoch():
     settings = {**NOISY, "ema_decay": 0.5}  # its weight decay makes two parameter groups
     fit("cpu", 1, "whole", **settings).ok()
@@ -62,6 +65,7 @@ def test_one_run_is_handed_from_backend_to_backend_in_mid_epoch():
 
 
 @pytest.mark.parametrize("optimizer", ["adagrad", "nadam", "rmsprop", "asgd"])
+@pytest.mark.oldest
 def test_other_optimizers_cross_backends(optimizer):
     settings = dict(optimizer=optimizer, learning_rate=0.01, micro_batch_size=4)
     fit("cpu", 1, "whole", **settings).ok()
@@ -79,6 +83,7 @@ def test_other_optimizers_cross_backends(optimizer):
         *((name, ranks, {"precision": "bf16", "half_weights": True}) for name, ranks in FOUR),
     ],
 )
+@pytest.mark.oldest
 def test_masters_loss_scale_and_odd_state_resume_bit_for_bit(backend, ranks, settings):
     settings = {**NOISY, **settings}
     fit(backend, ranks, "whole", **settings).ok()
@@ -308,6 +313,7 @@ def test_callback_and_task_state_come_back():
 
 
 @pytest.mark.parametrize(("backend", "ranks"), EVERYWHERE)
+@pytest.mark.oldest
 def test_the_moving_average_is_evaluated_and_exported(backend, ranks):
     average = {name: tensor.clone() for name, tensor in plain_loop(epochs=0)[0].items()}
 
@@ -338,6 +344,7 @@ def test_a_checkpoint_is_safetensors_and_json_by_plain_names():
 @pytest.mark.parametrize(
     ("backend", "ranks"), [pytest.param("cpu", 1, marks=pytest.mark.quick), ("zero3", 2)]
 )
+@pytest.mark.oldest
 def test_a_run_in_format_1_still_opens(backend, ranks):
     stored = ROOT / "tests/data/format-1"
     shutil.copytree(stored / "run", "run")
@@ -347,11 +354,10 @@ def test_a_run_in_format_1_still_opens(backend, ranks):
 
 
 def test_a_newer_format_is_not_mistaken_for_damage():
-    from trainer.checkpoint_format import _manifest_text
-
     fit("cpu", 1, "run", stop_at_step=1).ok()
-    manifest = _manifest_text({"format_version": 99, "files": {}})
-    Path("run/checkpoints/step-00000001/manifest.json").write_bytes(manifest)
+    manifest = {"format_version": 99, "files": {}}
+    manifest["sha256"] = hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+    Path("run/checkpoints/step-00000001/manifest.json").write_text(json.dumps(manifest))
     fit("cpu", 1, "run").refused("format version 99", "Upgrade")
 
 

@@ -9,21 +9,9 @@ import transformers
 from harness import difference, on_ranks, run_script, series
 from networks.bag_of_words import BagOfWords
 from tasks.classify import Classify
-from tiny_models import make_model
+from tiny_models import make_model, write_reviews
 from toy import call, fit
 from utils.data.labelled_text import hold_out
-
-WORDS = {"NA": "plain", "=bad": "awful", "good": "lovely"}
-
-
-def write_reviews(labels=WORDS, count=60):
-    rows = [
-        (f"a {word} film" + " indeed" * (n % 4), label)
-        for n in range(count // len(labels))
-        for label, word in labels.items()
-    ]
-    pd.DataFrame(rows, columns=["Review", "verdict"]).to_csv("reviews.csv", index=False)
-    return "reviews.csv"
 
 
 def test_string_labels_from_a_file_to_predictions():
@@ -105,6 +93,7 @@ def test_the_split_is_stratified_and_keeps_a_rare_class_for_training():
 @pytest.mark.quick
 @pytest.mark.parametrize("classes", [2, 40])
 def test_the_bag_ignores_padding_and_repeats(classes):
+    torch.manual_seed(0)
     model = BagOfWords(classes, 101)
     torch.nn.init.normal_(model.scores)
     words = torch.tensor([[5, 6, 5, 0, 0], [5, 6, 5, 6, 5], [6, 5, 0, 0, 0]])

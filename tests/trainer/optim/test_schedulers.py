@@ -7,7 +7,7 @@ from torch.optim import lr_scheduler
 from harness import series
 from toy import Net, Toy, build, fit
 from trainer import TrainConfig, TrainerError
-from trainer.optimizers import optimizer_from_flags
+from trainer.optim.optimizers import optimizer_from_flags
 
 pytestmark = pytest.mark.quick
 
@@ -19,7 +19,7 @@ def rates(task=Toy, **settings):
 
 @pytest.fixture(autouse=True)
 def without_pictures(monkeypatch):
-    from trainer.loggers import LOGGERS
+    from trainer.metrics.loggers import LOGGERS
 
     monkeypatch.delitem(LOGGERS, "curves")
 

@@ -18,7 +18,7 @@ from utils.data.series import assign_roles, tidy
 from utils.data.sources import resolve
 from utils.data.tables import read_table
 
-pytestmark = pytest.mark.quick
+pytestmark = [pytest.mark.quick, pytest.mark.oldest]
 
 CLEAN = "date,sales,shop\n2024-01-12,1234.5,Café\n2024-01-13,,NA\n2024-01-14,-2.25,Café\n"
 EXPECTED = [

@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 from harness import ROOT, shell
-from test_classify import write_reviews
-from tiny_models import make_model, write_sums, write_text
+from tiny_models import make_model, write_reviews, write_sums, write_text
 
 PROGRAM = """
 import sys

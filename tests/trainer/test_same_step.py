@@ -13,6 +13,7 @@ IN_ORDER = dict(sampler="sequential", max_epochs=2)
 OFFLOADED = [name for name in BACKENDS if "offload" in name]
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize(
     ("backend", "ranks"),
     [
@@ -31,6 +32,7 @@ def test_equals_a_plain_full_batch_loop(backend, ranks):
 
 
 @pytest.mark.parametrize("engine", [*ENGINES, *OFFLOADED])
+@pytest.mark.oldest
 def test_equals_one_process_with_shuffling_dropout_and_augmentation(engine):
     fit("cpu", 1, "one", **NOISY).ok()
     fit(engine, 3, "many", **NOISY).ok()
@@ -40,7 +42,8 @@ def test_equals_one_process_with_shuffling_dropout_and_augmentation(engine):
 
 
 @pytest.mark.parametrize(("backend", "ranks"), EVERYWHERE)
-def test_clipping_and_decay_of_unused_parameters(backend, ranks):
+@pytest.mark.oldest
+def test_clipping_and_decay_leave_unused_parameters_at_rest(backend, ranks):
     settings = dict(
         weight_decay=0.05, decay_norms_and_biases=True, optimizer_args={"momentum": 0.9}
     )
@@ -53,6 +56,7 @@ def test_clipping_and_decay_of_unused_parameters(backend, ranks):
 @pytest.mark.parametrize(
     "option", [{"activation_checkpointing": True}, {"compile": True, "compile_backend": "eager"}]
 )
+@pytest.mark.oldest
 def test_recomputing_and_compiling_change_nothing(backend, ranks, option):
     fit("cpu", 1, "plain", **NOISY).ok()
     fit(backend, ranks, "run", **NOISY, **option).ok()
@@ -77,6 +81,7 @@ def test_activation_checkpointing_runs_blocks_twice():
 @pytest.mark.parametrize(("backend", "ranks"), [*FOUR, ("zero0", 2), ("zero2", 2)])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("half_weights", [False, True])
+@pytest.mark.oldest
 def test_half_precision_stays_near_fp32(backend, ranks, precision, half_weights):
     settings = dict(precision=precision, half_weights=half_weights, micro_batch_size=2)
     outcome = fit(backend, ranks, "run", **settings, **IN_ORDER)
@@ -101,7 +106,8 @@ class SomeWithoutTargets(Toy):
 
 
 @pytest.mark.parametrize(("backend", "ranks"), [("cpu", 1), ("ddp", 3), ("fsdp", 3), ("zero3", 3)])
-def test_a_micro_batch_without_targets_becomes_a_filler(backend, ranks):
+@pytest.mark.oldest
+def test_a_micro_batch_without_targets_becomes_padding(backend, ranks):
     fit(backend, ranks, "run", SomeWithoutTargets, micro_batch_size=1, **IN_ORDER).ok()
     samples = SomeWithoutTargets.build_dataset(None, "train")
     assert difference("run", plain_loop(samples=samples)[0]) < 1e-5
@@ -123,6 +129,7 @@ class UsesTheModelFreely(Toy):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.oldest
 def test_a_step_may_call_methods_call_twice_and_read_weights(engine):
     fit("cpu", 1, "one", UsesTheModelFreely, **IN_ORDER).ok()
     fit(engine, 2, "many", UsesTheModelFreely, **IN_ORDER).ok()
@@ -157,14 +164,17 @@ def test_ranks_that_call_different_blocks_are_refused_and_the_remedy_works(engin
 
 
 @pytest.mark.parametrize("engine", ["fsdp", "zero1"])
-def test_a_matrix_optimizer_on_slices_is_refused(engine):
-    fit(engine, 1, "run", optimizer="adafactor").refused("Adafactor would give wrong updates")
+def test_a_matrix_optimizer_is_shown_whole_tensors(engine):
+    settings = dict(optimizer="adafactor", learning_rate=0.01, **IN_ORDER)
+    assert "steps the whole model" in fit(engine, 2, "run", **settings).ok().output
+    expected, _ = plain_loop(make_optimizer=partial(torch.optim.Adafactor, lr=0.01))
+    assert difference("run", expected) < 1e-5
 
 
 @pytest.mark.quick
 def test_blocks_are_found_or_named():
     from trainer import TrainerError
-    from trainer.blocks import find_blocks
+    from trainer.model.blocks import find_blocks
 
     model = Net()
     for names in ([], ["Block"], ["blocks.*"], ["Block", "LayerNorm"]):

@@ -17,7 +17,7 @@ from tasks import TASKS
 from toy import Net, Toy, call, fit, make_samples
 from trainer import CPUTrainer, TrainConfig, TrainerError
 from trainer.cli import build_trainer
-from trainer.flags import CommandLine
+from trainer.cli.flags import CommandLine
 
 
 @dataclass

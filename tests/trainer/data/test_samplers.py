@@ -8,8 +8,8 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler, WeightedRa
 from harness import difference, on_ranks
 from toy import NOISY, Augmented, Toy, fit, make_samples
 from trainer import DistributedBucketSampler, DistributedLengthGroupedSampler, LengthGroupedSampler
-from trainer.batching import cut, deal
-from trainer.samplers import TokenBudgetSampler
+from trainer.data.batching import assign_to_rank, split_batch
+from trainer.data.samplers import TokenBudgetSampler
 
 pytestmark = pytest.mark.quick
 DISTRIBUTED = [DistributedLengthGroupedSampler, DistributedBucketSampler]
@@ -56,17 +56,17 @@ def test_a_distributed_sampler_finds_its_rank():
 
 
 @given(some_lengths, st.integers(1, 100_000), st.integers(1, 9), st.integers(1, 4))
-def test_token_budgets_cutting_and_dealing_lose_nothing(lengths, tokens, size, ranks):
+def test_token_budgets_splitting_and_assigning_lose_nothing(lengths, tokens, size, ranks):
     lengths, everything = np.array(lengths), list(range(len(lengths)))
     batches = list(TokenBudgetSampler(lengths, tokens))
     assert all(len(batch) == 1 or lengths[batch].sum() <= tokens for batch in batches)
-    cuts = cut(everything, size, lengths, tokens)
-    assert all(len(each) == 1 or lengths[each].max() * len(each) <= tokens for each in cuts)
-    assert sorted(sum(batches, [])) == sorted(sum(cuts, [])) == everything
-    hands = [deal(len(cuts), rank, ranks) for rank in range(ranks)]
-    assert sorted(sum(hands, [])) == list(range(len(hands[0]) * ranks)) and len(
-        hands[0]
-    ) * ranks >= len(cuts)
+    parts = split_batch(everything, size, lengths, tokens)
+    assert all(len(each) == 1 or lengths[each].max() * len(each) <= tokens for each in parts)
+    assert sorted(sum(batches, [])) == sorted(sum(parts, [])) == everything
+    shares = [assign_to_rank(len(parts), rank, ranks) for rank in range(ranks)]
+    assert sorted(sum(shares, [])) == list(range(len(shares[0]) * ranks)) and len(
+        shares[0]
+    ) * ranks >= len(parts)
 
 
 class ShowsNoise(Toy):
