@@ -1,13 +1,11 @@
 """DistributedDataParallel: every rank holds the whole model."""
 
 import inspect
-import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
 from ..model.shards import Shard, StepModule, replicate, sparse_parameters
@@ -47,7 +45,7 @@ class DDPEngine(Engine):
         except RuntimeError as error:
             if "marked as ready twice" not in str(error) and "only once" not in str(error):
                 raise
-            raise self._usage.repeated_gradient("DDP") from None
+            raise self._usage.repeated_gradient("DDP", "A weight") from None
         # DDP takes one gradient for each parameter, and nested backward passes may bring more.
         if any(count > 1 for count in self._usage.arrivals.values()):
             self._overlaps = False
@@ -89,6 +87,8 @@ class DDPEngine(Engine):
         dtype = next((p.dtype for p in parameters if p.is_floating_point()), torch.float32)
         flags = torch.zeros(len(Status._fields) + len(names), dtype=dtype, device=self.world.device)
         root = StepModule(nn.ParameterList(parameters))
+        gradients = [parameter.grad for parameter in parameters]  # DDP would overwrite them
+        root.zero_grad()
         root.status = self._status_in_bucket = nn.Parameter(flags)
         is_new = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
         options: Any = {"forward_sync_buffers" if is_new else "broadcast_buffers": False}
@@ -97,15 +97,12 @@ class DDPEngine(Engine):
         )
         # DDP lays out its buckets anew in its second pass, and the layout decides the rounding.
         # Spending two passes here makes a resumed run's first step like any other.
-        gradients = [parameter.grad for parameter in parameters]
-        root.zero_grad()
         for _ in range(2):
             self._mark_ready([*reversed(parameters), self._status_in_bucket], begin=True)
         for (name, parameter), gradient in zip(self._reduced.items(), gradients, strict=True):
             parameter.grad = gradient
             self._usage.watch(name, parameter)
         self._memory = [parameter.data for parameter in parameters]
-        self._accumulators = [get_gradient_edge(parameter).node for parameter in parameters]
 
     def _is_still_hooked(self) -> bool:
         """DDP's hooks are on the gradients' accumulators, and `set_` gives a weight a new one."""
@@ -113,8 +110,7 @@ class DDPEngine(Engine):
         if all(p.data_ptr() == m.data_ptr() for p, m in zip(parameters, self._memory, strict=True)):
             return True
         self._memory = [parameter.data for parameter in parameters]
-        accumulators = (get_gradient_edge(parameter).node for parameter in parameters)
-        return all(map(operator.is_, accumulators, self._accumulators))
+        return all(self._usage.is_current(name, p) for name, p in self._reduced.items())
 
     def _mark_ready(self, parameters: list[nn.Parameter], begin: bool) -> None:
         """Tell DDP that these have all their gradient. It finishes with the last of them."""

@@ -100,7 +100,9 @@ class FSDPEngine(ShardedEngine):
         if loss.requires_grad:
             loss.backward()
         if any(parameter.grad is not None for parameter, _ in self._gathered.values()):
-            raise self.usage.repeated_gradient("FSDP")  # it has left one of them unreduced
+            raise self.usage.repeated_gradient(
+                "FSDP", self.latest_name
+            )  # it has left one of them unreduced
         self._reshard()  # a frozen block that needs no backward pass is still gathered
 
     def take_reduced_gradients(self) -> None:
@@ -138,6 +140,10 @@ class FSDPEngine(ShardedEngine):
         On a GPU, torch's recurrent layers move theirs into one buffer for cuDNN.
         """
         gathered = unit.parameters()
+        if any(p is self.shards[name].parameter for name, p in gathered.items() if self.shards):
+            raise self.usage.repeated_gradient(
+                "FSDP", self.latest_name
+            )  # it took the block's backward pass as done
         self._move_back(gathered)
         asked = {name: parameter.requires_grad for name, parameter in gathered.items()}
         result = work(*args, **kwargs)

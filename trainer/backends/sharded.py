@@ -41,6 +41,8 @@ class ShardedEngine(Engine):
         self.by_hand: set[str] = set()
         """The parameters whose gradients the engine cannot reduce."""
         self.on_demand: GatherOnDemand | None = None
+        self.latest_name = "A weight"
+        """A parameter of the unit that ran last, for messages."""
         self._order = CallOrder(self.world)
         self._is_in_forward = False
         """In a training step's forward pass."""
@@ -100,6 +102,7 @@ class ShardedEngine(Engine):
     def run_unit(self, unit: Unit, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A unit's forward pass, for which the engine has gathered its parameters."""
         parameters, is_training = unit.parameters(), self._is_in_forward
+        self.latest_name = min(parameters, default=self.latest_name)
         needs_zeros = is_training and torch.is_grad_enabled() and unit not in self._zeros
         place_in_order = _next_place_in_backward() if needs_zeros else 0
         is_a_copy = is_training and self.shards_model

@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
+from torch.autograd.graph import get_gradient_edge
 
 from ..errors import TrainerError
-from ..model.gradient_hooks import EngineHook
 
 
 class GradientUsage:
@@ -19,21 +21,30 @@ class GradientUsage:
         """Gradients that the engine itself has made up."""
         self.counts_padding = False
         self._is_padding = is_padding
-        self._watched: set[str] = set()
+        self._accumulators: dict[str, Any] = {}
 
     def watch(self, name: str, parameter: torch.Tensor) -> None:
-        if name not in self._watched and parameter.requires_grad:
-            self._watched.add(name)
-            parameter.register_hook(EngineHook(self._note, name))
+        """Call it again whenever the parameter may have a new accumulator, as after `set_`."""
+        if parameter.requires_grad:
+            with torch.enable_grad():
+                node = get_gradient_edge(parameter).node
+            if node is not self._accumulators.get(name):
+                self._accumulators[name] = node
+                # Not a hook on the tensor: torch 2.9 can lose those under checkpointing.
+                node.register_hook(partial(self._note, name))
 
-    def repeated_gradient(self, engine: str) -> TrainerError:
+    def is_current(self, name: str, parameter: torch.Tensor) -> bool:
+        return get_gradient_edge(parameter).node is self._accumulators[name]
+
+    def repeated_gradient(self, engine: str, otherwise: str) -> TrainerError:
+        name = next((name for name, count in self.arrivals.items() if count > 1), otherwise)
         return TrainerError(
-            f"{self.arrivals.most_common(1)[0][0]} gets several gradients in one pass, as when a "
-            f"block is checkpointed twice, and {engine} takes only one. Pass use_reentrant=False."
+            f"{name} gets several gradients in one pass, as when a block is checkpointed twice, "
+            f"and {engine} takes only one. Pass use_reentrant=False."
         )
 
-    def _note(self, name: str, gradient: torch.Tensor | None) -> None:
+    def _note(self, name: str, _: Any, gradients: tuple[torch.Tensor | None]) -> None:
         self.arrivals[name] += 1
-        is_real = gradient is not None and gradient is not self.zeros.get(name)
+        is_real = gradients[0] is not None and gradients[0] is not self.zeros.get(name)
         if is_real and (self.counts_padding or not self._is_padding()):
             self.used.add(name)

@@ -3,8 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
+import safetensors
 import torch
 from torch import nn
+from torch.torch_version import TorchVersion
 
 from ..errors import TrainerError
 from ..model.buffers import Buffers
@@ -131,6 +133,8 @@ def _check_storable(name: str, tensor: torch.Tensor) -> None:
     if tensor.dtype not in TYPE_NAMES:
         kinds = ", ".join(str(dtype).removeprefix("torch.") for dtype in TYPE_NAMES)
         raise TrainerError(f"Checkpoints cannot hold {name}, of {tensor.dtype}. They take {kinds}.")
+    if tensor.is_complex() and TorchVersion(safetensors.__version__) < "0.7":
+        raise TrainerError(f"{name} is complex. To save it: pip install 'safetensors>=0.7'")
     if tensor.layout != torch.strided and tensor.numel() > _MOST_SPARSE_ELEMENTS:
         raise TrainerError(
             f"Checkpoints would hold the sparse {name} as a dense tensor, and it is too large. "

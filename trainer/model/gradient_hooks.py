@@ -1,6 +1,5 @@
 """A user's hooks on parameters must see the whole batch's gradient, not one micro-batch's share."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,12 +9,6 @@ from .shards import Shard
 from .whole import WholeWeights
 
 _TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
-
-
-class EngineHook(partial):
-    """A hook of the library's own, which must see every backward pass."""
-
-    __torch_unserializable__ = True  # or saving the model would warn that it is left out
 
 
 class GradientHooks:
@@ -63,9 +56,7 @@ class GradientHooks:
     def _users_in(self, table: dict[int, Any] | None) -> dict[int, Any]:
         if not table:
             return {}
-        return {
-            k: h for k, h in table.items() if type(h) is not EngineHook and k not in self._engines
-        }
+        return {k: h for k, h in table.items() if k not in self._engines}
 
 
 def _keys(tensor: torch.Tensor) -> list[int]:

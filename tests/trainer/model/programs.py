@@ -173,17 +173,17 @@ class BeginsToClampInTheForwardPass(Program):
 
 
 class BeginsToClampLate(BeginsToClampInTheForwardPass):
-    steps, stop_at = 14, None
+    steps, stop_at = 17, None
 
     def loss(self, model, batch, step):
-        return super().loss(model, batch, step - 11)
+        return super().loss(model, batch, step - 14)
 
 
 class BeginsToDecayLate(BeginsToClampLate):
     refused_by = BACKENDS
 
     def loss(self, model, batch, step):
-        model.last.weight.data.mul_(0.9 if step > 12 else 1)
+        model.last.weight.data.mul_(0.9 if step > 15 else 1)
         return self.errors(model, batch).mean()
 
 
@@ -330,6 +330,30 @@ class RecomputesOneBlockTwice(Program):
         model = Recomputing()
         model.order = (0, 0, 1)
         return model
+
+
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, scale):
+        ctx.save_for_backward(x, scale)
+        return x * scale
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, scale = ctx.saved_tensors
+        return gradient * scale, (gradient * x).sum(0)
+
+
+class Scaling(Block):
+    def forward(self, x):
+        return x + Scaled.apply(x @ self.linear.weight, self.linear.bias)
+
+
+class RecomputesItsOwnFunction(Program):
+    flags = {"activation_checkpointing": True}
+
+    def model(self):
+        return Network(Scaling)
 
 
 class Boxing(Block):

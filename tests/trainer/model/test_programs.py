@@ -43,6 +43,8 @@ def test_is_right_or_refused(backend, name):
     program = PROGRAMS[name]
     for on_one_rank in verdicts(backend):
         kind, detail = on_one_rank[name]
+        if "safetensors>=0.7" in detail:
+            pytest.skip("complex tensors need a newer safetensors")
         if backend in getattr(program, "refused_by", ()):
             assert kind == "refused" and program.words in detail, detail
         else:

@@ -100,9 +100,12 @@ class DeepSpeedEngine(ShardedEngine):
         loss = self._engine(partial(self.root_forward, compute_loss))
         try:
             self._engine.backward(loss.requires_grad_(), scale_wrt_gas=False)
-        except AssertionError:
-            if max(self.usage.arrivals.values(), default=0) > 1:
-                raise self.usage.repeated_gradient(f"ZeRO-{self._stage}") from None
+        except AssertionError as error:
+            is_repeated = max(self.usage.arrivals.values(), default=0) > 1
+            if is_repeated or "already been reduced" in str(error):
+                raise self.usage.repeated_gradient(
+                    f"ZeRO-{self._stage}", self.latest_name
+                ) from None
             raise
 
     def take_reduced_gradients(self) -> None:
