@@ -12,12 +12,14 @@ from torch.nn.utils.rnn import pad_sequence
 
 import trainer
 from harness import on_ranks
+from trainer.backends.ddp import DDPEngine
 from trainer.metrics.loggers import LOGGERS
 
 VOCABULARY, WIDTH = 11, 7
 BACKENDS = {
     "cpu": ("CPUTrainer", {}),
     "ddp": ("DDPTrainer", {}),
+    "ddp-buckets": ("DDPTrainer", {}),
     "fsdp": ("FSDPTrainer", {}),
     "fsdp-offload": ("FSDPTrainer", {"offload": True}),
     **{f"zero{n}": ("DeepSpeedTrainer", {"zero_stage": n}) for n in range(4)},
@@ -26,7 +28,7 @@ BACKENDS = {
         for n in (1, 2, 3)
     },
 }
-ENGINES = ["ddp", "fsdp", "zero0", "zero1", "zero2", "zero3"]
+ENGINES = ["ddp", "ddp-buckets", "fsdp", "zero0", "zero1", "zero2", "zero3"]
 EVERYWHERE = [("cpu", 1), *((engine, 2) for engine in ENGINES)]
 FOUR = [("cpu", 1), ("ddp", 2), ("fsdp", 2), ("zero3", 2)]
 
@@ -161,6 +163,8 @@ NOISY = dict(
 
 def build(backend, task=Toy, **settings):
     class_name, own = BACKENDS[backend]
+    if backend == "ddp-buckets":  # as for a large model
+        DDPEngine.ONE_MESSAGE_ELEMENTS = 0
     trainer_class = type(task.__name__, (task, getattr(trainer, class_name)), {})
     return trainer_class(task.config_class(**{**own, **settings}))
 

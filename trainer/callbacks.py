@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 from collections import Counter
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -68,8 +68,10 @@ class Hooks:
         results = []
         for callback in self._callbacks():
             hook = getattr(callback, name)
-            is_users = getattr(hook, "__module__", None) != __name__  # ours work on shards
-            with self._between_passes(name == "before_update") if is_users else nullcontext():
+            if getattr(hook, "__module__", None) == __name__:  # ours work on the shards
+                results.append(hook(self._trainer, *args))
+                continue
+            with self._between_passes(name == "before_update"):
                 results.append(hook(self._trainer, *args))
         return results
 

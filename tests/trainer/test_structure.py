@@ -126,7 +126,9 @@ class TwoPasses(Toy):
         assert step.update() is True
 
 
-@pytest.mark.parametrize("backend", ["ddp", "fsdp", "zero0", "zero1", "zero2-offload", "zero3"])
+@pytest.mark.parametrize(
+    "backend", ["ddp", "ddp-buckets", "fsdp", "zero0", "zero1", "zero2-offload", "zero3"]
+)
 def test_a_step_of_ones_own_adds_up_its_passes(backend):
     fit(backend, 2, "run", TwoPasses, micro_batch_size=3, **IN_ORDER).ok()
     assert difference("run", plain_loop()[0]) < 1e-5

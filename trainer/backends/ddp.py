@@ -1,11 +1,13 @@
-"""DistributedDataParallel: every rank holds the whole model."""
+"""Data parallelism: every rank holds the whole model, and their gradients are added up."""
 
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.nn.parallel import DistributedDataParallel
 
 from ..model.shards import Shard, StepModule, replicate, sparse_parameters
@@ -15,81 +17,132 @@ from .usage import GradientUsage
 
 
 class DDPEngine(Engine):
+    ONE_MESSAGE_ELEMENTS = 2**20
+    """Up to this size a model has no backward pass worth sending its gradients behind."""
+
     def join(self) -> World:
         return join(self.config.timeout)
 
     def place_model(self, model: nn.Module, blocks: list[nn.Module]) -> dict[str, Shard]:
         shards = replicate(model, self.config, self.world)
-        self._sparse = sparse_parameters(model)
-        self._dense = {name: s.parameter for name, s in shards.items() if name not in self._sparse}
-        self._usage = GradientUsage(lambda: self.is_padding)
-        self._reduced: dict[str, nn.Parameter] = {}
-        self._ddp: Any = None
-        self._overlaps: bool | None = None
-        """Whether gradients are sent during the backward pass. The first step finds out."""
+        sparse = sparse_parameters(model)
+        self._sparse = [shards[name].parameter for name in sparse]
+        dense = {name: shard.parameter for name, shard in shards.items() if name not in sparse}
+        is_small = sum(p.numel() for p in dense.values()) <= self.ONE_MESSAGE_ELEMENTS
+        self._reducer: _InOneMessage | _InBuckets
+        if is_small and len({parameter.dtype for parameter in dense.values()}) == 1:
+            self._reducer, self.sums_gradients = _InOneMessage(list(dense.values())), True
+        else:
+            self._reducer = _InBuckets(dense, self.world, lambda: self.is_padding)
         return shards
 
     def backward_micro_batch(self, compute_loss: Callable[[], torch.Tensor], is_last: bool) -> None:
         if self.world.size == 1:
             super().backward_micro_batch(compute_loss, is_last)
-            return
-        loss = compute_loss()
+        else:
+            self._reducer.backward(compute_loss(), is_last, self.is_padding)
+
+    def reduce_gradients(self, own: Status) -> Status:
+        if self.world.size == 1:
+            return own
+        status = self._reducer.finish(own)
+        for parameter in self._sparse:
+            gradients = self.world.all_gather(
+                None if parameter.grad is None else parameter.grad.cpu()
+            )
+            if parts := [part for part in gradients if part is not None]:
+                total = sum(parts[1:], parts[0]).to(parameter.device)
+                parameter.grad = total if self.sums_gradients else total / self.world.size
+        return status
+
+    def clear_gradients(self) -> None:
+        super().clear_gradients()
+        if isinstance(self._reducer, _InBuckets):
+            self._reducer.usage.used.clear()
+
+
+class _InOneMessage:
+    """The gradients and the status in one sum. A second message would add a fifth to a step."""
+
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
+        self.parameters = parameters
+
+    def backward(self, loss: torch.Tensor, is_last: bool, is_padding: bool) -> None:
+        unused = [p for p in self.parameters if p.grad is None] if is_padding else []
+        if loss.requires_grad:
+            loss.backward()
+        for parameter in unused:
+            parameter.grad = None
+
+    def finish(self, own: Status) -> Status:
+        trained = [p for p in self.parameters if p.requires_grad and p.numel()]
+        gradients = [parameter.grad for parameter in trained]
+        flags = self.parameters[0].new_tensor([*own, *(g is not None for g in gradients)])
+        parts = [
+            torch.zeros_like(p) if g is None else g for p, g in zip(trained, gradients, strict=True)
+        ]
+        message = _flatten_dense_tensors([*parts, flags])
+        dist.all_reduce(message)
+        *totals, flags = _unflatten_dense_tensors(message, [*parts, flags])
+        is_set = [count != 0 for count in flags.tolist()]
+        for parameter, total, is_used in zip(trained, totals, is_set[len(own) :], strict=True):
+            parameter.grad = total if is_used else None
+        return Status(*is_set[: len(own)])
+
+
+class _InBuckets:
+    """torch's DistributedDataParallel, which sends each bucket while the backward pass goes on."""
+
+    def __init__(
+        self, parameters: dict[str, nn.Parameter], world: World, is_padding: Callable[[], bool]
+    ) -> None:
+        self.parameters, self.world = parameters, world
+        self.usage = GradientUsage(is_padding)
+        self._reduced: dict[str, nn.Parameter] = {}
+        self._ddp: Any = None
+        self._overlaps: bool | None = None
+        """Whether that is possible. The first step finds out."""
+
+    def backward(self, loss: torch.Tensor, is_last: bool, is_padding: bool) -> None:
         self._wrap_trainable()
-        self._usage.arrivals.clear()
+        self.usage.arrivals.clear()
         self._is_reducing = is_last and bool(self._overlaps)
         if self._is_reducing:
-            loss = self._ddp(lambda: loss)
+            self._ddp(lambda: loss)
         try:
             if loss.requires_grad:
                 loss.backward()
         except RuntimeError as error:
             if "marked as ready twice" not in str(error) and "only once" not in str(error):
                 raise
-            raise self._usage.repeated_gradient("DDP", "A weight") from None
+            raise self.usage.repeated_gradient("DDP", "A weight") from None
         # DDP takes one gradient for each parameter, and nested backward passes may bring more.
-        if any(count > 1 for count in self._usage.arrivals.values()):
+        if any(count > 1 for count in self.usage.arrivals.values()):
             self._overlaps = False
 
-    def reduce_gradients(self, own: Status) -> Status:
-        if self.world.size == 1:
-            return own
-        arrived = self._usage.arrivals if self._is_reducing else ()
-        waiting = [parameter for name, parameter in self._reduced.items() if name not in arrived]
-        flags = [*own, *(name in self._usage.used for name in self._reduced)]
-        self._status_in_bucket.grad = self._status_in_bucket.new_tensor(flags)
-        self._mark_ready([*waiting, self._status_in_bucket], begin=not self._is_reducing)
+    def finish(self, own: Status) -> Status:
+        arrived = self.usage.arrivals if self._is_reducing else ()
+        if waiting := [p for name, p in self._reduced.items() if name not in arrived]:
+            self._mark_ready(waiting, begin=not self._is_reducing)
         self._ddp._check_reducer_finalized()
-        flags = [share > 0 for share in self._status_in_bucket.grad.tolist()]
+        flags = self.world.max([*own, *(name in self.usage.used for name in self._reduced)])
         for parameter, is_used in zip(self._reduced.values(), flags[len(own) :], strict=True):
             if not is_used:
                 parameter.grad = None
-        for name in self._sparse:
-            self._average_sparse(self.shards[name].parameter)
-        if self._overlaps is None:
-            self._overlaps = True
-        return Status(*flags[: len(own)])
-
-    def clear_gradients(self) -> None:
-        super().clear_gradients()
-        self._usage.used.clear()
+        self._overlaps = self._overlaps is not False
+        return Status(*map(bool, flags[: len(own)]))
 
     def _wrap_trainable(self) -> None:
         """DDP reduces a fixed set of parameters, so freezing or unfreezing calls for a new one."""
-        names = [name for name, parameter in self._dense.items() if parameter.requires_grad]
-        if self._ddp and names == list(self._reduced) and self._is_still_hooked():
+        trained = {name: p for name, p in self.parameters.items() if p.requires_grad}
+        if self._ddp and trained.keys() == self._reduced.keys() and self._is_still_hooked():
             return
         if self._ddp:
             self._ddp._remove_autograd_hooks()
-        self._reduced = {name: self._dense[name] for name in names}
-        parameters = list(self._reduced.values())
-        # The status travels as one more gradient. For a small model, a message of its own would
-        # add a tenth to the step.
-        dtype = next((p.dtype for p in parameters if p.is_floating_point()), torch.float32)
-        flags = torch.zeros(len(Status._fields) + len(names), dtype=dtype, device=self.world.device)
-        root = StepModule(nn.ParameterList(parameters))
-        gradients = [parameter.grad for parameter in parameters]  # DDP would overwrite them
+        self._reduced, self._memory = trained, [parameter.data for parameter in trained.values()]
+        root = StepModule(nn.ParameterList(trained.values()))
+        gradients = [parameter.grad for parameter in trained.values()]  # DDP would overwrite them
         root.zero_grad()
-        root.status = self._status_in_bucket = nn.Parameter(flags)
         is_new = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
         options: Any = {"forward_sync_buffers" if is_new else "broadcast_buffers": False}
         self._ddp = DistributedDataParallel(
@@ -98,11 +151,10 @@ class DDPEngine(Engine):
         # DDP lays out its buckets anew in its second pass, and the layout decides the rounding.
         # Spending two passes here makes a resumed run's first step like any other.
         for _ in range(2):
-            self._mark_ready([*reversed(parameters), self._status_in_bucket], begin=True)
-        for (name, parameter), gradient in zip(self._reduced.items(), gradients, strict=True):
+            self._mark_ready([*reversed(trained.values())], begin=True)
+        for (name, parameter), gradient in zip(trained.items(), gradients, strict=True):
             parameter.grad = gradient
-            self._usage.watch(name, parameter)
-        self._memory = [parameter.data for parameter in parameters]
+            self.usage.watch(name, parameter)
 
     def _is_still_hooked(self) -> bool:
         """DDP's hooks are on the gradients' accumulators, and `set_` gives a weight a new one."""
@@ -110,18 +162,13 @@ class DDPEngine(Engine):
         if all(p.data_ptr() == m.data_ptr() for p, m in zip(parameters, self._memory, strict=True)):
             return True
         self._memory = [parameter.data for parameter in parameters]
-        return all(self._usage.is_current(name, p) for name, p in self._reduced.items())
+        return all(self.usage.is_current(name, p) for name, p in self._reduced.items())
 
     def _mark_ready(self, parameters: list[nn.Parameter], begin: bool) -> None:
         """Tell DDP that these have all their gradient. It finishes with the last of them."""
         with torch.enable_grad():
             nothing = _NoGradient.apply(*parameters)
             (self._ddp(lambda: nothing) if begin else nothing).backward()
-
-    def _average_sparse(self, parameter: nn.Parameter) -> None:
-        own = None if parameter.grad is None else parameter.grad.cpu()
-        if parts := [part for part in self.world.all_gather(own) if part is not None]:
-            parameter.grad = (sum(parts[1:], parts[0]) / self.world.size).to(parameter.device)
 
 
 class _NoGradient(torch.autograd.Function):

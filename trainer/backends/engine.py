@@ -6,7 +6,7 @@ parameter lives, as a `Shard`. The norm and the update are written once, against
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -24,7 +24,7 @@ from ..model.precision import autocast
 from ..model.shards import Shard, note_owners
 from ..model.structure import Structure, refuse_separated, sharing_memory
 from ..model.whole import WholeWeights
-from ..model.writes import ForwardWrites
+from ..model.writes import ForwardWrites, joined_if_small
 from ..world import World
 
 Forward = Callable[[Callable[[Any], Any], MicroBatch, bool], Any]
@@ -44,6 +44,8 @@ class Status(NamedTuple):
 class Engine(ABC):
     shards_model = False
     """Whether a rank holds only a part of the weights."""
+    sums_gradients = False
+    """Whether `reduce_gradients` leaves the sum over the ranks, and not their mean."""
 
     def __init__(self, config: TrainConfig, splitting: Splitting) -> None:
         self.config, self.splitting = config, splitting
@@ -83,7 +85,7 @@ class Engine(ABC):
         return own
 
     def copy_masters_to_model(self) -> None:
-        for shard in self.shards.values():
+        for shard in self._with_own_master:
             shard.copy_master_to_model()
 
     def clear_gradients(self) -> None:
@@ -99,7 +101,7 @@ class Engine(ABC):
         """The world as an evaluation assigns its batches to ranks."""
         return self.world
 
-    def between_passes(self, sees_gradients: bool) -> Any:
+    def between_passes(self, sees_gradients: bool) -> AbstractContextManager:
         """A context for a user's code that may touch parameters while the model is not running."""
         return nullcontext()
 
@@ -114,6 +116,7 @@ class Engine(ABC):
         refuse_separated(sharing, self.shards)
         note_owners(model, self.shards)
         self.whole = WholeWeights(self.shards)
+        self._with_own_master = [s for s in self.shards.values() if s.master is not s.parameter]
         self.hooks.attach(self.shards)
         self.structure = Structure(model, self.shards)
         self.writes = ForwardWrites(self.shards, self.world)
@@ -137,12 +140,12 @@ class Engine(ABC):
             self.hooks.hold()
             return result
 
-        # The ranks' gradients are averaged, but their shares must add up. Half gradients stay
-        # scaled until the masters have them.
-        factor = self.world.data_size / (1 if self.config.half_weights else loss_scale)
+        # Each loss is its share of the batch's, so the ranks' gradients must add up. Half gradients
+        # keep the loss scale until the masters have them.
+        ranks, unscale = self.world.data_size, 1 if self.config.half_weights else 1 / loss_scale
         with self.at_rest():
-            if self._loss_scale is not None:  # a second pass adds to gradients as they were
-                _multiply((shard.gradient() for shard in self.shards.values()), 1 / factor)
+            if self._loss_scale is not None:  # a second pass: they will be reduced again
+                _multiply((shard.gradient() for shard in self.shards.values()), 1 / unscale / ranks)
             self.writes.begin(is_split)
             self._is_in_pass = True
             self.backward_passes(loss_fn, micro_batches, forward_without_hooks)
@@ -150,6 +153,7 @@ class Engine(ABC):
             own = own_status()._replace(weights_were_written=self.writes.end())
             status = self.reduce_gradients(own)
             self.hooks.release()
+            factor = unscale if self.sums_gradients else unscale * ranks
             _multiply((shard.gradient() for shard in self.shards.values()), factor)
             if status.weights_were_written:
                 once_more = partial(forward, loss_fn, micro_batches[-1], False)
@@ -163,15 +167,19 @@ class Engine(ABC):
     def follow_changes(self) -> None:
         """Take in what a user's code has done to the model, or refuse it."""
         self.structure.check()
+        self._follow_weights()
+
+    def _follow_weights(self) -> None:
         for shard in self.shards.values():
-            shard.follow_model()
+            if shard.master is not shard.parameter or not shard.was_trainable:
+                shard.follow_model()
 
     def run_gradient_hooks(self) -> None:
         self.hooks.run(self.whole)
 
     def gradient_norm(self) -> float:
         """Hand the gradients to the masters, and return their norm over all ranks."""
-        with self.at_rest():
+        with self.whole.suspended(then=self._follow_weights):
             stepped = self.masters.take_gradients()
         if not stepped:
             raise TrainerError(
@@ -182,7 +190,7 @@ class Engine(ABC):
             _multiply((shard.master.grad for shard in stepped), 1 / (self._loss_scale or 1))
         is_split = any(shard.is_piece for shard in stepped)
         own = [_values(shard.master.grad) for shard in stepped if shard.is_primary or not is_split]
-        norm = get_total_norm(own).item()
+        norm = get_total_norm(joined_if_small(own)).item()
         return self.world.sum([norm**2])[0] ** 0.5 if is_split else norm
 
     def update(self, clip: float) -> None:
@@ -199,12 +207,9 @@ class Engine(ABC):
         with self.between_passes(sees_gradients=True), self.whole(shards):
             yield
 
-    @contextmanager
-    def at_rest(self) -> Iterator[None]:
+    def at_rest(self) -> AbstractContextManager:
         """Inside, every weight is in its shard, with all that was written to it."""
-        with self.whole.suspended():
-            self.follow_changes()
-            yield
+        return self.whole.suspended(then=self.follow_changes)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

@@ -43,12 +43,19 @@ class WholeWeights:
         with self.pause_guard():
             self.scatter(added)
 
-    @contextmanager
-    def suspended(self) -> Iterator[None]:
+    def suspended(self, then: Callable[[], None] = lambda: None) -> AbstractContextManager:
         """For the engine's own work, which expects everything to be in its place."""
+        if self.gathered or self.pause_guard is not nullcontext:
+            return self._put_back_for_a_while(then)
+        then()
+        return nullcontext()
+
+    @contextmanager
+    def _put_back_for_a_while(self, then: Callable[[], None]) -> Iterator[None]:
         with self.pause_guard():
             gathered = list(self.gathered)
             self.scatter(gathered)
+            then()
             yield
             self._gather_into_model(gathered)
 

@@ -5,12 +5,15 @@ So each is started from the same weights, and what they write is merged. That ta
 is kept only of weights that have been seen to change; a launch's first steps look at the others.
 """
 
+import bisect
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._utils import _flatten_dense_tensors
 
 from ..errors import TrainerError
 from ..world import World
@@ -18,6 +21,7 @@ from .shards import Shard
 
 _FIRST_STEPS = 10  # more than one, as a teacher that begins as its student's copy changes later
 _FIRST_ELEMENTS = 2**26
+_SMALL_ELEMENTS = 2**16
 
 
 def checksums(weights: Iterable[torch.Tensor]) -> torch.Tensor:
@@ -28,6 +32,14 @@ def checksums(weights: Iterable[torch.Tensor]) -> torch.Tensor:
             return torch.zeros(0)
         is_half = all(weight.dtype.itemsize == 2 for weight in plain)
         return torch.stack(torch._foreach_norm(plain, 2, torch.float32 if is_half else None))
+
+
+def joined_if_small(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """One copy of a small model's tensors costs less than an operation on each."""
+    is_small = 0 < sum(map(torch.Tensor.numel, tensors)) <= _SMALL_ELEMENTS
+    if is_small and len({(tensor.dtype, tensor.device) for tensor in tensors}) == 1:
+        return [_flatten_dense_tensors(tensors)]
+    return tensors
 
 
 def has_values(weight: torch.Tensor) -> bool:
@@ -56,7 +68,12 @@ class ForwardWrites:
             for name in self.weights
             if any(getattr(module, "max_norm", None) for module, _ in shards[name].owners)
         }
-        self._steps = 0
+        self._steps, self._names = 0, list(self.weights)
+        self._plain = list(self.weights.values())
+        is_joined = len(self._plain) > 1 and len(joined_if_small(self._plain)) == 1
+        sizes = (weight.numel() for weight in self._plain)
+        self._ends = list(itertools.accumulate(sizes)) if is_joined else None
+        """Where each weight ends in a small model's summary, which is simply all its values."""
         self._start: dict[str, torch.Tensor] = {}
         self._written: dict[str, torch.Tensor] = {}
         self._conflicts: set[str] = set()
@@ -70,7 +87,7 @@ class ForwardWrites:
             self._steps += 1
             looks_at_all = self._steps <= _FIRST_STEPS
             self._copy(self.watched | self._smallest() if looks_at_all else self.watched)
-            self._checksums = checksums(self.weights.values())
+            self._checksums = self._summary()
 
     def after_micro_batch(self, counts: bool) -> None:
         for name, start in self._start.items():
@@ -84,8 +101,10 @@ class ForwardWrites:
         """Whether this rank has written any weight."""
         if self._checksums is None:
             return False
-        places, names = changed(self._checksums, checksums(self.weights.values())), [*self.weights]
-        self._unwatched = [names[place] for place in places]
+        places = changed(self._checksums, self._summary())
+        if places and self._ends is not None:
+            places = sorted({bisect.bisect(self._ends, place) for place in places})
+        self._unwatched = [self._names[place] for place in places]
         return bool(self._written or self._unwatched)
 
     def merge(self, micro_batches: int, forward_again: Callable[[], Any]) -> None:
@@ -125,6 +144,10 @@ class ForwardWrites:
 
     def load_state_dict(self, state: list[str]) -> None:
         self.watched |= self.weights.keys() & state
+
+    @torch.no_grad()
+    def _summary(self) -> torch.Tensor:
+        return _flatten_dense_tensors(self._plain) if self._ends else checksums(self._plain)
 
     def _copy(self, names: Iterable[str]) -> None:
         self._start = {name: self.weights[name].detach().clone() for name in names}

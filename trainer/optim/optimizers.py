@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from ..config import TrainConfig
 from ..errors import TrainerError
+from .fused import step_fused_adamw
 
 _ELEMENTWISE = {
     *("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "ASGD"),
@@ -81,6 +82,8 @@ def check_optimizer(optimizer: Any, model: nn.Module) -> Optimizer:
 
 
 def step_optimizer(optimizer: Optimizer) -> None:
+    if step_fused_adamw(optimizer):
+        return
     try:
         optimizer.step()
     except Exception as error:

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.optim import lr_scheduler
 
-from harness import series
-from toy import Net, Toy, build, fit
+from harness import difference, series
+from toy import Net, Toy, build, fit, plain_loop
 from trainer import TrainConfig, TrainerError
 from trainer.optim.optimizers import optimizer_from_flags
 
@@ -128,3 +128,16 @@ def test_norms_and_biases_do_not_decay():
     assert (decayed["weight_decay"], spared["weight_decay"]) == (0.1, 0)
     assert {model.blocks[0].norm.weight, model.rare.bias} <= set(spared["params"])
     assert model.rare.weight in set(decayed["params"])
+
+
+@pytest.mark.quick
+@pytest.mark.oldest
+@pytest.mark.parametrize("arguments", [{}, {"betas": (0.8, 0.9), "eps": 1e-3}, {"amsgrad": True}])
+def test_the_default_optimizer_takes_torchs_own_step_to_the_bit(arguments):
+    def make(parameters):
+        return torch.optim.AdamW(parameters, 0.01, weight_decay=0.1, fused=True, **arguments)
+
+    settings = dict(optimizer="adamw", optimizer_args=arguments, decay_norms_and_biases=True)
+    settings |= dict(learning_rate=0.01, weight_decay=0.1, sampler="sequential", max_epochs=2)
+    build("cpu", output_dir="run", **settings).fit()
+    assert difference("run", plain_loop(make_optimizer=make)[0]) == 0
