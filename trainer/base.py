@@ -158,6 +158,14 @@ class Trainer(Task):
             yield
 
     @property
+    def is_padding(self) -> bool:
+        """Whether the batch in hand is a repeat, which only keeps this rank in step with others.
+
+        Still call the model on it, but leave it out of any totals of your own.
+        """
+        return self.__evaluator.is_padding()
+
+    @property
     def device(self) -> torch.device:
         return self.__run.world.device
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from .backends.engine import Engine
-from .callbacks import CallbackStates, Hooks, callbacks_from_flags
+from .callbacks import Callback, CallbackStates, Hooks, callbacks_from_flags
 from .checkpoint.checkpointer import Checkpointer
 from .checkpoint.final_weights import has_final_weights, write_final_weights
 from .checkpoint.fingerprints import fingerprint_dataset, refuse, refuse_changes
@@ -25,8 +25,10 @@ from .data.seeding import seed_generators
 from .data.sources import TrainingData, check_dataset
 from .errors import TrainerError, notify
 from .flag_use import watching_flags
+from .idle_settings import report_idle_settings
 from .metrics.reporter import Reporter, check_loggers
 from .metrics.window import MetricWindow
+from .mistakes import check_config_class, check_hook_names
 from .model.blocks import checkpoint_activations, compile_blocks, find_blocks
 from .model.buffers import Buffers
 from .model.layout import Splitting
@@ -77,6 +79,7 @@ class Builder:
         if not self._has_a_step_to_take(checkpoint):
             return False
         world.on_main(lambda: run.run_folder.begin(config, run.step))
+        report_idle_settings(config, bool(run.eval_sets), self._total_steps)
         print_summary(run, type(self.task).__name__, self.backend, checkpoint)
         cleanup.enter_context(run.reporter)
         for callback in run.callbacks:
@@ -122,6 +125,8 @@ class Builder:
 
     def join(self, mode: Any) -> None:
         task, run = self.task, self.run
+        check_config_class(type(run.config))
+        check_hook_names(type(task), Task, Callback)
         if not isinstance(run.config, task.config_class):
             raise TrainerError(
                 f"{type(task).__name__} needs a {task.config_class.__name__}, "
@@ -247,8 +252,6 @@ class Builder:
         with self._watching_flags("build_sampler"):
             run.training_data = TrainingData(dataset, task.build_sampler, run.config)
         self._total_steps = run.training_data.total_steps
-        if not run.eval_sets and (config.eval_every or config.eval_at_start):
-            notify('Notice: nothing will be evaluated, as build_dataset("eval") returned None.')
 
     def _build_training_state(self, checkpoint: Checkpoint | None) -> None:
         task, run, config = self.task, self.run, self.run.config
@@ -260,6 +263,8 @@ class Builder:
         run.metric_window = MetricWindow(run.world, run.training_data.lengths, flops)
         run.progress = Progress()
         run.callbacks = list(task.build_callbacks())
+        for callback in run.callbacks:
+            check_hook_names(type(callback), Callback, Task)
         for wanted in callbacks_from_flags(config):
             if not any(isinstance(callback, type(wanted)) for callback in run.callbacks):
                 raise TrainerError(

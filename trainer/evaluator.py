@@ -13,6 +13,7 @@ from .data.evaluation import EvalBatches, Outputs, as_metrics, concatenate
 from .data.predictions import with_same_columns, written_to
 from .errors import TrainerError, notify
 from .metrics.reporter import format_metrics, json_line
+from .mistakes import has_updated_metrics
 from .model.modes import modes_of, overrides_train, set_modes
 from .run import Run
 from .storage import replacing
@@ -24,6 +25,7 @@ class Evaluator:
     def __init__(self, task: Task, run: Run) -> None:
         self.task, self.run = task, run
         self._batches: EvalBatches | None = None
+        self._minds_padding = self._has_gathered = self._has_warned = False
 
     def evaluate(self) -> dict[str, float]:
         metrics: dict[str, float] = {}
@@ -66,7 +68,26 @@ class Evaluator:
     def gather(self, outputs: Iterable[Mapping[str, Any]], on_cpu: bool) -> Outputs:
         if self._batches is None:
             raise TrainerError("self.gather works only inside eval_loop.")
-        return self._batches.gather(outputs, on_cpu)
+        gathered = self._batches.gather(outputs, on_cpu)
+        self._has_gathered = not has_updated_metrics(self.task, self.run.model)
+        return gathered
+
+    def is_padding(self) -> bool:
+        if self._batches is None:
+            return self.run.model_buffers.is_padding or self.run.world.tensor_rank > 0
+        self._minds_padding = True
+        return self._batches.rows[-1:] == [None] or self.run.world.tensor_rank > 0
+
+    def _warn_of_counted_padding(self, batches: EvalBatches) -> None:
+        if batches.has_padding and not (
+            self._has_gathered or self._minds_padding or self._has_warned
+        ):
+            notify(
+                "Warning: a rank that runs out of batches repeats one, and a metric that keeps its "
+                "own totals counts those samples twice. Update it only `if not self.is_padding`, "
+                "or score the outputs of self.gather."
+            )
+            self._has_warned = True
 
     def _pass_over(self, dataset: Any, split: str, work: Callable[[EvalBatches], Any]) -> Any:
         run, engine, model = self.run, self.run.engine, self.run.model
@@ -82,6 +103,8 @@ class Evaluator:
                 result = engine.call_model(partial(work, batches))
         finally:
             self._batches = None
+        if split == "eval":
+            self._warn_of_counted_padding(batches)
         with watching():
             set_modes(model, modes)
         return result

@@ -18,6 +18,7 @@ from .data.batching import Collator
 from .data.evaluation import Outputs, mean_of_each
 from .data.sources import sampler_from_flags
 from .errors import TrainerError
+from .mistakes import check_hook_names
 from .model.layout import PipelineLayer
 from .optim.optimizers import optimizer_from_flags
 from .optim.schedulers import scheduler_from_flags
@@ -172,4 +173,5 @@ def check_is_complete(task_class: type[Task]) -> None:
     if not (overrides(task_class, "training_step") or overrides(task_class, "train_batch")):
         missing.add("training_step")
     if missing:
+        check_hook_names(task_class, Task, Callback)  # it may be there under another name
         raise TrainerError(f"{task_class.__name__} must define: {', '.join(sorted(missing))}.")

@@ -16,7 +16,8 @@ from toy import Toy, build, fit, plain_loop
 LAYERS = [
     ["__init__", "_retired", "trainers", "base"],
     ["cli"],
-    ["task", "build", "loop", "step", "callbacks", "evaluator", "run", "summary", "flag_use"],
+    ["task", "build", "loop", "step", "callbacks", "evaluator", "run", "summary", "flag_use"]
+    + ["mistakes", "idle_settings"],
     *([name] for name in ("backends", "checkpoint", "metrics", "data", "model", "optim")),
     ["config", "errors", "world", "progress", "signals", "storage", "launch", "_compat", "version"],
 ]

@@ -17,6 +17,7 @@ import torch
 
 from ..config import TrainConfig
 from ..errors import Interrupted, TrainerError, notify
+from ..mistakes import check_config_class
 from ..task import check_is_complete
 from ..world import leave
 from .flags import CommandLine
@@ -52,6 +53,7 @@ def build_trainer(
     elif name and name != trainer_class.config_class.task:
         raise TrainerError(f"--task {name} has no effect: this script passes no tasks to main().")
     check_is_complete(trainer_class)
+    check_config_class(trainer_class.config_class)
     config = command.parse(trainer_class.config_class, trainer_class.backend)
     config.task = name or config.task
     script = re.search(r"run_(?:train|infer)_(\w+)\.sh$", os.environ.get("SAMESTEP_SCRIPT", ""))

@@ -4,16 +4,14 @@ import argparse
 import copy
 import dataclasses
 import difflib
-import types
 import typing
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-import yaml
-
 from ..config import BACKEND_SETTINGS, TrainConfig, field_default, mark_given, was_chosen
 from ..errors import TrainerError, notify
+from .yaml_files import alternatives, as_typed, list_item, read_settings
 
 
 class CommandLine:
@@ -53,7 +51,7 @@ class CommandLine:
         for path, settings in self.files:
             _refuse_unknown(settings, hints, f"in {path}")
             own = _without_other_backends(settings, backend, path)
-            own = {name: _as_typed(value, hints[name]) for name, value in own.items()}
+            own = {name: as_typed(value, hints[name]) for name, value in own.items()}
             try:
                 parsed = parser.parse_object(own, defaults=False)
             except argparse.ArgumentError as error:
@@ -94,18 +92,6 @@ def run_of(weights: Path) -> Path:
     return weights.parent if weights.is_file() else weights
 
 
-def read_settings(path: Path) -> dict[str, Any]:
-    try:
-        settings = yaml.load(path.read_bytes(), Loader=_UniqueKeyLoader)
-    except OSError as error:
-        raise TrainerError(f"Cannot read the config file {path}: {error.strerror}.") from None
-    except yaml.YAMLError as error:
-        raise TrainerError(f"{path} is not valid YAML in UTF-8 or UTF-16: {error}") from None
-    if not isinstance(settings, dict | None):
-        raise TrainerError(f"{path} must hold lines of the form `name: value`.")
-    return settings or {}
-
-
 def field_help(config_class: type) -> dict[str, str]:
     """The string under each field, from the class and its bases."""
     from docstring_parser import parse_from_object
@@ -118,15 +104,6 @@ def field_help(config_class: type) -> dict[str, str]:
             continue
         texts.update({param.arg_name: param.description for param in params if param.description})
     return texts
-
-
-class _UniqueKeyLoader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
-        keys = [key.value for key, _ in node.value]
-        for key in keys:
-            if keys.count(key) > 1:
-                raise yaml.YAMLError(f"{key} is set twice.")
-        return super().construct_mapping(node, deep)
 
 
 def _build_parser(config_class: type, hints: dict[str, Any], with_help: bool) -> Any:
@@ -142,35 +119,15 @@ def _build_parser(config_class: type, hints: dict[str, Any], with_help: bool) ->
     for field in dataclasses.fields(config_class):
         hint = hints[field.name]
         options: dict[str, Any] = {"type": hint}
-        if item := _list_item(hint):
+        if item := list_item(hint):
             options = {"type": item, "nargs": "*"}
-        elif bool in _alternatives(hint):
+        elif bool in alternatives(hint):
             options.update(nargs="?", const=True)
         if with_help:
             options.update(default=field_default(field), metavar="X")
             options.update(help=texts.get(field.name, " ").replace("%", "%%"))
         parser.add_argument(f"--{field.name}", **options)
     return parser
-
-
-def _alternatives(hint: Any) -> tuple[Any, ...]:
-    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
-    return typing.get_args(hint) if is_union else (hint,)
-
-
-def _list_item(hint: Any) -> Any:
-    lists = [option for option in _alternatives(hint) if typing.get_origin(option) is list]
-    return typing.get_args(lists[0])[0] if lists else None
-
-
-def _as_typed(value: Any, hint: Any) -> Any:
-    """YAML reads a column called 2024 as a number, and one value is not a list."""
-    if value is None:
-        return [] if typing.get_origin(hint) is list else None
-    if item := _list_item(hint):
-        return [_as_typed(each, item) for each in (value if isinstance(value, list) else [value])]
-    is_text = set(_alternatives(hint)) <= {str, type(None)}
-    return str(value) if is_text and type(value) in (int, float) else value
 
 
 def _without_other_backends(settings: dict[str, Any], backend: str, path: str) -> dict[str, Any]:

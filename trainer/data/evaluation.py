@@ -36,6 +36,8 @@ class EvalBatches:
         self.rows: list[list[int] | None] = []
         """For each batch handed out, its rows, or None for padding."""
         self.is_finished = False
+        self.has_padding = False
+        """Whether any rank has been handed a batch only to keep it in step with the others."""
 
     def _samples(self) -> Iterator[list[Any]]:
         limit = self.config.max_eval_batches if self.split == "eval" else None
@@ -69,6 +71,7 @@ class EvalBatches:
         world = self.world
         for group, batches in load(self._rounds(), self.fetcher, world, self.config.num_workers):
             number = group.first_index + world.data_rank
+            self.has_padding |= len(group.micro_batches) < world.data_size
             if number in batches:
                 batch, rows = batches[number], group.micro_batches[world.data_rank]
                 if self.fetcher.is_stream:
