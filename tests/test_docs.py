@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
+import trainer
 from harness import ROOT, difference, run_script, series
+from toy import plain_loop
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 
@@ -74,3 +76,36 @@ def test_each_shipped_config_parses(path):
     from trainer.cli import build_trainer
 
     assert build_trainer(CPUTrainer, TASKS, ["-c", str(path)]).config.loggers == ["wandb"]
+
+
+def blocks_of(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
+
+
+def test_the_architecture_pages_backend_and_logger_work():
+    task = "from toy import Toy\ntype('Mine', (Toy, AllReduceTrainer), {}).main()"
+    Path("mine.py").write_text("\n".join([*blocks_of("docs/architecture.md"), task]))
+    flags = ["--output_dir=run", "--sampler=sequential", "--max_epochs=2", "--loggers=lines"]
+    run_script(Path("mine.py").resolve(), *flags, ranks=2).ok()
+    assert difference("run", plain_loop()[0]) < 1e-5
+    assert Path("run/lines.txt").read_text().count("train/loss") == 8
+
+
+@pytest.mark.quick
+def test_the_reference_lists_every_public_name():
+    listed = set(
+        re.findall(
+            r"`(\w+)",
+            "".join((ROOT / f"docs/{page}.md").read_text() for page in ("reference", "methods")),
+        )
+    )
+    on_a_trainer = {name for name in dir(trainer.CPUTrainer) if not name.startswith("_")}
+    assert {*trainer.__all__, *on_a_trainer} - listed == set()
+
+
+def test_the_mean_teacher_example_learns_alike_when_sharded():
+    for ranks in (1, 2):
+        flags = [f"--output_dir={ranks}-ranks", "--max_epochs=4", "--teacher_decay=0.8"]
+        run_script("examples/mean_teacher.py", *flags, ranks=ranks).ok()
+    assert difference("1-ranks", "2-ranks") < 1e-5
+    assert series("2-ranks", "eval/teacher_accuracy")[-1] > 0.5

@@ -52,7 +52,7 @@ def check_config_class(config_class: type) -> None:
                 notify(f"Warning: {owner.__name__}.{name} is no flag, and is not stored. {remedy}.")
             elif field_default(fields[name]) != value:
                 raise TrainerError(
-                    f"{owner.__name__} sets {name} to {value!r}, but that would be ignored. {remedy}."
+                    f"{owner.__name__} sets {name} to {value!r}, which would be ignored. {remedy}."
                 )
 
 
@@ -60,10 +60,10 @@ def check_config_class(config_class: type) -> None:
 def check_hook_names(users_class: type, base: type, other_base: type) -> None:
     """Warn of a method that looks like a hook of `base` or `other_base`, and that nothing calls."""
     own = [cls for cls in users_class.__mro__ if not cls.__module__.startswith(f"{__package__}.")]
-    methods = {k: v for cls in own for k, v in vars(cls).items() if inspect.isfunction(v)}
-    called = {name for method in methods.values() for name in _names_in(method.__code__)}
+    methods = [(k, v) for cls in own for k, v in vars(cls).items() if inspect.isfunction(v)]
+    called = {name for _, method in methods for name in _names_in(method.__code__)}
     hooks, others = ([n for n in vars(cls) if not n.startswith("_")] for cls in (base, other_base))
-    for name in sorted(methods.keys() - called - set(hooks)):
+    for name in sorted(dict(methods).keys() - called - set(hooks)):
         ported = [hook for hook in hooks + others if name in _PORTED.get(hook, "").split()]
         alike = [hook for hook in others if hook == name and hook.startswith(("on_", "before_"))]
         if right := ported or alike or difflib.get_close_matches(name, hooks, n=1, cutoff=0.87):

@@ -1,0 +1,1 @@
+"""Short programs to copy, on data that needs no download."""
