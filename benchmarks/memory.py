@@ -12,13 +12,13 @@ from .processes import can_run, cores_for, on_ranks, peak_memory_mb
 from .report import Table
 
 # Bytes per parameter that each rank holds whole, and that the ranks share: weights 4, gradients 4,
-# AdamW 8, and under ZeRO-1 and 2 another 4 for the master copy.
+# AdamW 8.
 ARITHMETIC = {
     "DDP": (16, 0),
     "FSDP": (0, 16),
     "ZeRO-0": (16, 0),
-    "ZeRO-1": (8, 12),
-    "ZeRO-2": (4, 16),
+    "ZeRO-1": (8, 8),
+    "ZeRO-2": (4, 12),
     "ZeRO-3": (0, 16),
 }
 

@@ -278,6 +278,16 @@ def _next_place_in_backward() -> int:
     return torch.zeros((), requires_grad=True).clone().grad_fn._sequence_nr()  # type: ignore[union-attr]
 
 
+def _zeros_like(parameter: Any, zero: torch.Tensor) -> torch.Tensor:
+    """Without memory of its own. Under tensor parallelism, a gathered weight is still a DTensor."""
+    local = getattr(parameter, "_local_tensor", parameter)
+    zeros = zero.to(local.dtype).expand(local.shape)
+    if local is parameter:
+        return zeros
+    layout = {"shape": parameter.shape, "stride": parameter.stride()}
+    return type(parameter).from_local(zeros, parameter.device_mesh, parameter.placements, **layout)
+
+
 class _ZeroGradients(torch.autograd.Function):
     """A zero to add to the loss, which gives each of a unit's parameters a zero gradient.
 
@@ -288,10 +298,7 @@ class _ZeroGradients(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, usage: GradientUsage, names: list[str], *parameters: Any) -> Any:
         zero = torch.zeros((), device=parameters[0].device)
-        ctx.gradients = tuple(
-            zero.to(p.dtype).expand(p.shape) if type(p) is nn.Parameter else torch.zeros_like(p)
-            for p in parameters
-        )
+        ctx.gradients = tuple(_zeros_like(parameter, zero) for parameter in parameters)
         usage.zeros.update(zip(names, ctx.gradients, strict=True))
         return zero.clone()
 
