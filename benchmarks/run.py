@@ -16,8 +16,10 @@ BENCHMARKS = {
     "lora": "LoRA on SmolLM2-135M (needs gsm8k_train.jsonl)",
     "memory": "peak memory per rank of a 100M-parameter model, and over 100,000 steps",
     "reading": "ten times the data (needs beijing_pm25.csv, tiny_shakespeare.txt)",
+    "programs": "1,000 generated programs beside a plain loop; writes docs/supported.md",
     "kills": "kill -9 at 100 random moments",
 }
+MODULES = {"programs": "programs.benchmark"}
 RESULTS = Path(__file__).parent / "results"
 
 
@@ -39,7 +41,7 @@ def main() -> None:
     from .report import draw_chart, format_table
 
     for name in options.names or BENCHMARKS:
-        module = importlib.import_module(f"benchmarks.{name}")
+        module = importlib.import_module(f"benchmarks.{MODULES.get(name, name)}")
         if missing := [
             file for file in getattr(module, "NEEDS", ()) if not (options.data / file).exists()
         ]:

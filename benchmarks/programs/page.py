@@ -1,0 +1,90 @@
+"""The text of docs/supported.md."""
+
+import re
+from collections import Counter
+
+from ..report import Table, format_table
+from .choices import OPTIONS
+from .compare import BACKENDS, TOLERANCE, Verdict
+from .launches import Case
+
+_KINDS = ("right", "refused", "wrong", "crashed")
+_METHOD = """# What each backend supports
+
+`sh scripts/benchmark.sh programs` writes this page. Do not edit it.
+
+A program either trains as it would in a plain PyTorch loop, or is refused with a remedy. To test
+that, a seeded generator combines the choices in the table below into {count:,} programs. Each takes
+4 steps over an epoch's end, with two evaluations: once in a plain loop that uses nothing of the
+library, and once on every backend. `cpu` is one process, and the others are 2 ranks on the CPU.
+
+| Verdict | Meaning |
+|---|---|
+| right | Every saved weight and buffer is within {tolerance:g} of the plain loop's, and the evaluation loss within {loss:g}, relatively |
+| refused | Every rank raised a `TrainerError` |
+| wrong | It finished with another result |
+| crashed | Any other exception, a hang, or ranks that disagree |
+
+The generator leaves out BatchNorm, dropout, half precision and losses that couple samples, which
+are [known limits](../README.md#four-promises), and combinations that PyTorch itself cannot run.
+This command runs one program, and shrinks it if it fails:
+
+```sh
+python -m benchmarks.programs fsdp block=gru tie=head optimizer=lars stop=2
+```
+"""
+
+
+def count_verdicts(programs: list[str], verdicts: dict[Case, Verdict]) -> Table:
+    counts = Counter((b, verdicts[b, program].kind) for program in programs for b in BACKENDS)
+    rows = [[backend, *(counts[backend, kind] for kind in _KINDS)] for backend in BACKENDS]
+    return {"title": "Generated programs", "rows": [["Backend", *_KINDS], *rows]}
+
+
+def render_page(programs: list[str], verdicts: dict[Case, Verdict]) -> str:
+    refusals: dict[str, Counter[str]] = {}
+
+    def number_of(message: str) -> int:
+        refusals.setdefault(_general(message), Counter())
+        return list(refusals).index(_general(message)) + 1
+
+    def cell(verdict: Verdict) -> str:
+        return (
+            f"refused ({number_of(verdict.detail)})" if verdict.kind == "refused" else verdict.kind
+        )
+
+    features = [["Choice", "Options", *BACKENDS]]
+    for name, options in OPTIONS.items():
+        alike: dict[tuple[str, ...], list[str]] = {}
+        for option in options:
+            cells = tuple(cell(verdicts[backend, f"{name}={option}"]) for backend in BACKENDS)
+            alike.setdefault(cells, []).append(f"`{option}`")
+        features += [[f"`{name}`", ", ".join(same), *cells] for cells, same in alike.items()]
+    for backend, program in ((b, p) for p in programs for b in BACKENDS):
+        if (verdict := verdicts[backend, program]).kind == "refused":
+            refusals.setdefault(_general(verdict.detail), Counter())[backend] += 1
+    remedies = [
+        [number, message, ", ".join(f"{b}: {counts[b]}" for b in BACKENDS if counts[b])]
+        for number, (message, counts) in enumerate(refusals.items(), 1)
+    ]
+    tables = [
+        {**count_verdicts(programs, verdicts), "title": "## Counts"},
+        {
+            "title": "## Features\n\nEach option alone, in a small residual network under SGD. "
+            "The numbers are those of the refusals below.\n"
+            "[benchmarks/programs/](../benchmarks/programs/) defines the options.",
+            "rows": features,
+        },
+        {
+            "title": "## Refusals\n\nOne that the table above lacks takes a combination of options.",
+            "rows": [["", "Message and remedy", "Programs"], *remedies],
+        },
+    ]
+    method = _METHOD.format(count=len(programs), tolerance=TOLERANCE, loss=10 * TOLERANCE)
+    return "\n".join([method, *map(format_table, tables)])
+
+
+def _general(message: str) -> str:
+    """Without the parameter and the engine that it names."""
+    message = re.sub(r"\b(blocks|table|first|side|last|extra)(\.\w+)+|A weight", "*name*", message)
+    return re.sub(r"and (FSDP|DDP|ZeRO-\d) takes", "and the engine takes", message)
