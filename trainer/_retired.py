@@ -150,7 +150,7 @@ class BlockOrder:
         self._note(0)
 
     def sum_and_check(self, votes: list[float]) -> list[float]:
-        self.order.exchange([])
+        self.order.exchange()
         return self.order.world.sum(votes)
 
     def _note(self, number: int, *_: Any) -> None:

@@ -43,6 +43,7 @@ class Step:
         """
         if not self._micro_batches:
             return
+        self._run.model_buffers.begin_pass()
         self._status = self._engine.backward(
             lambda batch: loss_fn(self._run.model, batch),
             self._micro_batches,
@@ -69,7 +70,7 @@ class Step:
         engine.run_gradient_hooks()
         problem = next(filter(None, self._hooks.call("before_update")), None)
         if problem is None:
-            norm = math.nan if self._has_bad_loss else engine.gradient_norm()
+            norm = math.nan if self._has_bad_loss else engine.gradient_norm(run.optimizer)
             self._overflowed = run.loss_scaler.update(math.isfinite(norm))
             if math.isfinite(norm):
                 engine.update(clip=min(1.0, (run.config.max_grad_norm or math.inf) / (norm + 1e-6)))

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import trainer
-from harness import ROOT, difference
+from harness import ROOT, difference, saved_steps
 from toy import Toy, build, fit, plain_loop
 
 LAYERS = [
@@ -142,3 +142,36 @@ class ForgetsTheUpdate(Toy):
 
 def test_gradients_left_without_an_update_are_an_error():
     fit("ddp", 2, "run", ForgetsTheUpdate).refused("step.update()")
+
+
+class Switches(trainer.Callback):
+    def on_start(self, trainer):
+        trainer.optimizer = torch.optim.SGD(trainer.model.parameters(), lr=0.1)
+
+
+class SwitchesOptimizer(Toy):
+    def build_callbacks(self):
+        return [Switches()]
+
+
+@pytest.mark.parametrize("backend", ["ddp", "fsdp", "zero2"])
+def test_a_callback_may_give_the_trainer_another_optimizer(backend):
+    fit(backend, 2, "run", SwitchesOptimizer, optimizer="adamw", **IN_ORDER).ok()
+    assert difference("run", plain_loop()[0]) < 1e-5
+
+
+class WritesOnOneRank(trainer.Callback):
+    def on_step_end(self, trainer, updated):
+        if trainer.world.is_main:
+            trainer.model.rare.weight.data.zero_()
+
+
+class PartsTheRanks(Toy):
+    def build_callbacks(self):
+        return [WritesOnOneRank()]
+
+
+@pytest.mark.parametrize("backend", ["ddp", "fsdp"])
+def test_a_write_on_one_rank_alone_is_refused_before_a_save(backend):
+    fit(backend, 2, "run", PartsTheRanks).refused("different values of rare.weight")
+    assert saved_steps("run") == []

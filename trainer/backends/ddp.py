@@ -101,11 +101,13 @@ class _InBuckets:
         self._reduced: dict[str, nn.Parameter] = {}
         self._ddp: Any = None
         self._overlaps: bool | None = None
-        """Whether that is possible. The first step finds out."""
+        """Whether that is possible. With reentrant checkpoints, the first step finds out."""
 
     def backward(self, loss: torch.Tensor, is_last: bool, is_padding: bool) -> None:
         self._wrap_trainable()
         self.usage.arrivals.clear()
+        if self._overlaps is None and not _has_reentrant_checkpoint(loss):
+            self._overlaps = True
         self._is_reducing = is_last and bool(self._overlaps)
         if self._is_reducing:
             self._ddp(lambda: loss)
@@ -169,6 +171,15 @@ class _InBuckets:
         with torch.enable_grad():
             nothing = _NoGradient.apply(*parameters)
             (self._ddp(lambda: nothing) if begin else nothing).backward()
+
+
+def _has_reentrant_checkpoint(loss: torch.Tensor) -> bool:
+    seen, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return any("Checkpoint" in node.name() for node in seen)
 
 
 class _NoGradient(torch.autograd.Function):

@@ -54,7 +54,7 @@ class Engine(ABC):
         self.whole = WholeWeights({})
         self.is_padding = False
         """Whether the micro-batch that last ran forward is one without weight."""
-        self._is_in_pass = False
+        self.is_in_pass = False
         self._loss_scale: float | None = None
         """The scale of the gradients that wait for an update, if any do."""
 
@@ -111,14 +111,14 @@ class Engine(ABC):
         self, model: nn.Module, blocks: list[nn.Module], optimizer: torch.optim.Optimizer
     ) -> dict[str, Shard]:
         built = dict(model.named_parameters())
-        sharing, self.hooks = sharing_memory(built), GradientHooks(built)
+        sharing, self.gradient_hooks = sharing_memory(built), GradientHooks(built)
         self.shards = self.place_model(model, blocks)
         refuse_separated(sharing, self.shards)
         note_owners(model, self.shards)
         self.whole = WholeWeights(self.shards)
         self._with_own_master = [s for s in self.shards.values() if s.master is not s.parameter]
-        self.hooks.attach(self.shards)
-        self.structure = Structure(model, self.shards)
+        self.gradient_hooks.attach(self.shards)
+        self.structure = Structure(model, self.shards, may_rename=not self.shards_model)
         self.writes = ForwardWrites(self.shards, self.world)
         self.masters = Masters(optimizer, self.shards, self.whole, self.world)
         return self.shards
@@ -133,33 +133,35 @@ class Engine(ABC):
         is_split: bool,
     ) -> Status:
         """Add the whole batch's gradient to the shards', as one backward pass over it would."""
-
-        def forward_without_hooks(function: Any, micro: MicroBatch, is_loss: bool) -> Any:
-            self.is_padding = micro.weight == 0
-            result = forward(function, micro, is_loss)
-            self.hooks.hold()
-            return result
-
         # Each loss is its share of the batch's, so the ranks' gradients must add up. Half gradients
         # keep the loss scale until the masters have them.
-        ranks, unscale = self.world.data_size, 1 if self.config.half_weights else 1 / loss_scale
+        ranks = self.world.data_size
+        unscale = 1 if self.config.half_weights else 1 / loss_scale
         with self.at_rest():
-            if self._loss_scale is not None:  # a second pass: they will be reduced again
-                _multiply((shard.gradient() for shard in self.shards.values()), 1 / unscale / ranks)
+            self._scale_gradients(1 / (unscale * ranks))  # any from before will be reduced again
             self.writes.begin(is_split)
-            self._is_in_pass = True
-            self.backward_passes(loss_fn, micro_batches, forward_without_hooks)
-            self._is_in_pass = False
-            own = own_status()._replace(weights_were_written=self.writes.end())
-            status = self.reduce_gradients(own)
-            self.hooks.release()
-            factor = unscale if self.sums_gradients else unscale * ranks
-            _multiply((shard.gradient() for shard in self.shards.values()), factor)
+            self.is_in_pass = True
+            self.backward_passes(loss_fn, micro_batches, partial(self._forward, forward))
+            self.is_in_pass = False
+            status = self.reduce_gradients(
+                own_status()._replace(weights_were_written=self.writes.end())
+            )
+            self._scale_gradients(unscale if self.sums_gradients else unscale * ranks)
+            self.gradient_hooks.release()
             if status.weights_were_written:
                 once_more = partial(forward, loss_fn, micro_batches[-1], False)
                 self.writes.merge(len(micro_batches), partial(self.call_model, once_more))
         self._loss_scale = loss_scale
         return status
+
+    def _forward(self, forward: Forward, function: Any, micro: MicroBatch, is_loss: bool) -> Any:
+        self.is_padding = micro.weight == 0
+        result = forward(function, micro, is_loss)
+        self.gradient_hooks.hold()  # only now, as the forward pass may have added some
+        return result
+
+    def _scale_gradients(self, factor: float) -> None:
+        _multiply((shard.gradient() for shard in self.shards.values()), factor)
 
     def exchange_status(self, own: Status) -> Status:
         return Status(*map(bool, self.world.max(own)))
@@ -175,12 +177,12 @@ class Engine(ABC):
                 shard.follow_model()
 
     def run_gradient_hooks(self) -> None:
-        self.hooks.run(self.whole)
+        self.gradient_hooks.run(self.whole)
 
-    def gradient_norm(self) -> float:
+    def gradient_norm(self, optimizer: torch.optim.Optimizer) -> float:
         """Hand the gradients to the masters, and return their norm over all ranks."""
         with self.whole.suspended(then=self._follow_weights):
-            stepped = self.masters.take_gradients()
+            stepped = self.masters.take_gradients(optimizer)
         if not stepped:
             raise TrainerError(
                 "The loss gave no gradient to any parameter in the optimizer. Look for a detach(), "
@@ -201,7 +203,7 @@ class Engine(ABC):
 
     @contextmanager
     def whole_weights(self, shards: list[Shard]) -> Iterator[None]:
-        if self._is_in_pass:  # where each weight is whole as soon as it is used
+        if self.is_in_pass:  # where each weight is whole as soon as it is used
             yield
             return
         with self.between_passes(sees_gradients=True), self.whole(shards):

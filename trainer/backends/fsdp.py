@@ -1,5 +1,6 @@
 """FSDP2: parameters, gradients and optimizer state are sharded block by block."""
 
+import copy
 import dataclasses
 from collections.abc import Callable
 from functools import partial
@@ -13,6 +14,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from ..errors import TrainerError
+from ..model.attached import Hook, replace_forward
 from ..model.blocks import path_matches
 from ..model.containers import tensors_in
 from ..model.layout import require_divisor
@@ -63,9 +65,9 @@ class FSDPEngine(ShardedEngine):
     def place_model(self, model: nn.Module, blocks: list[nn.Module]) -> dict[str, Shard]:
         built = dict(model.named_parameters())
         # FSDP can shard neither a scalar, such as a temperature, nor a mix of types.
-        self.by_hand = odd_types(model) | {name for name, p in built.items() if p.ndim == 0}
-        units, styles = self.make_units(model, blocks, self.by_hand), self._tensor_styles(model)
-        ignored = [parameter for name, parameter in built.items() if name in self.by_hand]
+        self.unmanaged = odd_types(model) | {name for name, p in built.items() if p.ndim == 0}
+        units, styles = self.make_units(model, blocks, self.unmanaged), self._tensor_styles(model)
+        ignored = [parameter for name, parameter in built.items() if name in self.unmanaged]
         take_initial_weights(ignored, self.world)
         self._root = cast(Any, StepModule(model))
         self._gathered: dict[str, tuple[nn.Parameter, torch.Tensor]] = {}
@@ -82,12 +84,20 @@ class FSDPEngine(ShardedEngine):
                 self._shard_block(module, unit, set(ignored))
             for name in unit.places:
                 built[name].data = built[name].data.new_empty(0)
+        tables = [table for module in model.modules() for table in _state_dict_hooks(module)]
+        others = {key for table in tables for key in table}
         with torch.no_grad():
             self.call_model(lambda: None)  # FSDP may move its shards in the first forward pass
+        for table in tables:  # where it has added hooks that a copy of the model must not get
+            table.update({key: Hook(table[key]) for key in table.keys() - others})
+        for table in (module._load_state_dict_post_hooks for module in model.modules()):
+            table.update(
+                {k: Hook(v) for k, v in table.items() if "fsdp" in getattr(v, "__module__", "")}
+            )
 
         shards = {
             name: Shard(parameter, parameter, self.world.is_main)
-            if name in self.by_hand
+            if name in self.unmanaged
             else _MeshShard(name, parameter, built[name], self.world)
             for name, parameter in model.named_parameters()
         }
@@ -106,7 +116,7 @@ class FSDPEngine(ShardedEngine):
         self._reshard()  # a frozen block that needs no backward pass is still gathered
 
     def take_reduced_gradients(self) -> None:
-        parameters = [s.parameter for name, s in self.shards.items() if name in self.by_hand]
+        parameters = [s.parameter for name, s in self.shards.items() if name in self.unmanaged]
         average_gradients(parameter for parameter in parameters if parameter.requires_grad)
 
     def call_model(self, work: Callable[[], Any]) -> Any:
@@ -118,16 +128,21 @@ class FSDPEngine(ShardedEngine):
     def _shard_block(self, block: nn.Module, unit: Unit, ignored: set[nn.Parameter]) -> None:
         forward = block.forward
         inside = partial(self._in_own_memory, unit, self.run_unit, unit, forward)
-        block.forward = lambda *a, **k: (forward if self.is_bypassed() else inside)(*a, **k)
+        replace_forward(block, lambda *a, **k: (forward if self.is_bypassed() else inside)(*a, **k))
+        plain_class, own_names = type(block), set(vars(block))
         # FSDP must see each tensor that the block returns, in whatever container.
-        block.register_forward_hook(lambda _, __, output: (_Hidden(output), tensors_in(output)))
+        block.register_forward_hook(
+            Hook(lambda _, __, output: (_Hidden(output), tensors_in(output)))
+        )
         tables: Any = (block._forward_pre_hooks, block._forward_hooks)
         others = {key for table in tables for key in table}
         fully_shard(block, ignored_params=ignored, **self._options(is_root=False))
         for table in tables:
             for key in table.keys() - others:
-                table[key] = partial(self._unless_bypassed, table[key])
-        block.register_forward_hook(lambda _, __, output: output[0].value)
+                table[key] = Hook(self._unless_bypassed, table[key])
+        block.register_forward_hook(Hook(lambda _, __, output: output[0].value))
+        added = {*vars(block).keys() - own_names, "__deepcopy__"}
+        vars(block)["__deepcopy__"] = partial(_plain_copy, block, plain_class, added)
 
     def _unless_bypassed(self, hook: Callable[..., Any], *args: Any) -> Any:
         return None if self.is_bypassed() else hook(*args)
@@ -196,6 +211,18 @@ class FSDPEngine(ShardedEngine):
                 require_divisor("tensor_parallel", split, counts)
                 styles[layer] = _STYLES[style]
         return styles
+
+
+def _state_dict_hooks(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    return module._state_dict_pre_hooks, module._load_state_dict_pre_hooks
+
+
+def _plain_copy(block: nn.Module, plain_class: Any, added: set[str], memo: dict[int, Any]) -> Any:
+    """FSDP refuses to copy a block, but a teacher or an average of the model needs to."""
+    twin = memo[id(block)] = plain_class.__new__(plain_class)
+    own = {name: value for name, value in vars(block).items() if name not in added}
+    vars(twin).update(copy.deepcopy(own, memo))
+    return twin
 
 
 class _Hidden:

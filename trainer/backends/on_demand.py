@@ -4,6 +4,7 @@ Left alone it would get an empty tensor or a DTensor, and a write such as `weigh
 over all parameters would go wrong without a word.
 """
 
+import copy
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,8 +15,10 @@ from torch import nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..errors import TrainerError, notify
 from ..model.shards import Shard
 from ..model.whole import WholeWeights
+from ..model.writes import refuse_different_weights
 from ..world import World
 
 _SIZES = {"shape", "size", "numel", "nelement", "dim", "ndim", "ndimension", "stride", "__len__"}
@@ -24,8 +27,8 @@ _NEED_NO_VALUES = {
     *("is_cuda", "is_cpu", "is_meta", "is_sparse", "is_floating_point", "is_complex", "__hash__"),
     *("element_size", "itemsize", "register_hook", "register_post_accumulate_grad_hook"),
     *("_backward_hooks", "_post_accumulate_grad_hooks", "_version", "_base"),
-    *("new", "new_zeros", "new_ones", "new_full", "new_empty", "new_tensor"),
 }
+_MAKERS = {"new", "new_zeros", "new_ones", "new_full", "new_empty", "new_tensor"}
 
 
 class _Substitution(TorchFunctionMode):
@@ -47,7 +50,12 @@ class _Substitution(TorchFunctionMode):
         name = func.__self__.__name__ if func.__name__ in ("__get__", "__set__") else func.__name__
         if name in _SIZES:
             return func(torch.empty(touched[0].shape, device="meta"), *args[1:], **kwargs)
+        if name in _MAKERS and id(args[0]) in self._shard_of:
+            like = torch.empty(0, dtype=args[0].dtype, device=args[0].device)
+            return func(like, *args[1:], **kwargs)
         tensors = self.substitutes(touched, name)
+        if name == "__deepcopy__":  # of a DTensor, whose own method would give no Parameter
+            return copy.deepcopy(tensors[touched[0]])
 
         def substitute(tensor: torch.Tensor) -> torch.Tensor:
             shard = self._shard_of.get(id(tensor))
@@ -78,6 +86,8 @@ class GatherOnDemand(_Substitution):
         self._group = world.own_group("gather on demand", timeout)
         self._references: dict[Shard, int] = {}
         """Those gathered here, each with its count of references before any user had one."""
+        self._kept: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._has_gathered = self._has_warned = False
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -111,6 +121,7 @@ class GatherOnDemand(_Substitution):
         """Gather the parameter that any rank asks for. Returns whether one did."""
         request = int(self._world.max([own_request], self._group)[0])
         if request:
+            self._has_gathered = True
             if sum(shard.whole.nbytes for shard in self._references) > self.KEPT_BYTES:
                 unused = [s for s, count in self._references.items() if _references(s) <= count]
                 self._give_up([shard for shard in unused if shard not in spared])
@@ -122,7 +133,36 @@ class GatherOnDemand(_Substitution):
     def _finish(self) -> None:
         while self._answer(0, spared=[]):
             pass
+        if self._has_gathered:
+            self._refuse_different_writes()
+        self._check_kept_copies()
         self._give_up(list(self._references))
+
+    def _refuse_different_writes(self) -> None:
+        self._has_gathered = False
+        weights = {name: s.whole for name, s in self._whole.shards.items() if s in self._references}
+        refuse_different_weights(weights, self._world, self._group)
+
+    def _check_kept_copies(self) -> None:
+        """In a plain loop, a view that a callback keeps would go on being the weight."""
+        for name, (weight, values) in list(self._kept.items()):
+            if not torch.equal(weight, values):
+                raise TrainerError(
+                    f"A view of {name} from an earlier hook was written to, but here it is only a "
+                    "copy. Keep the parameter itself, not its `.data` or a state dict's entry."
+                )
+            if _users_of(weight) <= 2:  # this one, and the storage object that asks
+                del self._kept[name]
+        for name, shard in self._whole.shards.items() if self._references else ():
+            is_copy = shard in self._references and not shard.is_whole_in_model
+            if is_copy and _users_of(shard.whole) > 2:
+                if not self._has_warned:
+                    notify(
+                        f"Warning: a callback keeps a view of {name}. Here that is a copy, which "
+                        "does not follow the weight. Keep the parameter itself, or a clone."
+                    )
+                    self._has_warned = True
+                self._kept[name] = (shard.whole.data, shard.whole.data.clone())
 
     def _give_up(self, shards: list[Shard]) -> None:
         self._whole.scatter(shards)
@@ -130,10 +170,14 @@ class GatherOnDemand(_Substitution):
             del self._references[shard]
 
 
+def _users_of(tensor: torch.Tensor) -> int:
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
 def _references(shard: Shard) -> int:
     """To the whole weight and gradient, and to their memory, from Python or from a graph."""
     tensors = [shard.whole, *([] if shard.whole.grad is None else [shard.whole.grad])]
-    in_memory = sum(torch._C._storage_Use_Count(t.untyped_storage()._cdata) for t in tensors)
+    in_memory = sum(map(_users_of, tensors))
     in_graphs = shard.whole._use_count()  # type: ignore[attr-defined]
     return in_memory + in_graphs + sum(map(sys.getrefcount, tensors[1:]))
 

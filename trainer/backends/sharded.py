@@ -1,6 +1,7 @@
 """What FSDP and ZeRO share: both treat the model as units, the blocks and then all the rest."""
 
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -10,10 +11,11 @@ from torch import nn
 
 from ..config import TrainConfig
 from ..errors import TrainerError, notify
+from ..model.attached import Hook
 from ..model.containers import tensors_in
 from ..model.layout import Splitting
 from ..model.shards import Shard, average_gradients, sparse_parameters
-from ..model.writes import changed, checksums, has_values
+from ..model.writes import changed, checksums, compares_exactly, has_values
 from ..world import World
 from .engine import Engine, Status
 from .on_demand import BorrowOnDemand, GatherOnDemand
@@ -28,17 +30,21 @@ class Unit:
             name: (model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2])
             for name in names
         }
+        self._built = {name: model.get_parameter(name) for name in names}
 
     def parameters(self) -> dict[str, Any]:
         """As the modules hold them at this moment."""
-        return {name: module._parameters[key] for name, (module, key) in self.places.items()}
+        return {
+            name: module._parameters.get(key, self._built[name])  # pruning renames a weight
+            for name, (module, key) in self.places.items()
+        }
 
 
 class ShardedEngine(Engine):
     def __init__(self, config: TrainConfig, splitting: Splitting) -> None:
         super().__init__(config, splitting)
         self.usage = GradientUsage(lambda: self.is_padding)
-        self.by_hand: set[str] = set()
+        self.unmanaged: set[str] = set()
         """The parameters whose gradients the engine cannot reduce."""
         self.on_demand: GatherOnDemand | None = None
         self.latest_name = "A weight"
@@ -50,6 +56,8 @@ class ShardedEngine(Engine):
         """In that, or in an evaluation."""
         self._zeros: dict[Unit, torch.Tensor] = {}
         self._checksums: list[tuple[list[str], torch.Tensor, torch.Tensor]] = []
+        self._written: set[str] = set()
+        self._passes = 0
         self._borrowed: dict[Shard, tuple[nn.Parameter, torch.Tensor]] = {}
         self._lending: BorrowOnDemand | None = None
         self._lends_again: list[bool] = []
@@ -81,8 +89,8 @@ class ShardedEngine(Engine):
     def watch_blocks(self, blocks: list[nn.Module], shards: dict[str, Shard]) -> None:
         """Call this after the engine has added its own hooks."""
         for number, block in enumerate(blocks, 1):
-            block.register_forward_pre_hook(partial(self._enter_block, number), prepend=True)
-            block.register_forward_hook(self._leave_block, always_call=True)
+            block.register_forward_pre_hook(Hook(self._enter_block, number), prepend=True)
+            block.register_forward_hook(Hook(self._leave_block), always_call=True)
         self._order.checks_each_call = bool(blocks)
         if blocks and self.shards_model:
             in_blocks = {name: shards[name] for unit in self.units[:-1] for name in unit.places}
@@ -111,7 +119,9 @@ class ShardedEngine(Engine):
 
         for name, parameter in parameters.items() if is_training else ():
             self.usage.watch(name, parameter)
-        trained = {n: p for n, p in parameters.items() if p.requires_grad and n not in self.by_hand}
+        trained = {
+            n: p for n, p in parameters.items() if p.requires_grad and n not in self.unmanaged
+        }
         if needs_zeros and trained:
             self._zeros[unit] = zero = _ZeroGradients.apply(
                 self.usage, [*trained], *trained.values()
@@ -130,10 +140,16 @@ class ShardedEngine(Engine):
     @contextmanager
     def note_forward_writes(self, parameters: dict[str, Any]) -> Iterator[None]:
         """For weights that no other rank would get a write to. `reduce_gradients` refuses one."""
-        weights = {name: p for name, p in parameters.items() if has_values(p)}
-        before = checksums(weights.values())
+        weights = {name: _local(p) for name, p in parameters.items() if has_values(p)}
+        is_exact = compares_exactly(self._passes + 1)
+        before = {name: w.clone() if is_exact else w for name, w in weights.items()}
+        norms = checksums(weights.values())
         yield
-        self._checksums.append((list(weights), before, checksums(weights.values())))
+        self._checksums.append((list(weights), norms, checksums(weights.values())))
+        for name, values in before.items():
+            now = _local(parameters[name])  # which may have been pointed at other memory
+            if now.data_ptr() != values.data_ptr() and not torch.equal(now, values):
+                self._written.add(name)
 
     def root_forward(self, compute_loss: Callable[[], torch.Tensor]) -> torch.Tensor:
         """A micro-batch's loss, from which every called unit's parameters get a gradient."""
@@ -159,31 +175,34 @@ class ShardedEngine(Engine):
         raise NotImplementedError
 
     def reduce_gradients(self, own: Status) -> Status:
-        names = list(self.shards)
-        written = {ns[place] for ns, *pair in self._checksums for place in changed(*pair)}
+        for names, before, after in self._checksums:
+            self._written.update(names[place] for place in changed(before, after))
         for shard, (copy, before) in self._borrowed.items():
-            written |= {self._names[shard]} if changed(before, checksums([copy])) else set()
-            self.usage.used |= set() if copy.grad is None else {self._names[shard]}
-        self.usage.used |= {n for n in self.by_hand if self.shards[n].parameter.grad is not None}
-        first_written = max((len(names) - names.index(name) for name in written), default=0)
-        self._checksums = []
+            if changed(before, checksums([copy])):
+                self._written.add(self._names[shard])
+            if copy.grad is not None:
+                self.usage.used.add(self._names[shard])
+        self.usage.used |= {n for n in self.unmanaged if self.shards[n].parameter.grad is not None}
+        self._checksums, self._passes = [], self._passes + 1
 
-        used = [name in self.usage.used for name in names]
-        flags = self._order.exchange([*own, first_written, *used])
+        status, used, written = self._order.exchange(
+            own,
+            [name in self.usage.used for name in self.shards],
+            [name in self._written for name in self.shards],
+        )
         self._order.checks_each_call = False
-        status, (first_written, *used) = flags[: len(own)], flags[len(own) :]  # type: ignore[assignment]
-        if first_written:
+        if any(written):
             raise TrainerError(
-                f"The forward pass writes to {names[-int(first_written)]}, but it has only a copy "
-                "of a sharded weight. Write it in a callback's on_step_end, or use ddp_train.py "
-                "or --zero_stage 2."
+                f"The forward pass writes to {list(self.shards)[written.index(True)]}, but it has "
+                "only a copy of a sharded weight. Write it in a callback's on_step_end, or use "
+                "ddp_train.py or --zero_stage 2."
             )
         self.take_reduced_gradients()
         self._return_borrowed()
         for shard, is_used in zip(self.shards.values(), used, strict=True):
             if not is_used:
                 shard.clear_gradient()
-        return Status(*map(bool, status))
+        return Status(*status)
 
     def clear_gradients(self) -> None:
         super().clear_gradients()
@@ -261,16 +280,23 @@ class CallOrder:
     def note(self, number: int) -> None:
         self.digest = (self.digest * 31 + number + 1) % 1_000_003
         if self.checks_each_call:
-            self.exchange([])
+            self.exchange()
 
-    def exchange(self, flags: list[Any]) -> list[float]:
-        *flags, highest, negated_lowest = self.world.max([*flags, self.digest, -self.digest])
+    def exchange(self, *lists: Sequence[bool]) -> list[list[bool]]:
+        """One message: whether any rank has set each flag, and the highest and lowest digest."""
+        flags = [flag for each in lists for flag in each]
+        *maxima, highest, negated_lowest = self.world.max([*flags, self.digest, -self.digest])
         if highest != -negated_lowest:
             raise TrainerError(
                 "The ranks called different blocks of the model, but a sharded block needs all "
                 "of them at once. Name larger units with --blocks, or use --blocks none."
             )
-        return flags
+        answers = map(bool, maxima)
+        return [list(itertools.islice(answers, len(each))) for each in lists]
+
+
+def _local(parameter: Any) -> torch.Tensor:
+    return getattr(parameter, "_local_tensor", parameter).data
 
 
 def _next_place_in_backward() -> int:

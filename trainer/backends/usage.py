@@ -20,6 +20,7 @@ class GradientUsage:
         self.zeros: dict[str, torch.Tensor] = {}
         """Gradients that the engine itself has made up."""
         self.counts_padding = False
+        self.before_each: Callable[[str, Any], None] | None = None
         self._is_padding = is_padding
         self._accumulators: dict[str, Any] = {}
 
@@ -32,6 +33,8 @@ class GradientUsage:
                 self._accumulators[name] = node
                 # Not a hook on the tensor: torch 2.9 can lose those under checkpointing.
                 node.register_hook(partial(self._note, name))
+                if self.before_each:
+                    node.register_prehook(partial(self.before_each, name))
 
     def is_current(self, name: str, parameter: torch.Tensor) -> bool:
         return get_gradient_edge(parameter).node is self._accumulators[name]

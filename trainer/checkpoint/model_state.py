@@ -81,6 +81,12 @@ class ModelState:
     def trained_names(self) -> set[str]:
         return {name for name, shard in self.shards.items() if shard.was_trainable}
 
+    def current_names(self) -> dict[str, str]:
+        """Each name that a saved parameter has now, with the one that checkpoints know it by."""
+        first = {id(self.shards[name].parameter): name for name in self.names.aliases.values()}
+        named = self.model.named_parameters(remove_duplicate=False)
+        return {alias: first[id(parameter)] for alias, parameter in named if id(parameter) in first}
+
     def tensors(self) -> dict[str, Collection]:
         saved = dict.fromkeys(self.names.aliases.values())
         if lost := sorted(self.trained_names - saved.keys()):
@@ -95,6 +101,13 @@ class ModelState:
         return {"model": weights | {name: whole_entry(b) for name, b in buffers.items()}}
 
     def load_weights(self, weights: Checkpoint | WeightsFile, collection: str = "model") -> None:
+        state = weights.state.get("model", {}) if isinstance(weights, Checkpoint) else {}
+        if renamed := state.get("renamed"):
+            raise TrainerError(
+                f"{weights.path} was saved while {renamed[0]} went by another name, as under "
+                "pruning, and build_model does not rebuild that. Use a checkpoint from before or "
+                "after. In a new run, call prune.identity in build_model."
+            )
         saved, aliases = weights.shapes(collection), self.names.aliases
         buffers = {*self.buffers.named(), *weights.changed_buffers}
         for name in saved:
@@ -116,6 +129,7 @@ class ModelState:
                 if shard.was_trainable and not shard.parameter.requires_grad
             ],
             "modes": dict(sorted(modes_of(self.model).items() - self._built_modes.items())),
+            "renamed": sorted(self.names.aliases.keys() - self.current_names().keys()),
             "changed_buffers": self.buffers.changed_since_start(),
         }
 

@@ -10,6 +10,7 @@ from ..model.masters import Masters, is_per_element
 from . import state_json
 from .fingerprints import refuse
 from .format import Checkpoint
+from .optimizer_attributes import attributes_of, pack, unpack
 from .tensors import Collection, entry_of, whole_entry
 
 _NOT_VALUES = ("params", "param_names", "lr")  # the schedule restores the rate
@@ -17,12 +18,20 @@ _NOT_VALUES = ("params", "param_names", "lr")  # the schedule restores the rate
 
 class OptimizerState:
     def __init__(self, masters: Masters) -> None:
-        self.masters, self.optimizer, self.shards = masters, masters.optimizer, masters.shards
+        self.masters, self.shards = masters, masters.shards
+        self._files: list[torch.Tensor] = []
         self._built = [_encoded(values) for values in self._running_values()]
         self._saved_groups: list[dict[str, Any]] = []
 
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        return self.masters.optimizer
+
     def tensors(self) -> dict[str, Collection]:
+        """After `state_dict`, which numbers the tensors that it finds in attributes."""
         collections: dict[str, Collection] = {}
+        for place, tensor in enumerate(self._files):
+            collections.setdefault("optimizer_attributes", {})[str(place)] = whole_entry(tensor)
         for name, shard in self.shards.items():
             for kind, value in self._state_of(name).items():
                 if is_per_element(shard, kind, value):
@@ -43,9 +52,19 @@ class OptimizerState:
         }
         # Only what has changed since it was built, so that a new setting still takes effect.
         attributes, *groups = (
-            {key: values[key] for key, text in _encoded(values).items() if built.get(key) != text}
+            {
+                key: values[key]
+                for key, text in _encoded(values).items()
+                if built.get(key) != text or '"$file"' in text or '"$optimizer"' in text
+            }
             for values, built in zip(self._running_values(), self._built, strict=False)
         )
+        has_pieces = any(map(self._is_sharded, self.shards))
+        if has_pieces and any(tensor.ndim for tensor in self._files):
+            raise TrainerError(
+                f"{type(self.optimizer).__name__} keeps tensors outside its `state`, which cannot "
+                "be saved while they are sharded. Move them there, or drop `elementwise = True`."
+            )
         added = [
             {**group, "params": self.masters.names_in(group)}
             for group in self.optimizer.param_groups[len(groups) :]
@@ -69,9 +88,9 @@ class OptimizerState:
             device = tensor.device if counts_on_device else "cpu"
             for kind, value in scalars.items():
                 is_tensor = isinstance(value, torch.Tensor)
-                optimizer.state[tensor][kind] = value.to(device, copy=True) if is_tensor else value
+                value = value.to(device, copy=True) if is_tensor else value
+                optimizer.state[self.shards[name].parameter][kind] = value
         optimizer.state.update(state.get("shared", {}))
-        vars(optimizer).update(state.get("attributes", {}))
         for group, values in zip(optimizer.param_groups, state.get("groups", ()), strict=False):
             group.update(values)
         self._saved_groups = state.get("added_groups", [])
@@ -88,7 +107,17 @@ class OptimizerState:
                 shard, value = self.shards[name], checkpoint.read(collection, name)
                 tensor = self.masters.tensor_for(shard)
                 value = shard.select(value) if self._is_sharded(name) else value
-                self.optimizer.state[tensor][kind] = value.to(tensor.device, copy=True)
+                self.optimizer.state[shard.parameter][kind] = value.to(tensor.device, copy=True)
+
+        def file(place: int, is_on_cpu: bool) -> torch.Tensor:
+            tensor = checkpoint.read("optimizer_attributes", str(place))
+            return tensor.to("cpu" if is_on_cpu else self.masters.world.device, copy=True)
+
+        def parameter(name: str) -> torch.Tensor:
+            return self.masters.tensor_for(self.shards[name])
+
+        attributes = checkpoint.state["optimizer"].get("attributes", {})
+        unpack(attributes, vars(self.optimizer), parameter, file)
 
     def restore_added_groups(self) -> None:
         """After the callbacks have started, as one of them may add these again by itself."""
@@ -99,23 +128,20 @@ class OptimizerState:
             if group := groups.get(tuple(saved["params"])):
                 group.update(values)
             else:
-                tensors = [self.masters.tensor_for(self.shards[name]) for name in saved["params"]]
+                tensors = [self.shards[name].parameter for name in saved["params"]]
                 self.optimizer.param_groups.append({**values, "params": tensors})
         self.masters.follow_optimizer()
 
     def _state_of(self, name: str) -> dict[str, Any]:
-        return self.optimizer.state.get(self.masters.tensor_for(self.shards[name]), {})
+        return self.optimizer.state.get(self.shards[name].parameter, {})
 
     def _is_sharded(self, name: str) -> bool:
         return self.shards[name].is_piece and not self.masters.steps_whole_tensors
 
     def _running_values(self) -> list[dict[str, Any]]:
         """Where else optimizers keep state: in attributes of their own, and in each group."""
-        attributes = {
-            name: value
-            for name, value in vars(self.optimizer).items()
-            if isinstance(value, int | float) and name != "_opt_called"
-        }
+        self._files = []
+        attributes = pack(attributes_of(self.optimizer), self.masters.name_of, self._files)
         groups = self.optimizer.param_groups
         return [attributes, *({k: v for k, v in g.items() if k not in _NOT_VALUES} for g in groups)]
 

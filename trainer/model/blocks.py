@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ..errors import TrainerError, notify
+from .attached import replace_forward
 
 
 def path_matches(path: str, pattern: str) -> bool:
@@ -69,21 +70,18 @@ def outside_blocks(model: nn.Module, blocks: list[nn.Module]) -> list[nn.Paramet
     return [parameter for parameter in model.parameters() if parameter not in inside]
 
 
-# Both of these replace `forward` and add no wrapper, so parameters keep their names.
-
-
 def compile_blocks(model: nn.Module, blocks: list[nn.Module], backend: str) -> None:
     if backend not in torch.compiler.list_backends(exclude_tags=()):
         raise TrainerError(f"torch.compile has no --compile_backend {backend}. Try inductor.")
     for module in blocks or [model]:
-        module.forward = torch.compile(module.forward, backend=backend)
+        replace_forward(module, torch.compile(module.forward, backend=backend))
 
 
 def checkpoint_activations(model: nn.Module, blocks: list[nn.Module]) -> None:
     if not blocks:
         notify("Notice: the model has no repeated blocks, so it is recomputed whole. See --blocks.")
     for module in blocks or [model]:
-        module.forward = partial(_recomputed, module, module.forward)
+        replace_forward(module, partial(_recomputed, module, module.forward))
 
 
 def _recomputed(module: nn.Module, forward: Any, *args: Any, **kwargs: Any) -> Any:

@@ -8,10 +8,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.utils.parametrizations import _SpectralNorm
+from torch.nn.utils.spectral_norm import SpectralNorm
 
 from .._compat import ReleasedNames
 from ..errors import notify
 from ..world import World
+from .attached import Hook
 
 _BATCH_NORMS = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d
 Snapshot = dict[str, tuple[torch.Tensor, int, torch.Tensor]]
@@ -29,8 +32,10 @@ class Buffers(ReleasedNames):
             for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
                 setattr(module, name, buffer.to(world.device))
             if isinstance(module, _BATCH_NORMS):
-                module.register_forward_pre_hook(self._spare_statistics)
-                module.register_forward_hook(self._restore_mode)
+                module.register_forward_pre_hook(Hook(self._spare_statistics))
+                module.register_forward_hook(Hook(self._restore_mode))
+        self._power_vectors = [vector for m in model.modules() for vector in _power_vectors(m)]
+        self._vectors_before_pass: list[torch.Tensor] = []
         self._first_layout = self._shared_layout = self._layout()
 
     def named(self) -> dict[str, torch.Tensor]:
@@ -73,6 +78,15 @@ class Buffers(ReleasedNames):
     def is_padding(self, is_padding: bool) -> None:
         self._undo_padding()
         self._before_padding = self._snapshot() if is_padding else None
+        for (module, name), before in zip(
+            self._power_vectors, self._vectors_before_pass, strict=False
+        ):
+            getattr(module, name).data.copy_(before)
+
+    def begin_pass(self) -> None:
+        """Spectral norm iterates in each forward pass, so each micro-batch starts from here."""
+        self._undo_padding()
+        self._vectors_before_pass = [getattr(*place).clone() for place in self._power_vectors]
 
     def remember(self) -> None:
         self._before_step = self._snapshot()
@@ -130,7 +144,8 @@ class Buffers(ReleasedNames):
     def _notice_changes(self, buffers: dict[str, torch.Tensor]) -> None:
         for name, buffer in buffers.items() if "changes" not in self._has_noticed else ():
             before, version, _ = self._before_step.get(name, (None, 0, None))
-            is_statistic = isinstance(self._modules[name.rpartition(".")[0]], _BATCH_NORMS)
+            module = self._modules[name.rpartition(".")[0]]
+            is_statistic = isinstance(module, _BATCH_NORMS) or any(_power_vectors(module))
             if (buffer is not before or buffer._version != version) and not is_statistic:
                 self._notice(
                     "changes",
@@ -153,3 +168,11 @@ class Buffers(ReleasedNames):
 
     def _restore_mode(self, module: Any, inputs: Any, output: Any) -> None:
         module.training = module.was_training
+
+
+def _power_vectors(module: nn.Module) -> list[tuple[nn.Module, str]]:
+    """The buffers of either of torch's spectral norms."""
+    if isinstance(module, _SpectralNorm):
+        return [(module, name) for name in module._buffers]
+    hooks = [hook for hook in module._forward_pre_hooks.values() if isinstance(hook, SpectralNorm)]
+    return [(module, f"{hook.name}_{vector}") for hook in hooks for vector in "uv"]

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .attached import do_nothing
 from .shards import Shard
 from .whole import WholeWeights
 
@@ -34,7 +35,7 @@ class GradientHooks:
                 if table and (hooks := self._users_in(table)):
                     self._has_any = True
                     self._held.append((table, hooks))
-                    table.update(dict.fromkeys(hooks, _do_nothing))
+                    table.update(dict.fromkeys(hooks, do_nothing))
 
     def release(self) -> None:
         while self._held:
@@ -61,7 +62,3 @@ class GradientHooks:
 
 def _keys(tensor: torch.Tensor) -> list[int]:
     return [key for name in _TABLES for key in getattr(tensor, name) or ()]
-
-
-def _do_nothing(_: Any) -> None:
-    pass

@@ -1,5 +1,6 @@
 """Let the user's optimizer step the masters: the tensors that stand for the parameters here."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,7 +18,10 @@ COUNTERS = ("step", "mu_product", "eta", "mu")
 
 
 class Masters:
-    """An optimizer that may look at whole tensors, such as LARS or Muon, is shown whole ones."""
+    """The optimizer holds the model's parameters, as in a plain loop, except while it steps.
+
+    One that may look at whole tensors, such as LARS or Muon, is then shown whole ones.
+    """
 
     def __init__(
         self,
@@ -33,6 +37,7 @@ class Masters:
         self.stepped: list[Shard] = []
         """Those whose masters have a gradient now."""
         self._has_pieces = any(shard.is_piece for shard in shards.values())
+        self._has_own_masters = any(s.master is not s.parameter for s in shards.values())
         self._name_of = {
             id(tensor): name
             for name, shard in shards.items()
@@ -42,29 +47,31 @@ class Masters:
         self._held_ids: list[int] = []
         self._left_out: dict[str, Shard] = {}
         self._has_noticed: set[str] = set()
-        self._choose_tensors()
-        for built in [key for key in optimizer.state if id(key) in self._name_of]:
-            self._place_initial_state(built)
-        self.follow_optimizer()
+        self._take_over(optimizer)
 
     def tensor_for(self, shard: Shard) -> nn.Parameter:
-        """What the optimizer holds for a parameter, and keys its state by."""
+        """What the optimizer steps for a parameter."""
         return shard.whole if self.steps_whole_tensors else shard.master
+
+    def name_of(self, tensor: Any) -> str | None:
+        return self._name_of.get(id(tensor))
 
     def names_in(self, group: dict[str, Any]) -> list[str]:
         return [self._name_of[id(tensor)] for tensor in group["params"]]
 
     def follow_optimizer(self) -> None:
         """Take in new groups and step hooks, and name what is trainable but left out."""
-        groups = self.optimizer.param_groups
-        if self._choose_tensors() or self._held_ids != [id(p) for g in groups for p in g["params"]]:
-            self._hold_own_tensors()
+        self._choose_tensors()
+        if self._held_ids != [id(p) for g in self.optimizer.param_groups for p in g["params"]]:
+            self._hold_parameters()
         trainable = [name for name, s in self._left_out.items() if s.parameter.requires_grad]
         if names := [name for name in trainable if name not in self._has_noticed]:
             notify(f"Notice: not in the optimizer, and so not updated: {', '.join(names)}.")
             self._has_noticed.update(names)
 
-    def take_gradients(self) -> list[Shard]:
+    def take_gradients(self, optimizer: torch.optim.Optimizer) -> list[Shard]:
+        if optimizer is not self.optimizer:  # a callback has given the trainer another
+            self._take_over(optimizer)
         self.follow_optimizer()
         self.stepped = []
         for shard in self._held:
@@ -78,18 +85,41 @@ class Masters:
         return self.stepped
 
     def step(self) -> None:
-        if not self.steps_whole_tensors:
+        if not self._has_own_masters:
             step_optimizer(self.optimizer)
             return
-        for shard in self.stepped:  # as they are now: clipped, and in fp32
-            shard.set_gradient(shard.master.grad)
-        with self.whole(shard for shard in self._held if shard.was_trainable):
+        trained = []
+        if self.steps_whole_tensors:
+            trained = [shard for shard in self._held if shard.was_trainable]
+            for shard in self.stepped:  # as they are now: clipped, and in fp32
+                shard.set_gradient(shard.master.grad)
+        with self.whole(trained):
+            self._swap_in(self.tensor_for)
             step_optimizer(self.optimizer)
+            self._swap_in(lambda shard: shard.parameter)
 
-    def _choose_tensors(self) -> bool:
-        """Returns whether the optimizer must now be moved from pieces to whole tensors."""
+    def _swap_in(self, tensor_of: Callable[[Shard], nn.Parameter]) -> None:
+        state = self.optimizer.state
+        for group in self.optimizer.param_groups:
+            for place, old in enumerate(group["params"]):
+                shard = self.shards[self._name_of[id(old)]]
+                new = group["params"][place] = tensor_of(shard)
+                if new is not old and old in state:
+                    state[new] = state.pop(old)
+                    if old.dtype != new.dtype == shard.dtype:
+                        _widen(state[new], old.dtype, new.dtype)
+
+    def _take_over(self, optimizer: torch.optim.Optimizer) -> None:
+        self.optimizer, self._held, self._held_ids = optimizer, [], []
+        self.steps_whole_tensors = False
+        self._choose_tensors()
+        for built in [key for key in optimizer.state if id(key) in self._name_of]:
+            self._place_initial_state(built)
+        self.follow_optimizer()
+
+    def _choose_tensors(self) -> None:
         if self.steps_whole_tensors or not self._has_pieces or is_elementwise(self.optimizer):
-            return False
+            return
         notify(
             f"Notice: {type(self.optimizer).__name__} may look at whole tensors, so every rank "
             "steps the whole model and keeps all of its state. If it treats each element by "
@@ -97,14 +127,13 @@ class Masters:
         )
         self.steps_whole_tensors = True
         for shard in self._held:
-            if state := self.optimizer.state.pop(shard.master, None):
-                self.optimizer.state[shard.whole] = {
+            if state := self.optimizer.state.get(shard.parameter):
+                self.optimizer.state[shard.parameter] = {
                     kind: shard.assemble(value) if is_per_element(shard, kind, value) else value
                     for kind, value in state.items()
                 }
-        return True
 
-    def _hold_own_tensors(self) -> None:
+    def _hold_parameters(self) -> None:
         groups, names = self.optimizer.param_groups, []
         for group in groups:
             if any(id(tensor) not in self._name_of for tensor in group["params"]):
@@ -113,7 +142,7 @@ class Masters:
                     "build_model, frozen until it is needed."
                 )
             names += self.names_in(group)
-            group["params"][:] = [self.tensor_for(self.shards[n]) for n in self.names_in(group)]
+            group["params"][:] = [self.shards[n].parameter for n in self.names_in(group)]
         if len(set(names)) < len(names):
             twice = next(name for name in names if names.count(name) > 1)
             raise TrainerError(f"{twice} is in the optimizer twice. Give it to one group only.")
@@ -136,7 +165,7 @@ class Masters:
             if shard.is_piece and not self.steps_whole_tensors:
                 value = shard.select(value).to(tensor.device, copy=True)
             state[kind] = value
-        self.optimizer.state[tensor] = state
+        self.optimizer.state[shard.parameter] = state
 
     def _zeros_for(self, shard: Shard) -> torch.Tensor | None:
         if "zeros" not in self._has_noticed:
@@ -147,6 +176,13 @@ class Masters:
             self._has_noticed.add("zeros")
         shard.set_gradient(torch.zeros_like(shard.master))
         return shard.gradient()
+
+
+def _widen(state: dict[str, Any], half: torch.dtype, full: torch.dtype) -> None:
+    """`load_state_dict` casts state to its parameter's type, which is not the master's."""
+    for kind, value in state.items():
+        if isinstance(value, torch.Tensor) and value.dtype == half:
+            state[kind] = value.to(full)
 
 
 def is_per_element(shard: Shard, kind: str, value: Any) -> bool:

@@ -129,6 +129,8 @@ def replicate(model: nn.Module, config: TrainConfig, world: World) -> dict[str, 
 
 def note_owners(model: nn.Module, shards: dict[str, Shard]) -> None:
     by_identity = {id(shard.parameter): shard for shard in shards.values()}
+    for shard in shards.values():
+        shard.owners.clear()
     for module in model.modules():
         for name, parameter in module._parameters.items():
             if parameter is not None:

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from ..errors import TrainerError
-from .shards import Shard
+from .shards import Shard, note_owners
 
 
 def check_model(model: nn.Module) -> None:
@@ -50,8 +50,8 @@ def refuse_separated(pairs: list[tuple[str, str]], shards: dict[str, Shard]) -> 
 class Structure:
     """The optimizer, the engine and the checkpoints know the parameters that the run began with."""
 
-    def __init__(self, model: nn.Module, shards: dict[str, Shard]) -> None:
-        self.model, self.shards = model, shards
+    def __init__(self, model: nn.Module, shards: dict[str, Shard], may_rename: bool) -> None:
+        self.model, self.shards, self.may_rename = model, shards, may_rename
         self._whole = [(n, s.parameter, s.shape) for n, s in shards.items() if s.is_whole_in_model]
         self._names = {name: id(p) for name, p in model.named_parameters(remove_duplicate=False)}
         self._remember()
@@ -59,9 +59,14 @@ class Structure:
     def check(self) -> None:
         if self._members() != self._known:
             now = {name: id(p) for name, p in self.model.named_parameters(remove_duplicate=False)}
-            if changed := sorted(name for name, _ in now.items() ^ self._names.items()):
-                raise _refusal(changed[0], "was replaced, added or removed")
-            self._remember()  # only a module without parameters has changed
+            changed = sorted(name for name, _ in now.items() ^ self._names.items())
+            is_renaming = set(now.values()) == set(self._names.values())  # as pruning does
+            if changed and not (is_renaming and self.may_rename):
+                raise _refusal(
+                    changed[0], "was renamed" if is_renaming else "was replaced, added or removed"
+                )
+            note_owners(self.model, self.shards)
+            self._remember()
         for name, parameter, shape in self._whole:
             if parameter.shape != shape:
                 raise _refusal(name, "changed its shape")
@@ -79,6 +84,6 @@ class Structure:
 def _refusal(name: str, what: str) -> TrainerError:
     return TrainerError(
         f"The parameter {name} {what} during the run. Make every parameter in build_model, at its "
-        "final size and frozen until it is needed. To give one new values, copy them into it "
-        "inside `with trainer.whole_weights(module):`."
+        "final size and frozen until it is needed; for pruning, call prune.identity there. To give "
+        "one new values, copy them into it inside `with trainer.whole_weights(module):`."
     )

@@ -70,6 +70,8 @@ class WholeWeights:
             whole is shard.parameter and shard.is_whole_in_model and shard.is_on_every_rank
         )
         weight = whole.data if is_in_place else shard.assemble(shard.weight())
+        if not shard.is_whole_in_model:  # in memory of its own, also on a single rank
+            weight = weight.clone()
         if (gradient := shard.gradient()) is not None:
             gradient = shard.assemble(gradient.to(shard.dtype))
         if is_new:
@@ -115,10 +117,10 @@ def _store(shard: Shard) -> None:
 
 def _held_by_model(shard: Shard) -> Any:
     module, name = shard.owners[0]
-    return module._parameters[name]
+    return module._parameters.get(name, shard.parameter)
 
 
 def _install(shard: Shard, parameter: nn.Parameter) -> None:
     for module, name in shard.owners:
-        if module._parameters.get(name) is not parameter:
+        if module._parameters.get(name, parameter) is not parameter:
             setattr(module, name, parameter)

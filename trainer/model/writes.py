@@ -20,18 +20,36 @@ from ..world import World
 from .shards import Shard
 
 _FIRST_STEPS = 10  # more than one, as a teacher that begins as its student's copy changes later
-_FIRST_ELEMENTS = 2**26
+_FIRST_ELEMENTS = 2**25
 _SMALL_ELEMENTS = 2**16
 
 
 def checksums(weights: Iterable[torch.Tensor]) -> torch.Tensor:
-    """A number for each, which changes with its values. `.data` hides a write from all else."""
+    """Their norms: a cheap way to notice most writes, which `.data` hides from all else."""
     with torch.no_grad():
         plain = [getattr(weight, "_local_tensor", weight) for weight in weights]
         if not plain:
             return torch.zeros(0)
         is_half = all(weight.dtype.itemsize == 2 for weight in plain)
         return torch.stack(torch._foreach_norm(plain, 2, torch.float32 if is_half else None))
+
+
+def compares_exactly(step_of_launch: int) -> bool:
+    """A norm misses some writes, such as a change of sign. A copy is too dear for every step."""
+    return step_of_launch <= _FIRST_STEPS or step_of_launch % 100 == 0
+
+
+def refuse_different_weights(weights: dict[str, Any], world: World, group: Any = None) -> None:
+    """For those that every rank holds whole."""
+    weights = {name: weight for name, weight in weights.items() if has_values(weight)}
+    own = dict(zip(weights, checksums(weights.values()).tolist(), strict=True))
+    first, *others = world.all_gather(own, group)
+    for name, norm in first.items():
+        if any(abs(other.get(name, norm) - norm) > 1e-4 * norm for other in others):
+            raise TrainerError(
+                f"The ranks hold different values of {name}. A callback that writes to a weight "
+                "must write the same on every rank, not only where `is_main`."
+            )
 
 
 def joined_if_small(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -85,7 +103,7 @@ class ForwardWrites:
         self._start, self._written, self._checksums = {}, {}, None
         if is_split:
             self._steps += 1
-            looks_at_all = self._steps <= _FIRST_STEPS
+            looks_at_all = compares_exactly(self._steps)
             self._copy(self.watched | self._smallest() if looks_at_all else self.watched)
             self._checksums = self._summary()
 
@@ -140,6 +158,8 @@ class ForwardWrites:
         self.merge(1, lambda: None)
 
     def state_dict(self) -> list[str]:
+        if self.world.size > 1:  # before a mixture of the ranks' weights is saved
+            refuse_different_weights(self.weights, self.world)
         return sorted(self.watched)
 
     def load_state_dict(self, state: list[str]) -> None:
@@ -154,9 +174,10 @@ class ForwardWrites:
 
     def _smallest(self) -> set[str]:
         chosen, room = set(), _FIRST_ELEMENTS
-        for name in sorted(self.weights, key=lambda name: self.weights[name].numel()):
-            if (room := room - self.weights[name].numel()) >= 0:
+        for name in sorted(self.weights, key=lambda name: _likeliest_first(self.weights[name])):
+            if self.weights[name].numel() <= room:
                 chosen.add(name)
+                room -= self.weights[name].numel()
         return chosen
 
     def _note(self, name: str, weight: torch.Tensor, start: torch.Tensor) -> None:
@@ -199,6 +220,11 @@ class ForwardWrites:
         for name, start in self._start.items():
             self.weights[name].data.copy_(start)
         return set().union(*self.world.all_gather(differing))
+
+
+def _likeliest_first(weight: torch.Tensor) -> tuple[bool, int]:
+    """A frozen weight may be a teacher's."""
+    return weight.requires_grad, weight.numel()
 
 
 def _agree(first: torch.Tensor, second: torch.Tensor, where: torch.Tensor) -> bool:

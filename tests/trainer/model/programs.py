@@ -5,6 +5,7 @@ import types
 
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 from benchmarks.programs.compare import BACKENDS, Block, Network, Program
@@ -419,6 +420,101 @@ class FlattensRecurrentWeights(Program):
         model = Network(Recurrent)
         model.blocks[1].flattens_each_time = True
         model.first = nn.Sequential(model.first, Recurrent())
+        return model
+
+
+class WorksThroughTheOptimizer(Program):
+    def optimizer(self, model):
+        self.held = super().optimizer(model)
+        return self.held
+
+    def before_update(self, model, step):
+        nn.utils.clip_grad_norm_(self.held.param_groups[0]["params"], 0.3)
+
+    def after_step(self, model, optimizer, step):
+        optimizer.state.pop(model.blocks[0].linear.weight)
+        for parameter in optimizer.param_groups[0]["params"]:
+            parameter.data.mul_(0.95)
+
+
+class Lookahead(torch.optim.Optimizer):
+    def __init__(self, inner):
+        super().__init__(inner.param_groups, inner.defaults)
+        self.inner, self.param_groups, self.calls, self.slow = inner, inner.param_groups, 0, None
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        self.inner.step()
+        self.calls += 1
+        weights = self.param_groups[0]["params"]
+        self.slow = self.slow or [weight.clone() for weight in weights]
+        for slow, weight in zip(self.slow, weights, strict=True) if self.calls % 3 == 0 else ():
+            weight.copy_(slow.lerp_(weight, 0.5))
+
+
+class WrapsAnOptimizer(Program):
+    def optimizer(self, model):
+        return Lookahead(adamw(model.parameters()))
+
+
+class FlipsSignsInTheForwardPass(Program):
+    refused_by, words = GATHERING, "last.weight"
+
+    def loss(self, model, batch, step):
+        model.last.weight.data.abs_()
+        return super().loss(model, batch, step)
+
+
+class CopiesTheModel(Program):
+    stop_at, flags = None, {"activation_checkpointing": True}
+
+    def after_step(self, model, optimizer, step):
+        if step == 1:
+            self.average = torch.optim.swa_utils.AveragedModel(model)
+        self.average.update_parameters(model)
+        model.last.bias.data.copy_(self.average(torch.ones(1, 3)).detach())
+        if step == 3:
+            model.load_state_dict(self.average.module.state_dict())
+
+
+class Reinitialises(Program):
+    def after_step(self, model, optimizer, step):
+        nn.init.orthogonal_(model.first.weight, generator=torch.Generator().manual_seed(step))
+
+
+class KeepsAViewOfAWeight(Program):
+    refused_by, words, stop_at = GATHERING, "first.weight", None
+
+    def after_step(self, model, optimizer, step):
+        if step == 1:
+            self.view = model.first.weight.data
+        self.view.mul_(0.9)
+
+
+class PrunesForAWhile(Program):
+    refused_by, words, stop_at = GATHERING, "prune.identity", 5
+
+    def after_step(self, model, optimizer, step):
+        if step == 2:
+            prune.l1_unstructured(model.blocks[0].linear, "weight", 0.4)
+        if step == 4:
+            prune.remove(model.blocks[0].linear, "weight")
+
+
+class RunsBackwardInACallback(Program):
+    refused_by, words = ("zero2", "zero3"), "torch.autograd.grad"
+
+    def after_step(self, model, optimizer, step):
+        model(torch.ones(1, 3)).sum().backward()
+        model.first.weight.data.sub_(0.01 * model.first.weight.grad.square())
+        model.zero_grad()
+
+
+class HasSpectralNorms(Program):
+    def model(self):
+        model = Network()
+        nn.utils.parametrizations.spectral_norm(model.first, n_power_iterations=1)
+        nn.utils.spectral_norm(model.blocks[0].linear)
         return model
 
 

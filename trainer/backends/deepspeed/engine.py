@@ -11,6 +11,7 @@ from torch import nn
 from ...data.batching import MicroBatch
 from ...data.evaluation import every_rank_reads
 from ...errors import TrainerError, notify
+from ...model.attached import replace_forward
 from ...model.containers import map_tensors, tensors_in
 from ...model.layout import require_divisor
 from ...model.precision import DTYPES
@@ -73,13 +74,14 @@ class DeepSpeedEngine(ShardedEngine):
         self._pipeline: Pipeline | None = None
         self._data_group = None
         self._is_holding_gradients = False
+        self.usage.before_each = self._refuse_stray_gradient if self._stage >= 2 else None
         with internals.groups_timing_out(self.config.timeout):
             if self.config.pipeline_parallel > 1:
                 shards = self._start_pipeline(model, blocks, settings)
             else:
                 shards = self._start_zero(model, blocks if self._stage >= 2 else [], settings)
         if self._stage > 0:  # it reduces only what was trainable as it started
-            self.by_hand |= {name for name, shard in shards.items() if not shard.was_trainable}
+            self.unmanaged |= {name for name, shard in shards.items() if not shard.was_trainable}
         return shards
 
     def backward_passes(
@@ -114,8 +116,8 @@ class DeepSpeedEngine(ShardedEngine):
         self._is_holding_gradients = True
         for name, shard in self.shards.items():
             is_here = not isinstance(shard, internals.AbsentShard)
-            if name in self.by_hand and shard.parameter.requires_grad and is_here:
-                self._average_by_hand(shard)
+            if name in self.unmanaged and shard.parameter.requires_grad and is_here:
+                self._average_unmanaged(shard)
             elif isinstance(shard, internals.FlatShard) and shard.parameter.requires_grad:
                 shard.take_gradient(reduced(shard))
 
@@ -145,14 +147,14 @@ class DeepSpeedEngine(ShardedEngine):
     ) -> dict[str, Shard]:
         config, built = self.config, dict(model.named_parameters())
         shapes = {name: tuple(parameter.shape) for name, parameter in built.items()}
-        self.by_hand = odd_types(model) | {name for name, p in built.items() if not p.numel()}
-        take_initial_weights((p for n, p in built.items() if n in self.by_hand), self.world)
-        units = self.make_units(model, blocks, self.by_hand)
-        *shown, root = (_Shown(list(unit.parameters().values())) for unit in units)
-        for block, unit, module in zip(blocks, units, shown, strict=False):
-            block.forward = partial(self._run_block, unit, module, block.forward)
+        self.unmanaged = odd_types(model) | {name for name, p in built.items() if not p.numel()}
+        take_initial_weights((p for n, p in built.items() if n in self.unmanaged), self.world)
+        units = self.make_units(model, blocks, self.unmanaged)
+        *modules, root = (_UnitModule(list(unit.parameters().values())) for unit in units)
+        for block, unit, module in zip(blocks, units, modules, strict=False):
+            replace_forward(block, partial(self._run_block, unit, module, block.forward))
         # One unit at a time, so that no device ever holds the whole model.
-        for module in [*shown, root]:
+        for module in [*modules, root]:
             take_initial_weights(module.parameters(), self.world)
             if config.half_weights:
                 module.to(DTYPES[config.precision])
@@ -160,12 +162,12 @@ class DeepSpeedEngine(ShardedEngine):
                 self._deepspeed.zero.Init(
                     module=module, config_dict_or_path=settings, mem_efficient_linear=False
                 )
-        for number, module in enumerate(shown):
+        for number, module in enumerate(modules):
             root.add_module(f"block_{number}", module)
         self._engine = internals.initialize(self._deepspeed, root, root, settings)
         shards = {
             name: Shard(parameter, parameter, self.world.is_main)
-            if name in self.by_hand
+            if name in self.unmanaged
             else internals.locate(self._engine, parameter, shapes[name], self.world)
             or replicated_shard(parameter, config, self.world)
             for name, parameter in built.items()
@@ -186,7 +188,7 @@ class DeepSpeedEngine(ShardedEngine):
         return {name: self._pipeline.locate(p) for name, p in model.named_parameters()}
 
     def _run_block(
-        self, unit: Unit, shown: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any
+        self, unit: Unit, module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
         if self.is_bypassed():
             return forward(*args, **kwargs)
@@ -198,12 +200,12 @@ class DeepSpeedEngine(ShardedEngine):
             found.append((output, tensors := tensors_in(output)))
             return list(tensors)
 
-        hooked = shown(work, *args, **kwargs)
+        hooked = module(work, *args, **kwargs)
         output, tensors = found.pop()
         replacements = dict(zip(map(id, tensors), hooked, strict=True))
         return map_tensors(output, lambda tensor: replacements.get(id(tensor), tensor))
 
-    def _average_by_hand(self, shard: Shard) -> None:
+    def _average_unmanaged(self, shard: Shard) -> None:
         parameter = shard.parameter
         shard.follow_model()
         if not isinstance(shard, internals.FlatShard):
@@ -214,12 +216,19 @@ class DeepSpeedEngine(ShardedEngine):
         average_gradients([whole], self._data_group)
         shard.take_gradient(shard.select(whole.grad).clone())  # type: ignore[arg-type]
 
+    def _refuse_stray_gradient(self, name: str, _: Any) -> None:
+        if not self.is_in_pass:
+            raise TrainerError(
+                f"A backward() outside the step reaches {name}, and ZeRO-{self._stage} would take "
+                "it for the step's. Use torch.autograd.grad, or fsdp_train.py."
+            )
+
     def _reset_zero(self) -> None:
         internals.forget_gradients(self._engine)
         self._is_holding_gradients = False
 
 
-class _Shown(nn.Module):
+class _UnitModule(nn.Module):
     """What DeepSpeed is shown in place of a block, or of the rest of the model: its parameters.
 
     Shown the model itself, ZeRO-3 would gather each small submodule apart, and need all ranks to
