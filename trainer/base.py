@@ -14,13 +14,13 @@ from torch import nn
 from . import cli
 from .backends.engine import Engine
 from .build import Builder
-from .cli.flags import with_saved_settings
 from .config import TrainConfig
 from .data.evaluation import Outputs
 from .errors import TrainerError
 from .evaluator import Evaluator
 from .loop import Loop
 from .model.shards import Shard
+from .process_state import keeping_process_state
 from .run import Run
 from .step import Step
 from .task import Task, has_own_step, overrides
@@ -94,6 +94,7 @@ class Trainer(Task):
         """Run from the command line. `--task` picks one of `tasks`, by default the first."""
         cli.main(cls, tasks)
 
+    @keeping_process_state()
     def fit(self) -> dict[str, float]:
         """Train, or continue the run in `output_dir`. Returns the latest value of each metric."""
         run, builder = self.__run, self.__builder()
@@ -114,14 +115,15 @@ class Trainer(Task):
         run.reporter.print_result(run.progress, run.is_complete)
         return dict(run.progress.metrics)
 
+    @keeping_process_state()
     def evaluate(self) -> dict[str, float]:
         """The metrics of the run's best checkpoint, or else its last."""
-        self.__run.config = with_saved_settings(self.__run.config, self.backend, "eval")
         self.__builder().for_evaluation()
         metrics = self.run_evaluation()
         self.__evaluator.report(metrics)
         return metrics
 
+    @keeping_process_state()
     def predict(self, keep: bool = True) -> Outputs:
         """Write predictions.csv. Also returns its columns, unless `keep` is off to save memory."""
         if not isinstance(keep, bool | int):
@@ -129,9 +131,9 @@ class Trainer(Task):
                 f"predict() takes keep=True or False, not a {type(keep).__name__}. It predicts "
                 'what build_dataset("predict") returns.'
             )
-        self.__run.config = with_saved_settings(self.__run.config, self.backend, "predict")
         return self.__evaluator.predict(self.__builder().for_prediction(), keep)
 
+    @keeping_process_state()
     def preprocess(self) -> None:
         """Run `prepare_data` as training would, and nothing else. No run's folder is made."""
         builder = self.__builder()

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +14,13 @@ from .backends.engine import Engine
 from .callbacks import Callback, CallbackStates, Hooks, callbacks_from_flags
 from .checkpoint.checkpointer import Checkpointer
 from .checkpoint.final_weights import has_final_weights, write_final_weights
-from .checkpoint.fingerprints import fingerprint_dataset, refuse, refuse_changes
-from .checkpoint.format import Checkpoint, WeightsFile
+from .checkpoint.fingerprints import fingerprint_dataset, refuse_changes
+from .checkpoint.format import Checkpoint
 from .checkpoint.model_state import ModelNames, ModelState
 from .checkpoint.optimizer_state import OptimizerState
 from .checkpoint.run_folder import RunFolder
-from .checkpoint.search import find_resume_point, open_weights
-from .config import better_direction, stored_settings, validate
+from .checkpoint.search import Weights, find_resume_point, open_weights
+from .config import MACHINE_SETTINGS, default_settings, mark_derived, stored_settings, validate
 from .data.batching import Fetcher
 from .data.seeding import seed_generators
 from .data.sources import TrainingData, check_dataset
@@ -38,11 +39,11 @@ from .model.structure import check_model
 from .optim.optimizers import check_optimizer
 from .optim.schedulers import Schedule
 from .progress import Progress
+from .resuming import check_best, has_work_left
 from .run import Run
+from .settings import EXPORT_SETTINGS, inherit, peek_saved, report_inherited, weights_source
 from .summary import print_summary
 from .task import Task, has_own_step, overrides
-
-Weights = Checkpoint | WeightsFile
 
 
 class Builder:
@@ -60,6 +61,7 @@ class Builder:
         checkpoint = find_resume_point(run.checkpoints.root, config, world)
         weights: Weights | None = checkpoint
         if checkpoint:
+            self._inherit_settings(checkpoint)
             refuse_changes(checkpoint, stored_settings(config))
         else:
             world.on_main(run.run_folder.clear_task_files)
@@ -76,9 +78,15 @@ class Builder:
         self._build_training_state(checkpoint)
 
         run.reporter = Reporter(config, world, run.run_folder, run.step, self._total_steps)
-        if not self._has_a_step_to_take(checkpoint):
+        has_work = has_work_left(run, checkpoint)
+        is_branch = checkpoint is not None and checkpoint.path.parent != run.checkpoints.root
+        if has_work or is_branch:
+            awaits_evaluation = bool(run.progress.before_evaluation)
+            world.on_main(lambda: run.run_folder.begin(config, run.step, awaits_evaluation))
+        if is_branch and (not has_work or run.progress.best_step):
+            run.checkpoints.save(wait=True)  # so that this folder holds a whole run of its own
+        if not has_work:
             return False
-        world.on_main(lambda: run.run_folder.begin(config, run.step))
         report_idle_settings(config, bool(run.eval_sets), self._total_steps)
         print_summary(run, type(self.task).__name__, self.backend, checkpoint)
         cleanup.enter_context(run.reporter)
@@ -109,16 +117,19 @@ class Builder:
     def write_final_weights(self) -> None:
         """model.safetensors and the task's export, unless they are there already."""
         run, task = self.run, self.task
-        marker = {"step": run.progress.step, "settings": stored_settings(run.config)}
+        settings = stored_settings(run.config)
+        shaping = {name: settings[name] for name in EXPORT_SETTINGS if name in settings}
+        marker = {"step": run.progress.step, "settings": shaping}
         if has_final_weights(run.run_folder, marker, run.world):
             return
         if run.progress.skipped_steps == run.progress.step:
             raise TrainerError("Every step was skipped, so the weights are untrained.")
         average = self._callback_states.tensors()["ema"] if run.config.use_ema else {}
+        lasting = {name: value for name, value in settings.items() if name not in MACHINE_SETTINGS}
         with run.engine.at_rest():
-            model, state = self.model_state, task.task_state()
+            model, facts = self.model_state, {"task": task.task_state(), "settings": lasting}
             write_final_weights(
-                run.run_folder, marker, model, average, state, task.export, run.world
+                run.run_folder, marker, model, average, facts, task.export, run.world
             )
 
     # The steps that all modes share
@@ -134,15 +145,17 @@ class Builder:
             )
         # A copy, because what is worked out for this run must not leak into the caller's next one.
         config = run.config = copy.copy(run.config)
+        mark_derived(config)
         config.mode = mode
         if mode != "train" and hasattr(run, "progress"):  # this object has just trained
             config.overwrite, config.stop_at_step = False, None
             config.init_from = config.resume_from = None
+        # Already now, as the engine is made from them before it can verify a checkpoint.
+        if saved := peek_saved(partial(getattr, config)):
+            inherit(config, saved, self.backend)
         if config.debug:
             config.num_workers, config.timeout = 0, 24 * 3600.0
             config.loggers = [name for name in config.loggers if name != "wandb"]
-        if config.monitor:
-            config.monitor_mode = better_direction(config)
         validate(config, self.backend)
         check_loggers(config.loggers)
         run.step, run.epoch, run.is_finishing, run.callbacks = 0, 0, False, []
@@ -210,6 +223,11 @@ class Builder:
         run.model_buffers.synchronize()
         self.model_state = ModelState(model, names, run.parameter_shards, run.model_buffers)
 
+    def _inherit_settings(self, weights: Weights) -> None:
+        inherit(self.run.config, weights, self.backend)
+        validate(self.run.config, self.backend)
+        report_inherited(self.run.config, weights)
+
     @contextmanager
     def _watching_flags(self, method: str, only: tuple[str, ...] | None = None) -> Iterator[None]:
         config = self.run.config
@@ -245,6 +263,9 @@ class Builder:
             )
         if checkpoint:
             refuse_changes(checkpoint, stored_settings(config), fingerprint)
+        self._eval_fingerprints = run.world.on_main(
+            lambda: {k: fingerprint_dataset(v, config.eval_data) for k, v in run.eval_sets.items()}
+        )
         run.collator = task.build_collator()
         run.train_fetcher = Fetcher(dataset, run.collator, config.seed, "train")
         if run.train_fetcher.is_stream and overrides(task, "build_sampler"):
@@ -288,18 +309,23 @@ class Builder:
             self._facts,
             lambda: self.model_state.trained_names,
             run.engine.at_rest,
+            run.run_folder.note_saved,
         )
         if checkpoint:
             optimizer.check_fits(checkpoint)
             run.checkpoints.restore(checkpoint)
             run.step, run.epoch = run.progress.step, run.progress.epoch
+            check_best(run, checkpoint, self._eval_fingerprints)
         self.hooks.call("on_start")
         optimizer.restore_added_groups()
 
     def _facts(self) -> dict[str, Any]:
-        names = self.model_state.names
+        names, settings = self.model_state.names, stored_settings(self.run.config)
+        defaults = default_settings(type(self.run.config))
         return {
-            "settings": stored_settings(self.run.config),
+            "settings": settings,
+            "left_at_default": [name for name in settings if settings[name] == defaults[name]],
+            "eval_sets": self._eval_fingerprints,
             "dataset": self._fingerprint,
             "task": self.task.task_state(),
             "tied": {alias: name for alias, name in names.aliases.items() if alias != name},
@@ -307,39 +333,19 @@ class Builder:
             "run_id": self.run.run_folder.info["id"],
         }
 
-    def _has_a_step_to_take(self, checkpoint: Checkpoint | None) -> bool:
-        run, config = self.run, self.run.config
-        if checkpoint and run.is_complete:
-            # An unfinished run must not pass for a finished one because a flag was left out.
-            for name in () if run.run_folder.info.get("finished") else ("max_epochs", "max_steps"):
-                before, now = checkpoint.settings[name], getattr(config, name)
-                if before != now:
-                    change = f"{name} was {before} and is now {now}, which leaves no step"
-                    raise refuse(checkpoint, change)
-            notify(f"This run has already finished, at step {run.step}.")
-            if not run.is_finishing:
-                notify(
-                    "To extend it, raise --max_epochs or --max_steps. To start afresh, add "
-                    "--overwrite."
-                )
-            return False
-        if config.stop_at_step and run.step >= config.stop_at_step:
-            notify(f"The run is at step {run.step}. Drop --stop_at_step to go on.")
-            return False
-        return True
-
     # Evaluation and prediction
 
     def _open_run(self, mode: str) -> Weights:
         self.join(mode)
         run, config = self.run, self.run.config
-        source = config.init_from or config.resume_from or config.output_dir
+        source = run.world.on_main(lambda: weights_source(partial(getattr, config)))
         if source is None:
             raise TrainerError(
                 f"--mode {mode} needs trained weights: give a run's --output_dir, or --init_from."
             )
-        weights = open_weights(Path(source).expanduser(), run.world)
+        weights = open_weights(source, run.world)
         notify(f"Weights: {weights.path}")
+        self._inherit_settings(weights)
         run.run_folder = RunFolder.for_results(config, run.world)
         run.checkpoints = Checkpointer(run.run_folder.path / "checkpoints", config, run.world)
         return weights

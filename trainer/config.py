@@ -1,9 +1,11 @@
 """Every setting of the library. A field is a flag, and the string under it is its help."""
 
+import copy
 import math
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import MISSING, Field, asdict, dataclass, field, fields
 from typing import Any, Literal, Self
 
@@ -28,18 +30,23 @@ BACKEND_SETTINGS = {
 }
 """Settings that only the named backends understand."""
 
+MACHINE_SETTINGS = (
+    *("output_dir", "timeout", "num_workers", "loggers", "profile_steps"),
+    *BACKEND_SETTINGS,
+)
+"""Settings that suit the place where a launch runs. A resumed run does not inherit them."""
+
 
 @dataclass
 class TrainConfig:
     """Subclass this, as a dataclass, to add flags or change defaults."""
 
     # Not among its `vars`, which people pass on to other constructors.
-    __slots__ = ("_given", "__dict__", "__weakref__")
+    __slots__ = ("_given", "_unchosen", "__dict__", "__weakref__")
 
     def __new__(cls, *args: Any, **given: Any) -> Self:
         config = super().__new__(cls)
-        # `dataclasses.replace` names them all, which says nothing of what its caller chose.
-        mark_given(config, given if len(given) < len(fields(cls)) else ())
+        mark_given(config, given)
         return config
 
     # Run
@@ -50,7 +57,7 @@ class TrainConfig:
     output_dir: str | None = None
     """The run's folder. Naming it again continues the run. Unset: a new folder under runs/."""
     overwrite: bool = False
-    """Delete the run in `output_dir` and start afresh."""
+    """Start afresh. The run in `output_dir` is deleted once the new one has a checkpoint."""
     resume_from: str | None = None
     """Another run's folder or checkpoint, to continue in this run's folder."""
     init_from: str | None = None
@@ -150,7 +157,7 @@ class TrainConfig:
     monitor: str | None = None
     """A logged metric, such as eval/loss, whose best checkpoint is kept."""
     monitor_mode: Literal["min", "max"] | None = None
-    """min or max. Unset: max for a name with accuracy, f1, auc or the like in it, else min."""
+    """min or max. Unset: max for accuracy, f1, rouge, reward and the like, else min."""
     early_stopping_patience: int | None = None
     """Finish after this many values of the monitor in a row without a new best."""
     loggers: list[str] = field(default_factory=lambda: os.getenv("SAMESTEP_LOGGERS", "").split())
@@ -195,10 +202,50 @@ def mark_given(config: TrainConfig, names: Iterable[str]) -> None:
     object.__setattr__(config, "_given", frozenset(names))
 
 
+def _given(config: TrainConfig) -> frozenset[str]:
+    return getattr(config, "_given", frozenset())
+
+
+def mark_inherited(config: TrainConfig, *names: str) -> None:
+    """These values are not the user's, although they may differ from the defaults."""
+    values = {name: copy.copy(getattr(config, name)) for name in names}
+    object.__setattr__(config, "_unchosen", getattr(config, "_unchosen", {}) | values)
+
+
 def was_chosen(config: TrainConfig, setting: Field) -> bool:
     """Whether the user gave this setting a value, even the default one."""
-    is_given = setting.name in getattr(config, "_given", ())
-    return is_given or getattr(config, setting.name) != field_default(setting)
+    name, given = setting.name, _given(config)
+    # `dataclasses.replace` names them all, which says nothing of what its caller chose. To train,
+    # they all count, so that a sweep gets what it asks for; but no checkpoint goes for that.
+    if len(given) == len(fields(config)) and (config.mode != "train" or name == "keep_last"):
+        given = frozenset()
+    if name in given or setting.default is setting.default_factory is MISSING:
+        return True
+    unchosen = getattr(config, "_unchosen", {}).get(name, field_default(setting))
+    return _plain(getattr(config, name)) != _plain(unchosen)
+
+
+def chosen_names(config: TrainConfig) -> set[str]:
+    return {setting.name for setting in fields(config) if was_chosen(config, setting)}
+
+
+def mark_derived(config: TrainConfig) -> None:
+    """Tell what `__post_init__` has worked out from what the user assigned afterwards."""
+    if hasattr(config, "_unchosen") or not hasattr(config, "__post_init__"):
+        return
+    with suppress(TypeError, ValueError, AttributeError):  # its arguments alone may not be valid
+        fresh = type(config)(**{name: getattr(config, name) for name in _given(config)})
+        names = [f.name for f in fields(config) if f.name not in _given(config)]
+        mark_inherited(config, *(k for k in names if getattr(fresh, k) == getattr(config, k)))
+
+
+def default_settings(config_class: type) -> dict[str, Any]:
+    """Like `stored_settings`. A field without a default has None."""
+    return {
+        f.name: None if f.default is f.default_factory is MISSING else _plain(field_default(f))
+        for f in fields(config_class)
+        if f.name not in LAUNCH_SETTINGS
+    }
 
 
 def stored_settings(config: TrainConfig) -> dict[str, Any]:
@@ -217,9 +264,30 @@ def _plain(value: Any) -> Any:
     return getattr(value, "name", value) if hasattr(value, "_value_") else str(value)
 
 
+_FALLING = (
+    "loss|error|err|perplexity|ppl|nll|bpb|bpc|mse|rmse|rmsle|mae|mape|smape|mase|crps|wer|cer|"
+    "eer|fid|kid|lpips|ece|brier|kl|distance"
+)
+_RISING = (
+    "accuracy|acc|f1|fbeta|auc|auroc|auprc|ap|map|precision|recall|sensitivity|specificity|"
+    "m?iou|jaccard|dice|(sacre)?bleu|rouge[a-z]*|meteor|chrf|cider|bertscore|r2|match|em|mcc|"
+    "matthews|kappa|pearsonr?|spearmanr?|kendall|corr|correlation|ndcg|mrr|hits?|psnr|ssim|snr|"
+    "sdr|pesq|stoi|rewards?|returns?|success|win|likelihood"
+)
+
+
+def usual_direction(monitor: str) -> Literal["min", "max"] | None:
+    """By the metric's own name, or else by its set's. None for a name that says nothing."""
+    for part in reversed(monitor.lower().split("/")):
+        if re.search(rf"(?<![a-z])({_FALLING})(?![a-z])", part):
+            return "min"
+        if re.search(rf"(?<![a-z])({_RISING})(?![a-z])", part):
+            return "max"
+    return None
+
+
 def better_direction(config: TrainConfig) -> Literal["min", "max"]:
-    rising = r"(?<![a-z])(accuracy|acc|f1|auc|auroc|precision|recall|iou|bleu|r2|match)(?![a-z])"
-    return config.monitor_mode or ("max" if re.search(rising, config.monitor or "") else "min")
+    return config.monitor_mode or usual_direction(config.monitor or "") or "min"
 
 
 def require_at_least(config: TrainConfig, minimum: int, names: str) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,10 @@ from .run import Run
 from .storage import replacing
 from .task import Task
 from .world import World
+
+
+class Signalled(BaseException):
+    """Ends an evaluation on every rank. A user's `except Exception` must not swallow it."""
 
 
 class Evaluator:
@@ -60,10 +65,18 @@ class Evaluator:
             return [each for each in outputs if keep]
 
         kept = self._pass_over(dataset, "predict", write)
-        if report := run.world.on_main(lambda: dict(task.report_predictions(path))):
+        if report := run.world.on_main(partial(self._report_predictions, path)):
             notify(format_metrics({f"predict/{name}": value for name, value in report.items()}))
         notify(f"Predictions: {path}")
         return concatenate(kept) if keep else {}
+
+    def _report_predictions(self, path: Path) -> dict[str, float]:
+        written = path.stat().st_ino
+        report = dict(self.task.report_predictions(path))
+        if path.stat().st_ino == written:
+            return report
+        notify(f"Warning: another prediction has replaced {path}. Give each its own --output_dir.")
+        return {}
 
     def gather(self, outputs: Iterable[Mapping[str, Any]], on_cpu: bool) -> Outputs:
         if self._batches is None:
@@ -92,7 +105,16 @@ class Evaluator:
     def _pass_over(self, dataset: Any, split: str, work: Callable[[EvalBatches], Any]) -> Any:
         run, engine, model = self.run, self.run.engine, self.run.model
         world = engine.evaluation_world()
-        batches = self._batches = EvalBatches(dataset, run.collator, run.config, world, split)
+        batches = self._batches = EvalBatches(
+            dataset, run.collator, run.config, world, split, self._stop_if_signalled
+        )
+
+        def until_signalled() -> Any:
+            try:
+                return work(batches)
+            except Signalled as stop:  # an engine must come to the end of its call
+                return stop
+
         # A module's own `train` may write to its weights, as one that folds in an adapter does.
         watching = partial(engine.between_passes, False) if overrides_train(model) else nullcontext
         modes = modes_of(model)
@@ -100,14 +122,24 @@ class Evaluator:
             model.eval()
         try:
             with torch.no_grad(), engine.evaluating():
-                result = engine.call_model(partial(work, batches))
+                result = engine.call_model(until_signalled)
+        except Exception:
+            if run.world.size == 1:  # the loop can still save the step, with the modes that it had
+                set_modes(model, modes)
+            raise
         finally:
             self._batches = None
-        if split == "eval":
-            self._warn_of_counted_padding(batches)
         with watching():
             set_modes(model, modes)
+        if isinstance(result, Signalled):
+            raise result
+        if split == "eval":
+            self._warn_of_counted_padding(batches)
         return result
+
+    def _stop_if_signalled(self) -> None:
+        if self.run.may_stop_evaluation and self.run.is_signalled():
+            raise Signalled
 
 
 def agree_on(metrics: dict[str, float], world: World) -> dict[str, float]:

@@ -20,6 +20,8 @@ class Progress:
     permanent_steps: list[int] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
     """The latest value of everything logged."""
+    before_evaluation: dict[str, Any] | None = None
+    """While the step awaits its evaluation: what the loop needs to go on from there."""
 
     def advance(self, ends_epoch: bool, stream_state: Any) -> None:
         self.step += 1

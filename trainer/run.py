@@ -50,6 +50,11 @@ class Run:
         self.is_finishing = False
         self.needs_initial_weights = True
         self.stop_signal = StopSignal()
+        self.may_stop_evaluation = False
+
+    def is_signalled(self) -> bool:
+        """Whether any rank has had a signal. All ranks must call this."""
+        return any(self.world.max([self.stop_signal.received]))
 
     @property
     def is_complete(self) -> bool:

@@ -2,12 +2,17 @@
 
 import errno
 import os
+import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from safetensors import SafetensorError
+
 from .errors import TrainerError
+
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def partial_path(path: Path) -> Path:
@@ -21,16 +26,19 @@ def replacing(path: Path) -> Iterator[Path]:
 
     If nothing is put there, `path` stays as it was.
     """
-    unfinished = partial_path(path)
+    # A name of its own, as another process may be writing the same file.
+    unfinished = path.with_name(f".partial-{secrets.token_hex(4)}-{path.name}")
     try:
-        delete(unfinished)
         yield unfinished
         if unfinished.exists():
             commit(unfinished, path)
     except OSError as error:
-        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        if is_full or str(unfinished) in str(error):
+        if error.errno in _FULL or str(unfinished) in str(error):
             raise TrainerError(f"Cannot write {path}: {error.strerror}.") from None
+        raise
+    except SafetensorError as error:  # which has the system's number only in its text
+        if any(f"os error {number})" in str(error) for number in _FULL):
+            raise TrainerError(f"Cannot write {path}: {error}") from None
         raise
     finally:
         with suppress(OSError):
@@ -40,10 +48,33 @@ def replacing(path: Path) -> Iterator[Path]:
 def commit(unfinished: Path, path: Path) -> None:
     """Give a finished file or folder its name, in a way that survives a power cut."""
     sync(unfinished)
-    if unfinished.is_dir():  # a rename replaces only an empty folder
-        delete(path)
+    earlier = path.with_name(f".earlier-{path.name}")
+    if unfinished.is_dir() and path.exists():  # a rename replaces only an empty folder
+        delete(earlier)
+        path.rename(earlier)
     unfinished.replace(path)
     sync(path.parent)
+    if earlier.exists():
+        discard(earlier)
+
+
+def discard(path: Path) -> None:
+    """Take the name away first, so that a half-deleted folder is never seen."""
+    doomed = path.with_name(f".removing-{path.name}")
+    delete(doomed)
+    delete(path.rename(doomed))
+
+
+def repair(folder: Path) -> None:
+    """Clear up after a `commit` or a `discard` that was killed half way."""
+    for earlier in folder.glob(".earlier-*"):
+        path = earlier.with_name(earlier.name.removeprefix(".earlier-"))
+        if path.exists():
+            discard(earlier)
+        else:
+            earlier.rename(path)
+    for doomed in folder.glob(".removing-*"):
+        delete(doomed)
 
 
 def sync(path: Path) -> None:

@@ -3,10 +3,11 @@
 import math
 
 from .checkpoint.format import Checkpoint
-from .config import BACKEND_SETTINGS, TrainConfig, stored_settings
+from .config import BACKEND_SETTINGS, TrainConfig, better_direction, usual_direction
 from .errors import notify
 from .metrics.reporter import continue_command
 from .run import Run
+from .settings import changes_since
 
 
 def print_summary(run: Run, task_name: str, backend: str, checkpoint: Checkpoint | None) -> None:
@@ -44,15 +45,22 @@ def print_summary(run: Run, task_name: str, backend: str, checkpoint: Checkpoint
         "continue with": continue_command(config),
     }
     if config.monitor:
-        lines["best by"] = f"{config.monitor_mode} {config.monitor}"
+        lines["best by"] = f"{better_direction(config)} {config.monitor}"
     if checkpoint:
         lines["resuming"] = f"after step {run.step}, from {checkpoint.path}"
-        before = checkpoint.settings
-        changes = [
-            f"{name} {before[name]} -> {value}"
-            for name, value in stored_settings(config).items()
-            if before.get(name, value) != value and name != "output_dir"
-        ]
-        if changes:
+        if changes := changes_since(checkpoint.settings, config, ignored=["output_dir"]):
             lines["changed"] = ", ".join(changes)
     notify("\n".join(f"{name:>13}  {text}" for name, text in lines.items()))
+    if config.monitor:
+        _report_direction(config.monitor, config.monitor_mode)
+
+
+def _report_direction(monitor: str, given: str | None) -> None:
+    usual = usual_direction(monitor)
+    if not (given or usual):
+        notify(
+            f"Notice: a lower {monitor} is assumed to be better (min). If a higher one is, give "
+            "--monitor_mode max."
+        )
+    elif given and usual and given != usual:
+        notify(f"Warning: --monitor_mode is {given}, but for {monitor} it is usually {usual}.")

@@ -17,7 +17,7 @@ LAYERS = [
     ["__init__", "_retired", "trainers", "base"],
     ["cli"],
     ["task", "build", "loop", "step", "callbacks", "evaluator", "run", "summary", "flag_use"]
-    + ["mistakes", "idle_settings"],
+    + ["mistakes", "idle_settings", "settings", "resuming", "process_state", "guarded_evaluation"],
     *([name] for name in ("backends", "checkpoint", "metrics", "data", "model", "optim")),
     ["config", "errors", "world", "progress", "signals", "storage", "launch", "_compat", "version"],
 ]

@@ -47,14 +47,17 @@ class Checkpointer:
         facts: Callable[[], dict[str, Any]],
         trained_names: Callable[[], set[str]],
         at_rest: Callable[[], AbstractContextManager],
+        on_saved: Callable[[bool], None],
     ) -> None:
         """Each part is stored under its name, and restored in this order.
 
         `facts` are stored beside them, and read from a `Checkpoint` by whoever needs them.
         `at_rest` is entered to save: inside it, every weight must be in its shard.
+        Rank 0 calls `on_saved` after each save, with whether the step still awaits its evaluation.
         """
         self.progress, self.parts = progress, {"progress": progress, **parts}
         self._facts, self._trained_names, self._at_rest = facts, trained_names, at_rest
+        self._on_saved = on_saved
 
     def restore(self, checkpoint: Checkpoint) -> None:
         for name, part in self.parts.items():
@@ -62,10 +65,6 @@ class Checkpointer:
                 part.load_state_dict(checkpoint.state[name])
             if hasattr(part, "load_tensors"):
                 part.load_tensors(checkpoint)
-        best, names = self.progress.best_step, ("monitor", "monitor_mode")
-        is_same = all(checkpoint.settings[name] == getattr(self.config, name) for name in names)
-        if not is_same or (best and not (self.root / folder_name(best)).is_dir()):
-            self.progress.forget_best()
 
     def is_due(self, ends_epoch: bool) -> bool:
         config, progress = self.config, self.progress
@@ -88,7 +87,8 @@ class Checkpointer:
     def save(self, wait: bool) -> None:
         config, progress = self.config, self.progress
         self.wait()
-        if config.keep_every and progress.step % config.keep_every == 0:
+        is_permanent = config.keep_every and progress.step % config.keep_every == 0
+        if is_permanent and progress.step not in progress.permanent_steps:
             progress.permanent_steps.append(progress.step)
         with self._at_rest():
             states = {name: part.state_dict() for name, part in self.parts.items()}
@@ -99,7 +99,10 @@ class Checkpointer:
             files = assign_files(collections, self.world.size)[self.world.rank]
             tensors = own_tensors(collections, files)
             spared = {progress.best_step, *progress.permanent_steps}
-            write = partial(self._write, progress.step, state, files, spared, self._trained_names())
+            saved = partial(self._on_saved, bool(progress.before_evaluation))
+            write = partial(
+                self._write, progress.step, state, files, spared, self._trained_names(), saved
+            )
             if config.background_save and not wait:
                 self._writing = self._writer.submit(write, self._host_copies.take(tensors))
             else:
@@ -126,6 +129,7 @@ class Checkpointer:
         layouts: dict[str, Layout],
         spared: set[int | None],
         trained_names: set[str],
+        on_saved: Callable[[], None],
         tensors: Iterable[tuple[str, torch.Tensor]],
     ) -> None:
         destination = self.root / folder_name(step)
@@ -156,6 +160,7 @@ class Checkpointer:
             for old in list_steps(self.root)[: -self.config.keep_last or 0]:
                 if old not in spared:
                     remove(self.root / folder_name(old))
+            on_saved()
 
         try:
             self.world.on_main(partial(unfinished.mkdir, parents=True, exist_ok=True), "save")

@@ -5,7 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..storage import commit, partial_path
+from ..errors import TrainerError
+from ..storage import partial_path, replacing
 from ..world import World
 from . import state_json
 from .model_state import ModelState
@@ -15,8 +16,13 @@ from .tensors import Collection, layout_of
 
 
 def has_final_weights(folder: RunFolder, marker: dict[str, Any], world: World) -> bool:
-    path = folder.path / "model.safetensors"
-    return world.on_main(lambda: folder.info.get("finished") == marker and path.exists())
+    def is_current() -> bool:
+        last = folder.info.get("finished", {"step": None})
+        is_same = last["step"] == marker["step"]
+        is_same = is_same and marker["settings"].items() <= last["settings"].items()
+        return is_same and (folder.path / "model.safetensors").exists()
+
+    return world.on_main(is_current)
 
 
 def write_final_weights(
@@ -24,15 +30,15 @@ def write_final_weights(
     marker: dict[str, Any],
     model: ModelState,
     replacements: Collection,
-    task_state: dict[str, Any],
+    facts: dict[str, Any],
     export: Callable[[Path, Path], None],
     world: World,
 ) -> None:
-    """`marker` tells these weights from those of an earlier end of the same run."""
+    """`marker` goes into run.json, and `facts` into the file itself."""
     path, weights = folder.path / "model.safetensors", model.tensors()["model"] | replacements
     # Under each of its names, so that `load_state_dict` takes the file as it is.
     weights |= {alias: weights[name] for alias, name in model.names.aliases.items()}
-    stored: dict[str, Any] = {"task": task_state, "base_fingerprint": model.names.base_fingerprint}
+    stored = {**facts, "base_fingerprint": model.names.base_fingerprint}
     if changed := model.buffers.changed_since_start():
         stored["changed_buffers"] = changed
     layout, metadata = layout_of(weights), {"samestep": state_json.dumps(stored)}
@@ -44,9 +50,17 @@ def write_final_weights(
 
     def finish() -> None:
         assert file
-        file.finish()
-        commit(file.path, path)
-        folder.write_export(partial(export, path))
-        folder.update_info(finished=marker)
+        try:
+            with replacing(path) as unfinished:
+                file.finish()
+                file.path.rename(unfinished)
+            folder.finish(marker, partial(export, path))
+        except TrainerError as error:
+            raise TrainerError(
+                f"{error} The last checkpoint is whole: mend that, then run the same command to "
+                "write the final weights."
+            ) from None
+        finally:
+            file.path.unlink(missing_ok=True)
 
     world.on_main(finish)

@@ -5,22 +5,28 @@ docs/checkpoints.md describes the format. Later versions must open what this one
 
 import hashlib
 import json
-import shutil
+import os
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
+import yaml
 from safetensors import SafetensorError, safe_open
 
 from ..config import TrainConfig, stored_settings
 from ..errors import TrainerError
-from ..storage import commit
+from ..storage import commit, discard
 from ..world import World
 from . import state_json
-from .tensor_files import DurableFile
+from .tensor_files import DurableFile, StoredTensor, read_header
 
 FORMAT_VERSION = 2
+_MOST_OPEN_FILES = 64  # a process may be limited to 256
 
 
 def folder_name(step: int) -> str:
@@ -44,8 +50,16 @@ def seal(partial: Path, destination: Path, state: str, files: dict[str, Any]) ->
 
 
 def remove(path: Path) -> None:
-    """Take the name away first, so that a half-deleted checkpoint is never seen."""
-    shutil.rmtree(path.rename(path.with_name(f".removing-{path.name}")))
+    discard(path)
+
+
+def settings_beside(folder: Path) -> dict[str, Any]:
+    """A run's config.yaml, which stands in where the weights store no settings."""
+    with suppress(OSError, ValueError, yaml.YAMLError):
+        settings = yaml.safe_load((folder / "config.yaml").read_bytes())
+        if isinstance(settings, dict) and "global_batch_size" in settings:
+            return settings
+    return {}
 
 
 def _manifest_text(content: dict[str, Any]) -> bytes:
@@ -54,20 +68,38 @@ def _manifest_text(content: dict[str, Any]) -> bytes:
 
 
 class Checkpoint:
+    """Once verified, it holds its files open, so a live run may rotate it away at any time."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._held: dict[str, BinaryIO] = {}
+        weakref.finalize(self, _close, self._held)
 
     def find_damage(self, world: World) -> str | None:
         """What is wrong with it, if anything. The ranks share the reading."""
         found = world.on_every_rank(lambda: self._damage_in_share(world.rank, world.size))
         return next(filter(None, found), None)
 
+    def has_whole_state(self) -> bool:
+        return not (self._manifest_damage() or self._damage_in("state.json"))
+
     def _damage_in_share(self, rank: int, ranks: int) -> str | None:
+        if damage := self._manifest_damage():
+            return damage
+        names = sorted(self._manifest["files"], key=lambda name: name.startswith("optimizer"))
+        missing = map(self._hold, names[:_MOST_OPEN_FILES])
+        return next(filter(None, chain(missing, map(self._damage_in, names[rank::ranks]))), None)
+
+    def _manifest_damage(self) -> str | None:
+        if missing := self._hold("manifest.json"):
+            return missing
+        with self._open("manifest.json") as file:
+            text = file.read()
         try:
-            manifest = json.loads((self.path / "manifest.json").read_bytes())
+            self._manifest = manifest = json.loads(text)
             content = {key: value for key, value in manifest.items() if key != "sha256"}
-        except (FileNotFoundError, ValueError, AttributeError):
-            return "manifest.json is missing or is not JSON"
+        except (ValueError, AttributeError):
+            return "manifest.json is not JSON"
         if json.loads(_manifest_text(content)) != manifest:
             return "manifest.json fails its own checksum"
         if manifest["format_version"] > FORMAT_VERSION:
@@ -75,25 +107,58 @@ class Checkpoint:
                 f"{self.path} has format version {manifest['format_version']}, and this samestep "
                 f"reads up to {FORMAT_VERSION}. Upgrade samestep."
             )
-        for name, expected in list(manifest["files"].items())[rank::ranks]:
-            path = self.path / name
-            if not path.is_file():
-                return f"{name} is missing"
-            if path.stat().st_size != expected["size"]:
-                return f"{name} has {path.stat().st_size} bytes, not {expected['size']}"
-            with path.open("rb") as file:
-                if hashlib.file_digest(file, "sha256").hexdigest() != expected["sha256"]:
-                    return f"{name} fails its checksum"
+        return self._hold("state.json")
+
+    def _hold(self, name: str) -> str | None:
+        try:
+            self._held[name] = self._held.get(name) or (self.path / name).open("rb")
+        except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+            return f"{name} is missing"
         return None
+
+    def _damage_in(self, name: str) -> str | None:
+        expected = self._manifest["files"][name]
+        if name not in self._held and not (self.path / name).is_file():
+            return f"{name} is missing"
+        with self._open(name) as file:
+            if (size := os.fstat(file.fileno()).st_size) != expected["size"]:
+                return f"{name} has {size} bytes, not {expected['size']}"
+            if hashlib.file_digest(file, "sha256").hexdigest() != expected["sha256"]:
+                return f"{name} fails its checksum"
+        return None
+
+    @contextmanager
+    def _open(self, name: str) -> Iterator[Any]:
+        try:
+            if name in self._held:
+                self._held[name].seek(0)
+                yield self._held[name]
+            else:
+                with (self.path / name).open("rb") as file:
+                    yield file
+        except OSError as error:  # on NFS, a file that another node deletes is lost to its readers
+            raise TrainerError(
+                f"Cannot read {self.path / name}: {error.strerror}. If its run is still training, "
+                "it may have been rotated out. Try again, or give that run a higher --keep_last."
+            ) from None
 
     @cached_property
     def state(self) -> dict[str, Any]:
-        return state_json.loads((self.path / "state.json").read_bytes())
+        with self._open("state.json") as file:
+            return state_json.loads(file.read())
+
+    @property
+    def stored_settings(self) -> dict[str, Any]:
+        return self.state["settings"]
+
+    @property
+    def left_at_default(self) -> list[str]:
+        return self.state.get("left_at_default", [])
 
     @property
     def settings(self) -> dict[str, Any]:
         """A setting that is newer than the checkpoint has its default."""
-        return stored_settings(TrainConfig()) | self.state["settings"]
+        return stored_settings(TrainConfig()) | self.stored_settings
 
     @property
     def task_state(self) -> dict[str, Any]:
@@ -108,23 +173,27 @@ class Checkpoint:
         return self.state.get("model", {}).get("changed_buffers", [])
 
     @cached_property
-    def _index(self) -> dict[str, dict[str, tuple[Path, tuple[int, ...]]]]:
+    def _index(self) -> dict[str, dict[str, tuple[str, StoredTensor]]]:
+        """Read once: a file's header is as long as its list of tensors."""
+        with self._open("manifest.json") as file:
+            names = [name for name in json.load(file)["files"] if name.endswith(".safetensors")]
         index: dict[str, Any] = {}
-        for name in json.loads((self.path / "manifest.json").read_bytes())["files"]:
-            if name.endswith(".safetensors"):
-                path = self.path / name
-                entries = {key: (path, shape) for key, shape in _shapes_in(path).items()}
-                index.setdefault(name.rpartition("-")[0], {}).update(entries)
+        for name in names:
+            with self._open(name) as file:
+                entries = {key: (name, stored) for key, stored in read_header(file).items()}
+            index.setdefault(name.rpartition("-")[0], {}).update(entries)
         return index
 
     def collections(self) -> list[str]:
         return list(self._index)
 
     def shapes(self, collection: str) -> dict[str, tuple[int, ...]]:
-        return {name: shape for name, (_, shape) in self._index.get(collection, {}).items()}
+        return {name: each.shape for name, (_, each) in self._index.get(collection, {}).items()}
 
     def read(self, collection: str, name: str) -> torch.Tensor:
-        return _read(self._index[collection][name][0], name)
+        file_name, stored = self._index[collection][name]
+        with self._open(file_name) as file:
+            return stored.read(file)
 
 
 class WeightsFile:
@@ -133,29 +202,28 @@ class WeightsFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            with safe_open(path, "pt") as file:
+            with safe_open(path, "pt") as file:  # which checks the header
                 stored = state_json.loads((file.metadata() or {}).get("samestep", "{}"))
         except SafetensorError as error:
             raise TrainerError(
                 f"{path} is not a whole safetensors file ({error}). Pickles are never loaded."
             ) from None
+        self._file = path.open("rb")
+        weakref.finalize(self, self._file.close)
+        self._tensors = read_header(self._file)
         self.task_state: dict[str, Any] = stored.get("task", {})
         self.base_fingerprint: str | None = stored.get("base_fingerprint")
         self.changed_buffers: list[str] = stored.get("changed_buffers", [])
+        self.stored_settings = stored.get("settings") or settings_beside(path.parent)
+        self.left_at_default: list[str] = []
 
     def shapes(self, collection: str) -> dict[str, tuple[int, ...]]:
-        return _shapes_in(self.path) if collection == "model" else {}
+        return {k: each.shape for k, each in self._tensors.items()} if collection == "model" else {}
 
     def read(self, collection: str, name: str) -> torch.Tensor:
-        return _read(self.path, name)
+        return self._tensors[name].read(self._file)
 
 
-def _shapes_in(path: Path) -> dict[str, tuple[int, ...]]:
-    with safe_open(path, "pt") as file:
-        return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
-
-
-def _read(path: Path, name: str) -> torch.Tensor:
-    # Opened for each tensor, because the pages of an open mapping count as this rank's memory.
-    with safe_open(path, "pt") as file:
-        return file.get_tensor(name)
+def _close(files: dict[str, BinaryIO]) -> None:
+    for file in files.values():
+        file.close()

@@ -1,33 +1,42 @@
-"""A run's folder: claiming it, and the small files that describe the run."""
+"""A run's folder and its life cycle. Only the holder of the lock moves it on.
+
+claim       run.json exists: the folder is a run's, and so are the names in `OWN_NAMES`
+begin       the launch has a step to take, and metrics.jsonl ends where its checkpoint does
+note_saved  there is a checkpoint: config.yaml describes it, and an overwritten run is deleted
+finish      model.safetensors and export/ hold the last step's weights
+"""
 
 import fcntl
+import hashlib
 import itertools
 import json
 import os
 import platform
+import re
 import secrets
+import signal
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from ..config import TrainConfig, stored_settings
+from ..config import TrainConfig, mark_inherited, stored_settings
 from ..errors import TrainerError, notify
 from ..storage import delete, replacing
 from ..version import __version__
 from ..world import World, is_restart
+from . import metrics_file, overwrite
+from .overwrite import OWN_NAMES, holds_a_run, read_info
 
-_OWN_NAMES = (
-    *("checkpoints", "model.safetensors", "export", "task", "metrics.jsonl", "curves.png"),
-    *("predictions.csv", "predictions.png", "eval.json", "tensorboard", "wandb", "profile"),
-    *("config.yaml", "run.json"),
-)
-"""All that a run writes. `--overwrite` deletes these, and nothing else."""
+
+class FalseStart(TrainerError):
+    """A wrong setting that shows only after some steps. It must not cost an overwritten run."""
 
 
 class RunFolder:
@@ -35,12 +44,17 @@ class RunFolder:
         self.path = path
         self.info: dict[str, Any] = {}
         """The content of run.json."""
+        self._unwritten_settings: dict[str, Any] | None = None
+        self._has_saved = False
 
     @classmethod
     def claim(cls, config: TrainConfig, world: World, cleanup: ExitStack) -> "RunFolder":
         """Lock the folder for training, on behalf of all ranks."""
+        launch = _this_launch(config)
         folder = cls.for_results(config, world)
-        folder.info = world.on_main(lambda: folder._take(config, cleanup))
+        folder.info = world.on_main(lambda: folder._take(config, launch, cleanup))
+        if config.overwrite:  # still known as given, so that the command to continue turns it off
+            mark_inherited(config, "overwrite")
         config.overwrite = False
         if world.size > 1:
             folder._check_shared(world)
@@ -51,58 +65,110 @@ class RunFolder:
         config.output_dir = world.on_main(lambda: str(_make_folder(config)))
         return cls(Path(config.output_dir))
 
-    def _take(self, config: TrainConfig, cleanup: ExitStack) -> dict[str, Any]:
-        try:
-            lock = cleanup.enter_context((self.path / ".lock").open("w"))
-        except OSError as error:
-            raise TrainerError(f"Cannot write in {self.path}: {error.strerror}.") from None
-        try:
-            # Unlike flock, this lock is not inherited by loader workers, which may outlive a kill.
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            raise TrainerError(
-                f"Another run is using {self.path} now. End it, or choose another --output_dir."
-            ) from None
-        except OSError as error:
-            notify(
-                f"Warning: cannot lock {self.path} ({error.strerror}). Start no second run in it."
-            )
+    def begin(self, config: TrainConfig, step: int, awaits_evaluation: bool = False) -> None:
+        """Describe this launch, and forget the metrics that it will log again."""
+        self.update_info(command=sys.argv, versions=_versions(), git_commit=_git_commit())
+        # Without output_dir, so that `-c config.yaml` starts a new run and does not touch this one.
+        self._unwritten_settings = stored_settings(config) | {"output_dir": None}
+        if not any(self.path.glob("checkpoints/step-*")):
+            self._write_settings()
+            if any(self.read_metrics()):
+                notify(
+                    "Notice: the earlier attempt in this folder saved no checkpoint. "
+                    "Starting again."
+                )
+        metrics_file.truncate(self.path / "metrics.jsonl", step, awaits_evaluation)
 
-        if config.overwrite and not is_restart():
-            for source in filter(None, (config.resume_from, config.init_from)):
-                if Path(source).resolve().is_relative_to(self.path.resolve()):
-                    raise TrainerError(
-                        f"--overwrite would delete {source}. Use another --output_dir."
-                    )
-            self._set_aside(cleanup)
-        has_checkpoints = any((self.path / "checkpoints").glob("*step-*[0-9]"))
-        if info := _read_info(self.path):
-            if has_checkpoints or not (self.path / "model.safetensors").exists():
-                return info
-        elif any((self.path / "checkpoints").glob("step-*/manifest.json")):
-            return {"id": secrets.token_hex(6)}
-        if taken := [name for name in _OWN_NAMES if (self.path / name).exists()]:
+    def note_saved(self, awaits_evaluation: bool) -> None:
+        self._write_settings()
+        if self._has_saved or not awaits_evaluation:  # the first may yet show a `FalseStart`
+            overwrite.drop_old_run(self.path)
+        self._has_saved = True
+
+    def finish(self, marker: dict[str, Any], export: Callable[[Path], None]) -> None:
+        """After model.safetensors. `marker` tells it from that of an earlier end of the run."""
+        with replacing(self.path / "export") as folder:
+            folder.mkdir()
+            export(folder)
+            if any(folder.iterdir()):
+                self.update_info(exported=True)
+            else:
+                folder.rmdir()
+        self.update_info(finished=marker)
+
+    def clear_task_files(self) -> None:
+        """Without a checkpoint, what a task left here is from an attempt that never got going."""
+        delete(self.path / "task")
+
+    def read_metrics(self) -> Iterator[dict[str, Any]]:
+        return metrics_file.read_rows(self.path / "metrics.jsonl")
+
+    def update_info(self, **fields: Any) -> None:
+        self.info.update(fields)
+        with replacing(self.path / "run.json") as path:
+            path.write_text(json.dumps(self.info, indent=1))
+
+    def _take(self, config: TrainConfig, launch: Any, cleanup: ExitStack) -> dict[str, Any]:
+        _lock(self.path, cleanup)
+        _settle(self.path)
+        # Not the results' own, which an evaluation or a prediction may be writing now.
+        for name in ("model.safetensors", "export", "metrics.jsonl", "curves.png"):
+            for leftover in self.path.glob(f".partial-*{name}"):
+                delete(leftover)
+        self.info = read_info(self.path)
+        if not holds_a_run(self.path):
+            self._refuse_others_files()
+        elif config.overwrite and not _restarts(self.info.get("launch"), launch):
+            self._replace_run(config, launch, cleanup)
+        elif (self.path / "model.safetensors").exists() and not any(
+            self.path.glob("checkpoints/*step-*[0-9]")
+        ):
             raise TrainerError(
-                f"{self.path} holds {', '.join(taken)}, but no checkpoint to continue from. "
-                "Choose another --output_dir, or add --overwrite to replace them."
+                f"{self.path} holds a run's model.safetensors, but no checkpoint to continue from. "
+                "Choose another --output_dir, or add --overwrite to replace that run."
             )
-        self.update_info(id=secrets.token_hex(6), launch=_launch_id())
+        elif not self.info:  # its run.json has been lost
+            return {"id": secrets.token_hex(6)}
+        if not self.info:
+            self.update_info(id=secrets.token_hex(6), launch=launch, exported=False)
         return self.info
 
-    def _set_aside(self, cleanup: ExitStack) -> None:
-        """The old run goes only when the new one begins, so a mistyped command costs nothing."""
-        aside = self.path / ".replaced"
+    def _refuse_others_files(self) -> None:
+        paths = [self.path / name for name in OWN_NAMES if (self.path / name).exists()]
+        if taken := [path.name for path in paths if path.is_file() or any(path.iterdir())]:
+            raise TrainerError(
+                f"{self.path} holds {', '.join(taken)}, but no run. A run writes to these names, "
+                "and never replaces what is not its own. Move them, or choose another --output_dir."
+            )
 
-        def move(source: Path, destination: Path) -> None:
-            for name in _OWN_NAMES if aside.exists() else ():
-                delete(destination / name)
-                if (source / name).exists():
-                    (source / name).rename(destination / name)
+    def _replace_run(self, config: TrainConfig, launch: Any, cleanup: ExitStack) -> None:
+        for source in filter(None, (config.resume_from, config.init_from)):
+            if Path(source).expanduser().resolve().is_relative_to(self.path.resolve()):
+                raise TrainerError(f"--overwrite would delete {source}. Use another --output_dir.")
+        if self.info.get("launch") == launch:  # or a restart would take the old run for the new
+            self.update_info(launch=None)
+        cleanup.enter_context(_unwinding_on_signals())
+        cleanup.enter_context(self._settling())
+        overwrite.set_aside(self.path)
+        self.info = {}
 
-        aside.mkdir(exist_ok=True)
-        move(self.path, aside)
-        cleanup.callback(delete, aside)
-        cleanup.callback(move, aside, self.path)
+    @contextmanager
+    def _settling(self) -> Iterator[None]:
+        try:
+            yield
+        except FalseStart:
+            if overwrite.restore_old_run(self.path):
+                notify(f"Notice: --overwrite has been undone. The run in {self.path} is as it was.")
+            raise
+        finally:
+            _settle(self.path)
+
+    def _write_settings(self) -> None:
+        if settings := self._unwritten_settings:
+            with replacing(self.path / "config.yaml") as path:
+                text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+                path.write_text(text, "utf-8")
+        self._unwritten_settings = None
 
     def _check_shared(self, world: World) -> None:
         probe = self.path / f".probe-{world.on_main(lambda: secrets.token_hex(6))}"
@@ -115,48 +181,78 @@ class RunFolder:
                 "the output folder: give an --output_dir on a shared file system."
             )
 
-    def clear_task_files(self) -> None:
-        """Without a checkpoint, what a task left here is from an attempt that never got going."""
-        delete(self.path / "task")
 
-    def begin(self, config: TrainConfig, step: int) -> None:
-        """Describe this launch, and forget the metrics of steps that will be taken again."""
-        delete(self.path / ".replaced")
-        with replacing(self.path / "config.yaml") as path:
-            settings = stored_settings(config)
-            # Left out, so that `-c config.yaml` starts a new run and does not touch this one.
-            settings["output_dir"] = None
-            path.write_text(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), "utf-8")
-        self.update_info(command=sys.argv, versions=_versions(), git_commit=_git_commit())
-        rows = self.read_metrics()
-        if rows and step == 0:
-            notify(
-                "Notice: the earlier attempt in this folder saved no checkpoint. Starting again."
-            )
-        with replacing(self.path / "metrics.jsonl") as path:
-            path.write_text(
-                "".join(json.dumps(row) + "\n" for row in rows if 0 < step >= row["step"])
-            )
+def settle_if_abandoned(folder: Path) -> None:
+    """Before a run is read: put right what a killed launch left half done."""
+    if overwrite.is_unsettled(folder):
+        with ExitStack() as cleanup, suppress(TrainerError):  # its launch is still alive
+            if _lock(folder, cleanup):
+                _settle(folder)
 
-    def read_metrics(self) -> list[dict[str, Any]]:
-        rows = []
-        path = self.path / "metrics.jsonl"
-        for line in path.read_bytes().splitlines() if path.exists() else ():
-            with suppress(ValueError):  # a kill can tear the last line
-                rows.append(json.loads(line))
-        return rows
 
-    def update_info(self, **fields: Any) -> None:
-        self.info.update(fields)
-        with replacing(self.path / "run.json") as path:
-            path.write_text(json.dumps(self.info, indent=1))
+def _settle(folder: Path) -> None:
+    if overwrite.settle(folder):
+        notify(
+            f"Notice: a launch with --overwrite ended before its first checkpoint, so the earlier "
+            f"run in {folder} is back."
+        )
 
-    def write_export(self, export: Callable[[Path], None]) -> None:
-        with replacing(self.path / "export") as folder:
-            folder.mkdir()
-            export(folder)
-            if not any(folder.iterdir()):
-                folder.rmdir()
+
+_locked_here: set[Path] = set()
+"""The system's lock does not stop the process that holds it."""
+
+
+def _lock(folder: Path, cleanup: ExitStack) -> bool:
+    in_use = f"Another run is using {folder} now. End it, or choose another --output_dir."
+    if folder.resolve() in _locked_here:
+        raise TrainerError(in_use)
+    try:
+        lock = cleanup.enter_context((folder / ".lock").open("w"))
+    except OSError as error:
+        raise TrainerError(f"Cannot write in {folder}: {error.strerror}.") from None
+    try:
+        # Unlike flock, this lock is not inherited by loader workers, which may outlive a kill.
+        fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        raise TrainerError(in_use) from None
+    except OSError as error:
+        notify(f"Warning: cannot lock {folder} ({error.strerror}). Start no second run in it.")
+        return False
+    _locked_here.add(folder.resolve())
+    cleanup.callback(_locked_here.discard, folder.resolve())
+    return True
+
+
+@contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    """Until the loop handles them, these would end the process with the old run still hidden."""
+    with ExitStack() as undo:
+        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
+            is_main = threading.current_thread() is threading.main_thread()
+            if is_main and signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, lambda received, _: sys.exit(128 + received))
+                undo.callback(signal.signal, number, signal.SIG_DFL)
+        yield
+
+
+def _this_launch(config: TrainConfig) -> dict[str, str | None]:
+    """One job may start many runs, so its id alone does not tell which is being restarted."""
+    settings = stored_settings(config) | {"output_dir": None, "overwrite": config.overwrite}
+    command = re.sub(r" at 0x\w+", "", json.dumps([sys.argv, settings]))  # an object's address
+    return {
+        "slurm": os.environ.get("SLURM_JOB_ID"),
+        "torchrun": os.environ.get("TORCHELASTIC_RUN_ID"),
+        "command": hashlib.sha256(command.encode()).hexdigest(),
+    }
+
+
+def _restarts(earlier: Any, launch: dict[str, str | None]) -> bool:
+    """Whether `launch` is the `earlier` one, started again by a launcher or a scheduler."""
+    if not is_restart() or not isinstance(earlier, dict):
+        return False
+    is_requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"  # under a new torchrun
+    names = ("slurm", "command") if is_requeued else launch
+    return all(earlier.get(name) == launch[name] for name in names)
 
 
 def _make_folder(config: TrainConfig) -> Path:
@@ -166,7 +262,7 @@ def _make_folder(config: TrainConfig) -> Path:
             path.mkdir(parents=True, exist_ok=True)
             return path
         for path in sorted(Path("runs").glob("*"), reverse=True) if is_restart() else ():
-            if _read_info(path).get("launch") == _launch_id():
+            if _restarts(read_info(path).get("launch"), _this_launch(config)):
                 return path
         name = f"{config.task or Path(sys.argv[0]).stem}-{time.strftime('%Y%m%d-%H%M%S')}"
         for attempt in itertools.count(1):
@@ -178,18 +274,6 @@ def _make_folder(config: TrainConfig) -> Path:
         return path
     except OSError as error:
         raise TrainerError(f"Cannot make the folder {error.filename}: {error.strerror}.") from None
-
-
-def _read_info(folder: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError):
-        info = json.loads((folder / "run.json").read_bytes())
-        if isinstance(info, dict) and "id" in info:
-            return info
-    return {}
-
-
-def _launch_id() -> str | None:
-    return os.environ.get("SLURM_JOB_ID") or os.environ.get("TORCHELASTIC_RUN_ID")
 
 
 def _appears(path: Path) -> bool:

@@ -1,28 +1,36 @@
 """Find the checkpoint to resume from or to evaluate, passing over damaged ones."""
 
-import shutil
 import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from ..config import TrainConfig
 from ..errors import TrainerError, notify
+from ..storage import delete
 from ..world import World
 from .format import Checkpoint, WeightsFile, folder_name, list_steps
+from .overwrite import as_settled
+from .run_folder import settle_if_abandoned
+
+Weights = Checkpoint | WeightsFile
+
+_ATTEMPTS = 20
 
 
 def find_resume_point(root: Path, config: TrainConfig, world: World) -> Checkpoint | None:
     """This run's newest whole checkpoint, or else the one that `resume_from` names."""
     own, damaged = _newest_whole(root, world)
+    _report(root, own, damaged)
     source = config.resume_from
     for setting in ("resume_from", "init_from"):
         asked = getattr(config, setting)
-        if own and asked and asked != own.settings[setting]:
+        if own and asked and not is_same_path(asked, own.settings[setting]):
             raise TrainerError(
                 f"{root.parent} already holds a run that did not begin with --{setting} "
                 f"{asked}. Use another --output_dir, or drop --{setting} to continue that run."
             )
-    world.on_main(partial(_tidy, root, damaged))
+    world.on_main(partial(_tidy, root, list(damaged)))
     if own or not source:
         return own
     found = open_weights(Path(source).expanduser(), world, prefer_best=False)
@@ -31,53 +39,119 @@ def find_resume_point(root: Path, config: TrainConfig, world: World) -> Checkpoi
     return found
 
 
-def _tidy(root: Path, damaged: list[Path]) -> None:
-    for leftover in [*root.glob(".partial-*"), *root.glob(".removing-*")]:
-        shutil.rmtree(leftover)
-    for path in damaged:
-        aside = path.rename(path.with_name(f"damaged-{path.name}-{time.time_ns()}"))
-        notify(f"Set aside as {aside}.")
-
-
-def open_weights(path: Path, world: World, prefer_best: bool = True) -> Checkpoint | WeightsFile:
+def open_weights(path: Path, world: World, prefer_best: bool = True) -> Weights:
     """A file, a checkpoint, or of a run's folder the best checkpoint, or else the newest."""
     if path.is_file():
         return WeightsFile(path)
-    if path.name.startswith("step-") and path.is_dir() or (path / "manifest.json").exists():
-        if damage := Checkpoint(path).find_damage(world):
+    if _is_checkpoint(path):
+        if damage := (named := Checkpoint(path)).find_damage(world):
             raise TrainerError(f"{path} is damaged: {damage}. Choose another checkpoint.")
-        return Checkpoint(path)
-    newest, _ = _newest_whole(path / "checkpoints", world)
+        return named
+    world.on_main(partial(settle_if_abandoned, path))
+    root = path / "checkpoints"
+    for _ in range(_ATTEMPTS):
+        listing = world.on_main(partial(_listing, root))
+        newest, damaged = _newest_whole(root, world)
+        best = _best_of(newest) if newest and prefer_best else None
+        best_damage = best.find_damage(world) if best else None
+        # What looks like damage may be a run that is training, and rotating its checkpoints.
+        if not (damaged or best_damage) or listing == world.on_main(partial(_listing, root)):
+            break
+    _report(root, newest, damaged)
     if newest is None:
         if (path / "model.safetensors").is_file():
             return WeightsFile(path / "model.safetensors")
         raise TrainerError(
             f"There is no checkpoint in {path}. Name a run's folder, or train first."
         )
-    best_step = newest.state["progress"]["best_step"]
-    if not prefer_best or best_step in (None, newest.state["progress"]["step"]):
+    if best and best_damage:
+        notify(
+            f"Warning: the best checkpoint, {best.path}, {as_fault(best, best_damage)}. "
+            f"Using {newest.path.name}."
+        )
         return newest
-    best = Checkpoint(newest.path.with_name(folder_name(best_step)))
-    if damage := best.find_damage(world):
-        notify(f"Warning: the best checkpoint, {best.path}, is damaged: {damage}.")
-        return newest
-    return best
+    return best or newest
 
 
-def _newest_whole(root: Path, world: World) -> tuple[Checkpoint | None, list[Path]]:
-    """The newest checkpoint that verifies, and the damaged ones after it."""
+def peek_weights(path: Path, prefer_best: bool) -> Weights | None:
+    """What `open_weights` will most likely find, without a world and without reading tensors."""
+    if path.is_file():
+        return WeightsFile(path)
+    if _is_checkpoint(path):
+        return _first_readable([Checkpoint(path)])
+    path = as_settled(path)
+    root = path / "checkpoints"
+    for _ in range(_ATTEMPTS):
+        steps = list_steps(root)
+        if newest := _first_readable([Checkpoint(root / folder_name(n)) for n in steps[::-1]]):
+            best = _best_of(newest) if prefer_best else None
+            return _first_readable([best] if best else []) or newest
+        if steps == list_steps(root):
+            break
+    final = path / "model.safetensors"
+    with suppress(TrainerError):  # it may be another program's
+        return WeightsFile(final) if prefer_best and final.is_file() else None
+    return None
+
+
+def as_fault(checkpoint: Checkpoint, damage: str) -> str:
+    return f"is damaged: {damage}" if checkpoint.path.exists() else "is missing"
+
+
+def is_same_path(first: str | Path | None, second: str | Path | None) -> bool:
+    paths = [Path(each).expanduser().resolve() for each in (first, second) if each]
+    return len(paths) == 2 and paths[0] == paths[1]
+
+
+def _is_checkpoint(path: Path) -> bool:
+    if (path / "checkpoints").is_dir():  # a run's folder may have any name
+        return False
+    return path.name.startswith("step-") and path.is_dir() or (path / "manifest.json").exists()
+
+
+def _first_readable(checkpoints: list[Checkpoint]) -> Checkpoint | None:
+    return next((each for each in checkpoints if each.has_whole_state()), None)
+
+
+def _best_of(newest: Checkpoint) -> Checkpoint | None:
+    """The best checkpoint, if that is another one."""
+    progress = newest.state["progress"]
+    if progress["best_step"] in (None, progress["step"]):
+        return None
+    return Checkpoint(newest.path.with_name(folder_name(progress["best_step"])))
+
+
+def _listing(root: Path) -> object:
+    """Differs once a checkpoint has come or gone, or has been saved again."""
+    return (list_steps(root), root.stat().st_mtime_ns) if root.is_dir() else None
+
+
+def _newest_whole(root: Path, world: World) -> tuple[Checkpoint | None, dict[Path, str]]:
+    """The newest checkpoint that verifies, and what is wrong with those after it."""
     damaged: dict[Path, str] = {}
     for step in reversed(world.on_main(partial(list_steps, root))):
         checkpoint = Checkpoint(root / folder_name(step))
         if (damage := checkpoint.find_damage(world)) is None:
-            for path, damage in damaged.items():
-                notify(f"Warning: {path} is damaged: {damage}. Using {checkpoint.path.name}.")
-            return checkpoint, list(damaged)
+            return checkpoint, damaged
         damaged[checkpoint.path] = damage
-    if damaged:
+    return None, damaged
+
+
+def _report(root: Path, used: Checkpoint | None, damaged: dict[Path, str]) -> None:
+    if used:
+        for path, damage in damaged.items():
+            notify(f"Warning: {path} is damaged: {damage}. Using {used.path.name}.")
+    elif damaged:
         found = "; ".join(f"{path.name}: {damage}" for path, damage in damaged.items())
         raise TrainerError(
             f"Every checkpoint in {root} is damaged ({found}). Restore one from a backup, or "
             "start afresh with --overwrite."
         )
-    return None, []
+
+
+def _tidy(root: Path, damaged: list[Path]) -> None:
+    for leftover in root.glob(".partial-*"):
+        delete(leftover)
+    for path in damaged:
+        aside = path.rename(path.with_name(f"damaged-{path.name}-{time.time_ns()}"))
+        notify(f"Set aside as {aside}.")

@@ -1,13 +1,19 @@
-"""Write safetensors a tensor at a time. The library's own writer needs them all in memory."""
+"""Write and read safetensors a tensor at a time.
+
+The library's own writer needs them all in memory. Its reader maps the file, whose pages then count
+as this rank's memory, and to open it anew for each tensor takes quadratic time.
+"""
 
 import hashlib
 import json
 import math
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+
+from ..errors import TrainerError
 
 Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
 """The shape and type of each tensor in a file, in the order in which they will be written."""
@@ -25,6 +31,39 @@ TYPE_NAMES = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
+_TYPES = {name: dtype for dtype, name in TYPE_NAMES.items()} | {
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "U16": torch.uint16,
+    "U32": torch.uint32,
+    "U64": torch.uint64,
+}
+
+
+class StoredTensor(NamedTuple):
+    shape: tuple[int, ...]
+    type_name: str
+    start: int
+
+    def read(self, file: Any) -> torch.Tensor:
+        if self.type_name not in _TYPES:
+            raise TrainerError(f"{file.name} has a tensor of {self.type_name}. Convert it first.")
+        tensor = torch.empty(self.shape, dtype=_TYPES[self.type_name], device="cpu")
+        file.seek(self.start)
+        if tensor.numel():
+            size = file.readinto(tensor.view(-1).view(torch.uint8).numpy())
+            if size != tensor.nbytes:
+                raise TrainerError(f"{file.name} was cut short while it was being read.")
+        return tensor
+
+
+def read_header(file: Any) -> dict[str, StoredTensor]:
+    size = int.from_bytes(file.read(8), "little")
+    return {
+        name: StoredTensor(tuple(each["shape"]), each["dtype"], 8 + size + each["data_offsets"][0])
+        for name, each in json.loads(file.read(size)).items()
+        if name != "__metadata__"
+    }
 
 
 def widest_first(layout: Layout) -> Layout:

@@ -1,7 +1,6 @@
 """Turn a command line and YAML files into a config."""
 
 import argparse
-import copy
 import dataclasses
 import difflib
 import typing
@@ -9,13 +8,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ..config import BACKEND_SETTINGS, TrainConfig, field_default, mark_given, was_chosen
+from ..config import (
+    BACKEND_SETTINGS,
+    TrainConfig,
+    default_settings,
+    field_default,
+    mark_given,
+    mark_inherited,
+)
 from ..errors import TrainerError, notify
+from ..settings import as_declared, inherited_values, peek_saved
 from .yaml_files import alternatives, as_typed, list_item, read_settings
 
 
 class CommandLine:
-    """A command line and the files that it names: a run's own config, then each -c, then flags."""
+    """A command line and the files that it names. settings.py has their order of precedence."""
 
     def __init__(self, argv: Sequence[str]) -> None:
         first_look = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
@@ -25,23 +32,23 @@ class CommandLine:
         launch, self.flags = first_look.parse_known_args(argv)
         self.files = [(path, read_settings(Path(path))) for path in launch.config]
 
-        source = self.peek("init_from") or self.peek("resume_from") or self.peek("output_dir")
-        if self.peek("mode") in ("eval", "predict") and source:
-            saved = run_of(Path(source)) / "config.yaml"
-            if saved.is_file():
-                settings = read_settings(saved)
-                # These told the training where to begin; now the run has weights of its own.
-                settings.update(resume_from=None, init_from=None)
-                self.files.insert(0, (str(saved), settings))
-
     def peek(self, name: str) -> Any:
         """One setting, read before the config's class is known."""
+        if (given := self._given(name)) is not None:
+            return given
+        saved = peek_saved(self._given)
+        return saved.stored_settings.get(name) if saved else None
+
+    def _given(self, name: str) -> Any:
         parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         parser.error = _refuse  # type: ignore[method-assign]
-        parser.add_argument(f"--{name}")
-        values = [settings.get(name) for _, settings in self.files]
-        values.append(getattr(parser.parse_known_args(self.flags)[0], name))
-        return next((value for value in reversed(values) if value is not None), None)
+        parser.add_argument(f"--{name}", nargs="?", const=True)
+        values = [settings[name] for _, settings in self.files if name in settings]
+        flag = getattr(parser.parse_known_args(self.flags)[0], name)
+        value = flag if flag is not None else values[-1] if values else None
+        if name == "overwrite":
+            return str(value).lower() in ("true", "yes")
+        return None if value in (None, "null") or isinstance(value, bool) else str(value)
 
     def parse(self, config_class: type[TrainConfig], backend: str) -> TrainConfig:
         hints = typing.get_type_hints(config_class)
@@ -56,7 +63,7 @@ class CommandLine:
                 parsed = parser.parse_object(own, defaults=False)
             except argparse.ArgumentError as error:
                 raise TrainerError(f"In {path}: {_brief(error)}") from None
-            values.update({name: parsed.get(name) for name in own})
+            _add_layer(values, {name: parsed.get(name) for name in own})
 
         given = [flag[2:].partition("=")[0] for flag in self.flags if flag.startswith("--")]
         _refuse_unknown([name for name in given if name != "help"], hints, "on the command line")
@@ -64,24 +71,30 @@ class CommandLine:
             parsed = parser.parse_args(self.flags, defaults=False)
         except argparse.ArgumentError as error:
             raise TrainerError(_brief(error)) from None
-        values.update({name: parsed.get(name) for name in given})
-        config = config_class(**values)
-        if config.mode in ("eval", "predict"):  # the saved run's settings are among them
-            mark_given(config, hints)
+        _add_layer(values, {name: parsed.get(name) for name in given})
+
+        # Handed to the constructor, as `__post_init__` may check a flag against a saved setting.
+        inherited, defaults = {}, default_settings(config_class)
+        if saved := peek_saved(lambda name: values.get(name, getattr(config_class, name))):
+            mode = values.get("mode", config_class.mode)
+            inherited = inherited_values(saved, config_class, values, mode, backend)
+        arguments = {
+            field.name: as_declared(config_class, field.name, inherited[field.name])
+            for field in dataclasses.fields(config_class)
+            if field.init and field.name in inherited
+            if inherited[field.name] != defaults[field.name]
+        }
+        config = config_class(**arguments, **values)
+        mark_given(config, values)
+        mark_inherited(config, *(hints.keys() - values.keys()))
         return config
 
 
-def with_saved_settings(config: TrainConfig, backend: str, mode: str) -> TrainConfig:
-    """A copy, in which each setting that the user did not choose has the saved run's value."""
-    config = copy.copy(config)
-    source = config.init_from or config.resume_from or config.output_dir
-    open_names = [f.name for f in dataclasses.fields(config) if not was_chosen(config, f)]
-    if open_names and source and (run_of(Path(source)) / "config.yaml").is_file():
-        command = CommandLine([f"--mode={mode}", f"--output_dir={run_of(Path(source))}"])
-        saved = command.parse(type(config), backend)
-        for name in set(open_names) - {"output_dir"}:
-            setattr(config, name, getattr(saved, name))
-    return config
+def _add_layer(values: dict[str, Any], layer: dict[str, Any]) -> None:
+    """A direction belongs to the monitor that it was given with."""
+    if values.get("monitor") and layer.get("monitor", values["monitor"]) != values["monitor"]:
+        values.pop("monitor_mode", None)
+    values.update(layer)
 
 
 def run_of(weights: Path) -> Path:

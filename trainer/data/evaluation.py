@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -26,9 +26,16 @@ class EvalBatches:
     """
 
     def __init__(
-        self, dataset: Any, collate: Collator, config: TrainConfig, world: World, split: str
+        self,
+        dataset: Any,
+        collate: Collator,
+        config: TrainConfig,
+        world: World,
+        split: str,
+        before_batch: Callable[[], None] = lambda: None,
     ) -> None:
         self.dataset, self.config, self.world, self.split = dataset, config, world, split
+        self.before_batch = before_batch
         self.fetcher = Fetcher(dataset, collate, config.seed, split)
         self.batch_size = (
             config.eval_batch_size or config.micro_batch_size or config.global_batch_size
@@ -70,6 +77,7 @@ class EvalBatches:
         self.rows, self.is_finished = [], False
         world = self.world
         for group, batches in load(self._rounds(), self.fetcher, world, self.config.num_workers):
+            self.before_batch()
             number = group.first_index + world.data_rank
             self.has_padding |= len(group.micro_batches) < world.data_size
             if number in batches:

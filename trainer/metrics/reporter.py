@@ -11,7 +11,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ..config import TrainConfig, stored_settings
+from ..config import TrainConfig, stored_settings, was_chosen
 from ..errors import Interrupted, TrainerError, notify, require_extra
 from ..progress import Progress
 from ..world import World
@@ -137,4 +137,14 @@ def continue_command(config: TrainConfig) -> str:
             is_dropped = word.partition("=")[0] in ("--output_dir", "--overwrite", "--stop_at_step")
         if not is_dropped:
             words.append(word)
-    return shlex.join([*words, "--output_dir", str(config.output_dir)])
+    words += ["--output_dir", str(config.output_dir)]
+    # Dropping a flag does not undo a setting that a file or the program makes.
+    has_files = any(word.partition("=")[0] in ("-c", "--config") for word in sys.argv[1:])
+    remark = ""
+    for name, off in (("overwrite", "false"), ("stop_at_step", "null")):
+        is_given = was_chosen(config, config.__dataclass_fields__[name])
+        if getattr(type(config), name) or (is_given and has_files):
+            words.append(f"--{name}={off}")
+        elif is_given and not any(word.startswith(f"--{name}") for word in sys.argv[1:]):
+            remark += f"  # first take {name} out of the program's config"
+    return shlex.join(words) + remark

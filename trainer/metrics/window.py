@@ -111,7 +111,7 @@ class MetricWindow:
 
     def flush(self, optimizer: torch.optim.Optimizer, skipped_steps: int) -> dict[str, float]:
         """The row to log, which empties the window. All ranks must call this."""
-        if not self._work:
+        if not self._work and self._gradient_norm is None:  # which a checkpoint brings back
             return {}
         seconds = time.perf_counter() - self._started
         self._add_kept()

@@ -190,7 +190,8 @@ def test_nothing_is_overwritten_unasked():
     Path("run").mkdir()
     Path("run/notes.txt").write_text("mine")
     Path("run/model.safetensors").write_text("mine too")
-    fit("cpu", 1, "run").refused("model.safetensors", "--overwrite")
+    fit("cpu", 1, "run").refused("model.safetensors", "Move them")
+    Path("run/model.safetensors").unlink()
     fit("cpu", 1, "run", overwrite=True).ok()
     fit("cpu", 1, "run", overwrite=True, seed=1).ok()
     assert series("run", "step") == [1, 2, 3, 4, 4]
@@ -202,8 +203,9 @@ def test_nothing_is_overwritten_unasked():
 def test_a_flag_that_is_left_out_neither_ends_a_run_nor_loses_its_best():
     watching = dict(eval_every=1, save_every=1, monitor="eval/score")
     fit("cpu", 1, "run", Scripted, max_epochs=2, stop_at_step=5, **watching).ok()
-    fit("cpu", 1, "run", Scripted, **watching).refused("max_epochs was 2")
-    fit("cpu", 1, "run", Scripted, max_epochs=2, save_every=1).ok()
+    fit("cpu", 1, "run", Scripted, stop_at_step=6).ok()
+    assert saved_steps("run") == [3, 5, 6]
+    fit("cpu", 1, "run", Scripted, monitor=None).ok()
     assert saved_steps("run") == [3, 7, 8]
 
 

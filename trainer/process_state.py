@@ -1,0 +1,35 @@
+"""Leave the calling program's global state as it was."""
+
+import os
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+# A world of one sets these for itself, and they would mislead a job that the caller starts later.
+_VARIABLES = ("GLOO_SOCKET_IFNAME", "RANK", "LOCAL_RANK", "WORLD_SIZE")
+
+
+@contextmanager
+def keeping_process_state() -> Iterator[None]:
+    """A run seeds the global generators, after which a random search would repeat one trial."""
+    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    # Reading a GPU's generator would start CUDA, so before that its seed stands in.
+    gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
+    seed, uses_mkldnn = torch.initial_seed(), torch.backends.mkldnn.enabled
+    unset = [name for name in _VARIABLES if name not in os.environ]
+    try:
+        yield
+    finally:
+        for name in unset:
+            os.environ.pop(name, None)
+        torch.backends.mkldnn.enabled = uses_mkldnn
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(cpu)
+        if gpus:
+            torch.cuda.set_rng_state_all(gpus)
+        elif torch.cuda.is_initialized():
+            torch.cuda.manual_seed_all(seed)
