@@ -125,7 +125,8 @@ def report_inherited(config: TrainConfig, saved: Weights) -> None:
             notify(f"Notice: the run's --{name} {stored[name]} is not applied here, unless given.")
     if config.mode == "eval" and config.max_eval_batches:
         notify(f"Notice: --max_eval_batches {config.max_eval_batches} limits this evaluation.")
-    if changes := changes_since(stored, config, ignored=(*_NO_PART_IN_RESULT, "eval_data")):
+    ignored = (*_NO_PART_IN_RESULT, "eval_data", "max_eval_batches", "skip_rows")
+    if changes := changes_since(stored, config, ignored):
         notify(f"Notice: these weights were trained with other settings: {', '.join(changes)}.")
 
 
@@ -149,7 +150,7 @@ def as_declared(config_class: type, name: str, value: Any) -> Any:
     parser = ArgumentParser(exit_on_error=False)
     with contextlib.suppress(ArgumentError, NameError, TypeError, ValueError):
         parser.add_argument("--value", type=typing.get_type_hints(config_class)[name])
-        return parser.instantiate_classes(parser.parse_object({"value": value})).value
+        return parser.parse_object({"value": value}).value
     raise TrainerError(f"The checkpoint's {name}, {value}, cannot be read back. Give it again.")
 
 

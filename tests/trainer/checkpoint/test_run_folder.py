@@ -73,6 +73,7 @@ def test_a_signal_at_the_start_of_an_overwrite_leaves_the_old_run():
 @pytest.mark.parametrize("place", ["start", "step 5"])
 def test_a_restart_neither_cancels_an_overwrite_nor_repeats_it(monkeypatch, place):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")  # as with a static rendezvous
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "1")
     settings = dict(overwrite=True, max_epochs=2)
     launch(**settings)
     old_id = json.loads(Path("run/run.json").read_text())["id"]
