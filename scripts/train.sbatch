@@ -20,7 +20,14 @@ shift
 
 export NNODES="$SLURM_JOB_NUM_NODES" MASTER_PORT="${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}"
 MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
-export MASTER_ADDR SRUN_CPUS_PER_TASK="${SLURM_CPUS_PER_TASK:-1}"
+# A node's one task starts all its ranks, so it needs all the job's cores there. SLURM lists them
+# as 72(x2),36, and srun takes one number for all nodes.
+cores=$(echo "${SLURM_JOB_CPUS_PER_NODE:-${SLURM_CPUS_ON_NODE:-1}}" | tr , '\n' | sort -n | head -n 1)
+export MASTER_ADDR SRUN_CPUS_PER_TASK="${SLURM_CPUS_PER_TASK:-${cores%%(*}}"
+if [ -z "${SLURM_CPUS_PER_TASK:-}" ] && [ "$SRUN_CPUS_PER_TASK" -le 2 ]; then
+    echo "Warning: all ranks of a node share $SRUN_CPUS_PER_TASK CPU(s)." \
+        "Submit with --cpus-per-task or --exclusive." >&2
+fi
 
 # A later --output_dir among the arguments wins. SLURM_NODEID is each node's own.
 # shellcheck disable=SC2016

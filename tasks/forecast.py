@@ -12,6 +12,7 @@ from torch import nn
 from networks.lstm import LSTMForecaster
 from trainer import TrainConfig, TrainerError, already_collated, notify, require_at_least
 from trainer.config import SchedulerName
+from trainer.limits import require_at_most
 from utils.data.cache import cached, digest
 from utils.data.grid import plain_name
 from utils.data.options import DataError

@@ -21,6 +21,7 @@ from trainer import (
     require_at_least,
 )
 from trainer.config import SchedulerName
+from trainer.limits import require_at_most
 from utils.data.cache import digest, file_digest
 from utils.data.corpus import Tokens, characters_in, tokenize
 from utils.data.labelled_text import find_text_column
@@ -77,6 +78,8 @@ class PretrainConfig(LanguageModelConfig):
         super().__post_init__()
         self.train_by_default(max_steps=2000)
         require_at_least(self, 1, "context width layers heads max_held_out_tokens")
+        require_at_most(self, 10**4, "layers")
+        require_at_most(self, 10**6, "width")
         if self.learning_rate is None:
             pretrained_rate = 6e-4 if self.from_scratch else 5e-5
             self.learning_rate = pretrained_rate if self.pretrained_model else 2e-3

@@ -26,6 +26,7 @@ from .data.sources import TrainingData, check_dataset
 from .errors import TrainerError, notify
 from .flag_use import watching_flags
 from .idle_settings import report_idle_settings
+from .limits import check_limits
 from .metrics.reporter import Reporter, check_loggers
 from .metrics.window import MetricWindow
 from .mistakes import check_config_class, check_hook_names
@@ -79,7 +80,7 @@ class Builder:
         if not self._has_a_step_to_take(checkpoint):
             return False
         world.on_main(lambda: run.run_folder.begin(config, run.step))
-        report_idle_settings(config, bool(run.eval_sets), self._total_steps)
+        report_idle_settings(run, self.backend)
         print_summary(run, type(self.task).__name__, self.backend, checkpoint)
         cleanup.enter_context(run.reporter)
         for callback in run.callbacks:
@@ -143,6 +144,7 @@ class Builder:
             config.loggers = [name for name in config.loggers if name != "wandb"]
         if config.monitor:
             config.monitor_mode = better_direction(config)
+        check_limits(config)
         validate(config, self.backend)
         check_loggers(config.loggers)
         run.step, run.epoch, run.is_finishing, run.callbacks = 0, 0, False, []

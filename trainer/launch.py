@@ -25,13 +25,17 @@ def main(arguments: list[str]) -> int:
     patience = os.environ.get("SHUTDOWN_TIMEOUT", "1800")
     parser = get_args_parser()
     parser.allow_abbrev = False  # or it would take a script's --log_every for one of its own
+    # Under nohup a hang-up stays ignored, and the ranks inherit that.
+    is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    signals = [number for number in SIGNALS if not (number == signal.SIGHUP and is_under_nohup)]
+    os.environ["SAMESTEP_LAUNCHER_PID"] = str(os.getpid())
     try:
-        if parser.get_default("signals_to_handle") and "--shutdown-timeout" in parser.format_help():
-            names = ",".join(number.name for number in SIGNALS)
+        if sys.platform == "linux":
+            _forwarding_signals(lambda: run(parser.parse_args(arguments)), signals, float(patience))
+        elif "--shutdown-timeout" in parser.format_help():
+            names = ",".join(number.name for number in signals)
             options = [f"--shutdown-timeout={patience}", f"--signals-to-handle={names}"]
             run(parser.parse_args([*options, *arguments]))
-        elif sys.platform == "linux":
-            _forwarding_signals(lambda: run(parser.parse_args(arguments)), float(patience))
         else:
             run(parser.parse_args(arguments))
     except SignalException as stop:
@@ -49,10 +53,13 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def _forwarding_signals(torchrun: Callable[[], None], patience: float) -> None:
-    """Before torch 2.13, torchrun kills its ranks 30 s after a signal, which may cut off a save.
+def _forwarding_signals(
+    torchrun: Callable[[], None], signals: list[signal.Signals], patience: float
+) -> None:
+    """Give the ranks `patience` seconds to save after a signal, and no more time after a failure.
 
-    Outside the main thread it leaves signals alone, so they can be passed on from here.
+    torchrun has one limit for both, which is fixed at 30 s before torch 2.13. Outside the main
+    thread it leaves signals alone, so they can be passed on from here.
     """
     received: list[int] = []
 
@@ -61,7 +68,7 @@ def _forwarding_signals(torchrun: Callable[[], None], patience: float) -> None:
         _signal_ranks(signal.SIGTERM if received else number)
         received.append(number)
 
-    for number in SIGNALS:
+    for number in signals:
         signal.signal(number, forward)
     running = ThreadPoolExecutor(1).submit(torchrun)
     while not received:

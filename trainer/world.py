@@ -1,10 +1,9 @@
 """The processes of a job: who this one is, and the small messages that they exchange."""
 
-import ctypes
 import os
-import signal
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -13,9 +12,15 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from . import rendezvous
 from .errors import TrainerError
+from .signals import end_with_launcher
 
 T = TypeVar("T")
+
+_attempt: dist.Store | None = None
+"""Under torchrun, the store of this start of the ranks."""
+_any_node_restarted = False
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,7 @@ class World:
     """A gloo group for host-side messages, so that they never wait for a GPU."""
     tensor_rank: int = 0
     """This rank's place among those that split each layer."""
+    timeout: float = 600.0
 
     @property
     def is_main(self) -> bool:
@@ -67,13 +73,19 @@ class World:
         try:
             result = work()
         except (ValueError, OSError) as error:
-            self.all_gather((None, str(error)), group)
+            self._gather_patiently((None, str(error)), group, channel)
             raise
-        outcomes = self.all_gather((result, None), group)
+        outcomes = self._gather_patiently((result, None), group, channel)
         for _, failure in outcomes:
             if failure is not None:
                 raise TrainerError(failure)
         return [value for value, _ in outcomes]
+
+    def _gather_patiently(self, value: T, group: Any, channel: str) -> list[T]:
+        if self.size == 1:
+            return [value]
+        with rendezvous.reporting_late_ranks(channel, self.rank, self.size, self.timeout):
+            return self.all_gather(value, group)
 
     def on_main(self, work: Callable[[], T], channel: str = "slow") -> T:
         """Run `work` on rank 0 while the others wait, and share its result."""
@@ -96,11 +108,12 @@ def launched_ranks() -> int:
 def is_restart() -> bool:
     """Whether a launcher or scheduler, not the user, started this command again."""
     counts = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
-    return any(os.environ.get(name, "0") != "0" for name in counts)
+    return _any_node_restarted or any(os.environ.get(name, "0") != "0" for name in counts)
 
 
 def join(timeout: float) -> World:
     """Meet the other ranks. Started without a launcher, this is a world of one."""
+    end_with_launcher()
     local_rank = int(os.environ.get("LOCAL_RANK", "0"))
     device = torch.device("cpu")
     if torch.cuda.is_available():
@@ -116,13 +129,33 @@ def join(timeout: float) -> World:
     rank, size = dist.get_rank(), dist.get_world_size()
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("LOCAL_SIZE", size)))
     group = _gloo_group("messages", timeout) if size > 1 else None
-    return World(device, rank, size, local_rank, local_size, rank, size, group)
+    return World(device, rank, size, local_rank, local_size, rank, size, group, timeout=timeout)
 
 
 def set_timeout(groups: Iterable[Any], seconds: float) -> None:
     """For the groups that an engine makes by itself, which would wait for half an hour."""
     for group in groups:
         dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), group)
+
+
+@contextmanager
+def loopback_if_alone() -> Iterator[None]:
+    """A world of one opens no port to the network for the groups that are made in here."""
+    name = "GLOO_SOCKET_IFNAME"
+    if launched_ranks() > 1 or name in os.environ:
+        yield
+        return
+    os.environ[name] = "lo" if sys.platform == "linux" else "lo0"
+    try:
+        yield
+    finally:
+        del os.environ[name]
+
+
+def announce_failure() -> None:
+    """End the job's other ranks too, also one that is hung."""
+    if _attempt is not None:
+        rendezvous.announce_failure(_attempt)
 
 
 def leave() -> None:
@@ -132,20 +165,18 @@ def leave() -> None:
 
 
 def _start_process_group(device: torch.device, timeout: timedelta) -> None:
-    store: dist.Store
+    global _attempt, _any_node_restarted
+    store: dist.Store = dist.HashStore()
+    rank, size = 0, 1
     if launched_ranks() > 1:
         store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-        # torchrun keeps its store over a restart, with the dead ranks' addresses still in it.
-        store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
-    else:
-        store, rank, size = dist.HashStore(), 0, 1
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            store, _any_node_restarted = rendezvous.join_attempt(store, rank, size, is_restart())
+            _attempt = store
+            rendezvous.exit_when_another_rank_fails(store)
     backend = dist.get_default_backend_for_device(device)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-    if "TORCHELASTIC_RUN_ID" in os.environ and sys.platform == "linux":
-        # Ranks that outlived a killed launcher would keep the run's folder locked.
-        set_parent_death_signal = 1
-        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
+    with loopback_if_alone():
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
 
 
 @cache

@@ -19,7 +19,8 @@ LAYERS = [
     ["task", "build", "loop", "step", "callbacks", "evaluator", "run", "summary", "flag_use"]
     + ["mistakes", "idle_settings"],
     *([name] for name in ("backends", "checkpoint", "metrics", "data", "model", "optim")),
-    ["config", "errors", "world", "progress", "signals", "storage", "launch", "_compat", "version"],
+    ["config", "errors", "world", "progress", "signals", "storage", "launch", "_compat", "version"]
+    + ["limits", "rendezvous"],
 ]
 IN_ORDER = dict(sampler="sequential", max_epochs=2)
 

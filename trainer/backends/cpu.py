@@ -5,6 +5,7 @@ from torch import nn
 
 from ..errors import TrainerError
 from ..model.shards import Shard, replicate
+from ..signals import end_with_launcher
 from ..world import World, launched_ranks
 from .engine import Engine
 
@@ -16,6 +17,7 @@ class CPUEngine(Engine):
                 f"The cpu backend is one process, but it was launched on {launched_ranks()} ranks, "
                 "which would each train alone. Use ddp_train.py, which also runs on CPUs."
             )
+        end_with_launcher()
         return World(torch.device("cpu"))
 
     def place_model(self, model: nn.Module, blocks: list[nn.Module]) -> dict[str, Shard]:

@@ -18,7 +18,7 @@ from ..model.containers import tensors_in
 from ..model.layout import require_divisor
 from ..model.precision import DTYPES
 from ..model.shards import Shard, StepModule, average_gradients, odd_types, take_initial_weights
-from ..world import World, join, launched_ranks, set_timeout
+from ..world import World, join, launched_ranks, loopback_if_alone, set_timeout
 from .allocator import release_large_tensors
 from .sharded import ShardedEngine, Unit
 
@@ -49,11 +49,12 @@ class FSDPEngine(ShardedEngine):
                 raise TrainerError("--shard_size node needs the same NPROC on every node.")
             shard_size = max(1, world.local_size // split)
         require_divisor("shard_size", shard_size, {"data-parallel ranks": data_size})
-        self._mesh = init_device_mesh(
-            world.device.type,
-            (data_size // shard_size, shard_size, split),
-            mesh_dim_names=("replicate", "shard", "tensor"),
-        )
+        with loopback_if_alone():
+            self._mesh = init_device_mesh(
+                world.device.type,
+                (data_size // shard_size, shard_size, split),
+                mesh_dim_names=("replicate", "shard", "tensor"),
+            )
         set_timeout(self._mesh.get_all_groups(), config.timeout)
         data_rank, tensor_rank = divmod(world.rank, split)
         return dataclasses.replace(

@@ -17,9 +17,10 @@ import torch
 
 from ..config import TrainConfig
 from ..errors import Interrupted, TrainerError, notify
+from ..limits import check_limits
 from ..mistakes import check_config_class
 from ..task import check_is_complete
-from ..world import leave
+from ..world import announce_failure, leave
 from .flags import CommandLine
 
 Trainer = Any
@@ -55,6 +56,8 @@ def build_trainer(
     check_is_complete(trainer_class)
     check_config_class(trainer_class.config_class)
     config = command.parse(trainer_class.config_class, trainer_class.backend)
+    # In the other modes most values are a saved run's, which Python may have set.
+    check_limits(config, of_task_too=config.mode in ("train", "check"))
     config.task = name or config.task
     script = re.search(r"run_(?:train|infer)_(\w+)\.sh$", os.environ.get("SAMESTEP_SCRIPT", ""))
     if script and script[1] != trainer_class.backend and config.mode != "check":
@@ -88,6 +91,7 @@ def main(trainer_class: type[Trainer], tasks: Mapping[str, type[Trainer]] | None
         if "debugpy" in sys.modules or "pdb" in sys.modules and sys.gettrace():
             raise  # the debugger stops at the line that failed
         _report(error, expected)
+        announce_failure()
         _exit(1)
     leave()
 

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from ..config import BACKEND_SETTINGS, TrainConfig, field_default, mark_given, was_chosen
 from ..errors import TrainerError, notify
-from .yaml_files import alternatives, as_typed, list_item, read_settings
+from .yaml_files import alternatives, as_typed, checked_flags, list_item, read_settings
 
 
 class CommandLine:
@@ -61,7 +61,7 @@ class CommandLine:
         given = [flag[2:].partition("=")[0] for flag in self.flags if flag.startswith("--")]
         _refuse_unknown([name for name in given if name != "help"], hints, "on the command line")
         try:
-            parsed = parser.parse_args(self.flags, defaults=False)
+            parsed = parser.parse_args(checked_flags(self.flags, hints), defaults=False)
         except argparse.ArgumentError as error:
             raise TrainerError(_brief(error)) from None
         values.update({name: parsed.get(name) for name in given})

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import signal
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,16 +12,19 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data._utils.signal_handling import _remove_worker_pids
 
 from .._compat import ReleasedNames
 from ..errors import TrainerError
-from ..signals import STOP_SIGNALS
+from ..signals import STOP_SIGNALS, end_with_parent
 from ..world import World
 from .seeding import seed_generators
 
 Collator = Callable[[Any], Any]
 Request = tuple[int, int, dict[int, list[Any]]]
 """A step, its epoch, and the micro-batches to load, by index."""
+
+SECONDS_FOR_WORKERS_TO_END = 5.0
 
 
 @dataclass(slots=True)
@@ -122,6 +126,7 @@ def load(
             collate_fn=already_collated,
             num_workers=workers,
             pin_memory=pin_memory,
+            worker_init_fn=_start_worker,
             generator=torch.Generator(),  # or it would draw from the global one
         )
         # Workers inherit the mask, so they outlive a signal to the group and feed the last step.
@@ -135,7 +140,31 @@ def load(
             yield waiting.popleft(), batches
     finally:
         # A traceback would keep the iterator, and so its workers, alive.
-        getattr(loaded, "_shutdown_workers", lambda: None)()
+        if workers:
+            _end_workers(loaded)
+
+
+def _start_worker(_: int) -> None:
+    end_with_parent()  # torch's own check runs between batches, so a stalled worker would stay
+
+
+def _end_workers(iterator: Any) -> None:
+    """torch would end a stalled worker with SIGTERM, which ours block, and wait for it at exit."""
+
+    def kill() -> None:
+        for worker in iterator._workers:
+            worker.kill()
+
+    if iterator._worker_pids_set:  # or torch would raise an error for the kill
+        _remove_worker_pids(id(iterator))
+        iterator._worker_pids_set = False
+    deadline = threading.Timer(SECONDS_FOR_WORKERS_TO_END, kill)
+    deadline.start()
+    try:
+        iterator._shutdown_workers()
+    finally:
+        deadline.cancel()
+        kill()
 
 
 def weighted_micro_batches(

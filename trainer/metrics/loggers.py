@@ -1,18 +1,15 @@
 """Where rows of metrics go, besides the console and metrics.jsonl. They run on rank 0."""
 
 import json
-import netrc
-import os
-import shlex
 import time
 from collections import defaultdict
-from contextlib import suppress
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Protocol
-from urllib.parse import urlparse
 
-from ..errors import notify
 from ..storage import replacing
+from .thinning import ThinnedSeries
+from .wandb_run import record_settings, start_run
 
 
 class RunFolder(Protocol):
@@ -21,7 +18,7 @@ class RunFolder(Protocol):
     path: Path
     info: dict[str, Any]
 
-    def read_metrics(self) -> list[dict[str, Any]]: ...
+    def read_metrics(self) -> Iterable[dict[str, Any]]: ...
 
 
 class Logger:
@@ -56,13 +53,12 @@ class Curves(Logger):
         from matplotlib.figure import Figure
 
         self._drawn_at = time.monotonic()
-        series: dict[str, list[tuple[int, float]]] = defaultdict(list)
+        series: dict[str, ThinnedSeries] = defaultdict(ThinnedSeries)
         for row in self.folder.read_metrics():
             for name, value in row.items():
-                if value is not None and (
-                    name in ("train/loss", "train/lr") or name.startswith("eval/")
-                ):
-                    series[name].append((row["step"], value))
+                is_drawn = name in ("train/loss", "train/lr") or name.startswith("eval/")
+                if is_drawn and value is not None and "step" in row:
+                    series[name].add(row["step"], value)
         names = sorted(series, key=lambda name: (name == "train/lr", name != "train/loss"))[:12]
         if not names:
             return
@@ -74,9 +70,8 @@ class Curves(Logger):
         )
         for number, name in enumerate(names, 1):
             axes = figure.add_subplot(rows, columns, number, xlabel="step")
-            axes.plot(
-                *zip(*series[name], strict=True), marker="." if len(series[name]) < 40 else ""
-            )
+            points = series[name].points()
+            axes.plot(*zip(*points, strict=True), marker="." if len(points) < 40 else "")
             axes.set_title(name, parse_math=False)
             axes.grid(alpha=0.3)
         with replacing(self.folder.path / "curves.png") as path:
@@ -84,47 +79,28 @@ class Curves(Logger):
 
 
 class Wandb(Logger):
-    """One wandb run for all of a run's launches. It never asks for a login."""
+    """One wandb run for all of a run's launches, or the one that the caller has open."""
 
     def __init__(self, folder: RunFolder, settings: dict[str, Any], step: int) -> None:
         import wandb
 
-        mode: Any = os.environ.get("WANDB_MODE", "online")
-        if mode == "online" and not _is_logged_in():
-            mode = "offline"
-        self.run = wandb.init(
-            project=settings["wandb_project"] or os.environ.get("WANDB_PROJECT", "samestep"),
-            name=os.environ.get("WANDB_NAME", folder.path.resolve().name),
-            id=folder.info["id"],
-            resume="allow" if mode == "online" else None,
-            dir=folder.path,
-            mode=mode,
-            settings=wandb.Settings(silent=True, console="off"),
-        )
+        self.is_borrowed = wandb.run is not None
+        self.run: Any = wandb.run or start_run(folder.path, folder.info["id"], settings)
         described = {name: folder.info.get(name) for name in ("versions", "git_commit")}
-        self.run.config.update({**settings, **described}, allow_val_change=True)
-        # wandb drops a row whose own step goes back, as it does after a crash.
-        self.run.define_metric("*", step_metric="step")
-        if mode == "offline":
-            files = shlex.quote(str(folder.path / "wandb"))
-            notify(f"wandb is offline. To upload: wandb login && wandb sync {files}/offline-run-*")
-        elif self.run.url:
-            notify(f"wandb: {self.run.url}")
+        record_settings(self.run, {**settings, **described}, self.is_borrowed)
+        self._names = {"step"}
 
     def log(self, row: dict[str, Any]) -> None:
+        # wandb drops a row whose own step goes back, as it does after a crash. The axis is set name
+        # by name, so that the caller's metrics keep theirs.
+        for name in row.keys() - self._names:
+            self.run.define_metric(name, step_metric="step")
+            self._names.add(name)
         self.run.log(row)
 
     def close(self, failed: bool) -> None:
-        self.run.finish(exit_code=int(failed))
-
-
-def _is_logged_in() -> bool:
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
-    server = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
-    with suppress(OSError, netrc.NetrcParseError):
-        return server in netrc.netrc(os.environ.get("NETRC")).hosts
-    return False
+        if not self.is_borrowed:
+            self.run.finish(exit_code=int(failed))
 
 
 class TensorBoard(Logger):

@@ -4,7 +4,9 @@ import fcntl
 import hashlib
 import json
 import os
+import secrets
 import shutil
+import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -56,16 +58,34 @@ def cached(
                 f"Cannot write in {folder.parent}: {error.strerror}. Set --cache_dir."
             ) from None
         with lock:
-            fcntl.lockf(lock, fcntl.LOCK_EX)
+            # The lock only saves work. Lustre may have none, or one for each host.
+            writer = socket.gethostname()
+            try:
+                fcntl.lockf(lock, fcntl.LOCK_EX)
+            except OSError:
+                writer += f"-{secrets.token_hex(4)}"
             if not _is_whole(folder):
-                _delete(folder)
-                with write_then_rename(folder.with_suffix(".partial"), folder) as unfinished:
-                    unfinished.mkdir()
-                    result = build(unfinished)
-                    sizes = {path.name: path.stat().st_size for path in unfinished.iterdir()}
-                    entry = json.dumps({"sizes": sizes, "result": result})
-                    (unfinished / "entry.json").write_text(entry)
+                _fill(folder, folder.with_suffix(f".partial-{writer}"), build)
     return folder, json.loads((folder / "entry.json").read_bytes())["result"]
+
+
+def _fill(folder: Path, unfinished: Path, build: Callable[[Path], dict[str, Any]]) -> None:
+    """Of several processes that build one entry, the first to finish is kept."""
+    _delete(unfinished)  # a killed process may have left it
+    try:
+        unfinished.mkdir()
+        result = build(unfinished)
+        sizes = {path.name: path.stat().st_size for path in unfinished.iterdir()}
+        (unfinished / "entry.json").write_text(json.dumps({"sizes": sizes, "result": result}))
+        if folder.exists() and not _is_whole(folder):
+            _delete(folder)
+        try:
+            unfinished.rename(folder)
+        except OSError:
+            if not _is_whole(folder):
+                raise
+    finally:
+        _delete(unfinished)
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from torch import nn
 
 from ...errors import require_extra
 from ...model.shards import Shard
-from ...world import World, set_timeout
+from ...world import World, loopback_if_alone, set_timeout
 
 
 def import_deepspeed(world: World) -> ModuleType:
@@ -44,7 +44,8 @@ def groups_timing_out(seconds: float) -> Iterator[None]:
     """The process groups that are made in here get this timeout."""
     known = dist.distributed_c10d._world.pg_map
     before = set(known)
-    yield
+    with loopback_if_alone():
+        yield
     set_timeout(set(known) - before, seconds)
 
 
