@@ -68,6 +68,8 @@ class ForecastConfig(ForecastDataConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.train_by_default(max_epochs=8)
+        require_at_most(self, 10**4, "layers")
+        require_at_most(self, 10**6, "hidden")
         require_at_least(self, 1, "hidden layers")
 
 

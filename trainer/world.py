@@ -170,7 +170,7 @@ def _start_process_group(device: torch.device, timeout: timedelta) -> None:
     rank, size = 0, 1
     if launched_ranks() > 1:
         store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-        if "TORCHELASTIC_RUN_ID" in os.environ:
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
             store, _any_node_restarted = rendezvous.join_attempt(store, rank, size, is_restart())
             _attempt = store
             rendezvous.exit_when_another_rank_fails(store)

@@ -1,6 +1,8 @@
 """Signals, kills, dead ranks and full disks, with real processes."""
 
+import multiprocessing
 import os
+import pty
 import resource
 import signal
 import subprocess
@@ -10,8 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from harness import ROOT, Job, difference, rows, saved_steps, shell, wait_until
-from toy import NOISY, Toy, call, fit
+from harness import ROOT, Job, difference, on_ranks, rows, saved_steps, shell, wait_until
+from toy import NOISY, Augmented, Toy, call, fit
+from trainer.data import batching
 
 PROGRAM = """
 import os, signal, sys, time
@@ -89,10 +92,10 @@ def test_a_second_ctrl_c_quits_at_once():
     assert saved_steps("run") == []
 
 
-def launch_and_reach(action):
+def launch_and_reach(action, *before):
     environment = {**os.environ, "PYTHON": sys.executable, "ENTRY": "mine.py", "NPROC": "2"}
     launcher = subprocess.Popen(
-        write_program(action),
+        [*before, *write_program(action)],
         env=environment,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -115,6 +118,30 @@ def test_the_script_passes_a_signal_on_and_waits_for_the_save(number):
     launcher.send_signal(number)
     output, _ = launcher.communicate(timeout=90)
     assert launcher.returncode == 128 + number and "Traceback" not in output, output
+    assert saved_steps("run") == [3]
+
+
+@pytest.mark.slow
+@pytest.mark.oldest
+def test_under_nohup_a_hang_up_changes_nothing():
+    launcher = launch_and_reach("os.kill(os.getpid(), signal.SIGHUP); time.sleep(1)", "nohup")
+    launcher.send_signal(signal.SIGHUP)
+    output, _ = launcher.communicate(timeout=90)
+    assert launcher.returncode == 0 and saved_steps("run")[-1] == 8, output
+
+
+class LosesItsTerminal(Toy):
+    def training_step(self, model, batch):
+        if self.step == 3:
+            window, terminal = pty.openpty()
+            os.dup2(terminal, 1)
+            os.close(window)
+            signal.raise_signal(signal.SIGHUP)
+        return super().training_step(model, batch)
+
+
+def test_a_hang_up_saves_though_the_terminal_is_gone():
+    assert fit("ddp", 2, "run", LosesItsTerminal).codes == [128 + signal.SIGHUP] * 2
     assert saved_steps("run") == [3]
 
 
@@ -155,6 +182,122 @@ def test_a_dead_or_frozen_rank_ends_the_job(number):
     job.processes[0].join(40)
     job.processes[1].kill()
     assert all(job.wait(timeout=5).codes)
+
+
+@pytest.mark.slow
+def test_the_script_ends_once_a_hung_rank_is_reported():
+    command = write_program("time.sleep(600)")
+    shell(*command, "--timeout=10", ENTRY="mine.py", NPROC=2).refused("Lost contact")
+    assert Path("reached").exists()
+
+
+class SlowToLoad(Toy):
+    def build_dataset(self, split):
+        if self.world.rank == 1:
+            wait_until(Path("go").exists)
+        return super().build_dataset(split)
+
+
+def test_a_rank_that_stalls_in_build_dataset_is_named_and_waited_for():
+    job = Job(3, call, "fit", "ddp", SlowToLoad, output_dir="run", timeout=3)
+    log = Path(job.scratch.name, "0.log")
+    wait_until(lambda: log.exists() and "3 s for rank 1, which" in log.read_text(), timeout=30)
+    Path("go").touch()
+    assert "waited" not in job.wait().ok().outputs[2]
+
+
+class Stalls(Augmented):
+    def set_epoch(self, epoch):
+        if epoch == 1:
+            Path("worker.partial").write_text(str(os.getpid()))
+            Path("worker.partial").rename("worker")
+            time.sleep(120)
+
+
+class HasAStalledWorker(Toy):
+    def build_dataset(self, split):
+        return Stalls(super().build_dataset(split))
+
+    def training_step(self, model, batch):
+        if self.step == 4:
+            wait_until(Path("worker").exists)
+        return super().training_step(model, batch)
+
+
+def is_running(pid):
+    return Path(f"/proc/{pid}/exe").exists()
+
+
+def stop_beside_a_stalled_worker():
+    batching.SECONDS_FOR_WORKERS_TO_END = 0.1
+    call("fit", "cpu", HasAStalledWorker, max_epochs=2, num_workers=1, stop_at_step=4)
+    assert not multiprocessing.active_children()  # Python would wait for them at exit
+
+
+def test_a_stalled_loader_worker_does_not_block_the_exit():
+    on_ranks(1, stop_beside_a_stalled_worker).ok()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a parent-death signal")
+def test_a_stalled_loader_worker_dies_with_its_rank():
+    job = Job(1, call, "fit", "cpu", HasAStalledWorker, max_epochs=2, num_workers=1)
+    wait_until(Path("worker").exists)
+    job.processes[0].kill()
+    wait_until(lambda: not is_running(Path("worker").read_text()), timeout=20)
+    job.wait()
+
+
+ORPHAN = """
+import os, signal, sys, time
+sys.path.insert(0, {tests!r})
+print(os.getpid(), file=open("rank", "w"), end="", flush=True)
+def kill_the_launcher(moment):
+    if moment == {moment!r}:
+        os.kill(os.getppid(), signal.SIGKILL)
+kill_the_launcher("importing")
+from toy import Toy
+from trainer import CPUTrainer
+
+class Mine(Toy, CPUTrainer):
+    def training_step(self, model, batch):
+        kill_the_launcher("training")
+        time.sleep(120)
+
+Mine.main()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("moment", ["importing", "training"])
+def test_the_cpu_script_leaves_no_orphan(moment):
+    Path("mine.py").write_text(ORPHAN.format(tests=str(ROOT / "tests"), moment=moment))
+    shell("sh", ROOT / "scripts/run_train_cpu.sh", ENTRY="mine.py", MAX_RESTARTS=1, timeout=100)
+    wait_until(lambda: not is_running(Path("rank").read_text()), timeout=5)
+
+
+class GetsAnotherSignal(Toy):
+    def training_step(self, model, batch):
+        signal.raise_signal(signal.SIGUSR2)
+        return super().training_step(model, batch)
+
+
+def fit_with_handlers_of_ones_own(backend):
+    os.environ.pop("GLOO_SOCKET_IFNAME", None)
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer)
+    for number in (signal.SIGTERM, signal.SIGUSR2):
+        signal.signal(number, lambda *_: None)
+    before = [signal.getsignal(number) for number in signal.Signals]
+    call("fit", backend, GetsAnotherSignal)
+    assert [signal.getsignal(number) for number in signal.Signals] == before
+    assert signal.set_wakeup_fd(-1) == writer and "GLOO_SOCKET_IFNAME" not in os.environ
+    assert os.read(reader, 1)[0] == signal.SIGUSR2
+
+
+@pytest.mark.parametrize("backend", ["ddp", "fsdp", "zero2"])
+def test_fit_leaves_the_callers_signals_and_environment(backend):
+    on_ranks(1, fit_with_handlers_of_ones_own, backend).ok()
 
 
 def test_a_second_run_in_a_live_folder_is_refused():

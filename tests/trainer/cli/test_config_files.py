@@ -32,7 +32,22 @@ def read(text, *flags):
 
 @pytest.mark.parametrize(
     "word",
-    "1.10 010 08 0x1F 1_000 1e3 1.0e-3 12:30 no True true 2024-01-31 2024-13-01 .inf".split(),
+    [
+        "1.10",
+        "010",
+        "08",
+        "0x1F",
+        "1_000",
+        "1e3",
+        "1.0e-3",
+        "12:30",
+        "no",
+        "True",
+        "true",
+        "2024-01-31",
+        "2024-13-01",
+        ".inf",
+    ],
 )
 def test_text_stays_as_it_was_written(word):
     config = read(f"output_dir: {word}\nname: {word}\ncolumns:\n- {word}\nlabels:\n  a: {word}")
@@ -70,7 +85,10 @@ FAULTS = {
     "negative": ("seed", -(10**30), "seed is too far below"),
     "batch": ("global_batch_size", 10**30, "global_batch_size must be at most"),
     "layers": ("layers", 10**9, "layers must be at most"),
-    **{name: (name, "null", name) for name in ("seed", "warmup", "optimizer", "window", "mode")},
+    **{
+        f"no {name}": (name, "null", name)
+        for name in ("seed", "warmup", "optimizer", "window", "mode")
+    },
 }
 
 
@@ -80,7 +98,7 @@ def test_a_value_beyond_the_limits_is_refused_from_a_file_or_a_flag(name, value,
         read(f"{name}: {value}")
     if name != "optimizer":  # as a flag's text, null is a name
         with pytest.raises(TrainerError, match=words):
-            read("", f"--{name}={value}")
+            read("", f"--{name}", str(value))
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,9 @@ import json
 import os
 import pty
 import termios
+import tracemalloc
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +12,8 @@ import torch
 from harness import on_ranks, rows, series
 from toy import FOUR, Net, Toy, call, collate, fit, make_samples, mean_loss, plain_loop
 from trainer import Ratio
-from trainer.metrics.loggers import LOGGERS, Logger
+from trainer.metrics.loggers import LOGGERS, Curves, Logger
+from trainer.metrics.thinning import ThinnedSeries
 
 
 def wandb_records(path):
@@ -58,6 +61,34 @@ def test_wandb_and_tensorboard_get_one_run_with_the_same_history():
     }
     events = EventAccumulator("run/tensorboard").Reload().Scalars("train/loss")
     assert [event.value for event in events] == pytest.approx(series("run", "train/loss"))
+
+
+@pytest.mark.quick
+def test_a_thinned_curve_keeps_its_ends_and_spikes():
+    curve, values = ThinnedSeries(), [1 / step for step in range(1, 20_001)]
+    values[7777], values[12345] = 9, -9
+    for step, value in enumerate(values):
+        curve.add(step, value)
+        if step == 999:
+            assert curve.points() == list(enumerate(values[:1000]))
+    points = curve.points()
+    assert {(0, 1), (7777, 9), (12345, -9), (19999, values[-1])} <= set(points)
+    assert points == sorted(points) and len(points) <= 2002
+
+
+def peak_memory_of_drawing(count):
+    history = ({"step": step, "train/loss": 1 / step} for step in range(1, count))
+    tracemalloc.start()
+    Curves(SimpleNamespace(path=Path(), read_metrics=lambda: history), {}, 0).close(failed=False)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+@pytest.mark.slow
+def test_drawing_takes_no_more_memory_for_a_longer_run():
+    _, short, long = map(peak_memory_of_drawing, (10, 10_000, 100_000))
+    assert long < 1.5 * short
 
 
 class Broken(Logger):
