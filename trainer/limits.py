@@ -4,7 +4,7 @@ import dataclasses
 import typing
 from typing import Any
 
-from .config import TrainConfig, field_default
+from .config import TrainConfig
 from .errors import TrainerError
 
 LARGEST_INTEGER = 2**63 - 1
@@ -16,27 +16,28 @@ LIMITS = {
 MOST_EPOCHS = 10**7
 """The steps of each epoch are counted before the first is taken."""
 
-_MAY_BE_EMPTY = ("max_grad_norm",)
-"""None has always meant off here, as it does for a switch."""
 
-
-def check_limits(config: TrainConfig, of_task_too: bool = False) -> None:
-    """In Python, a task's own settings may hold whatever its author likes."""
-    for field in dataclasses.fields(config):
-        name = field.name
-        if not (of_task_too or name in TrainConfig.__dataclass_fields__):
-            continue
-        value, limit = getattr(config, name), LIMITS.get(name, LARGEST_INTEGER)
-        if value is None and _needs_a_value(config, field):
-            raise TrainerError(
-                f"--{name} is empty. Give it a value, or leave it out for its default."
-            )
+def check_limits(config: TrainConfig, owner: type[TrainConfig] = TrainConfig) -> None:
+    """Of the settings that `owner` has. In Python, a task's own may hold anything."""
+    for name in (field.name for field in dataclasses.fields(owner)):
+        value = getattr(config, name)
         if type(value) is int or (name in LIMITS and type(value) is float):
-            require_at_most(config, limit, name)
+            require_at_most(config, LIMITS.get(name, LARGEST_INTEGER), name)
             if value < -LARGEST_INTEGER - 1:
                 raise TrainerError(f"--{name} is too far below zero.")
     if (config.max_steps or LARGEST_INTEGER) > MOST_EPOCHS:
         require_at_most(config, MOST_EPOCHS, "max_epochs")
+
+
+def refuse_empty(config: TrainConfig, owner: type[TrainConfig]) -> None:
+    """The parser lets null through for any type. For a switch or clipping it means off."""
+    hints = typing.get_type_hints(owner)
+    for field in dataclasses.fields(owner):
+        name, hint = field.name, hints[field.name]
+        if getattr(config, name) is not None or field.default is None or name == "max_grad_norm":
+            continue
+        if not any(option in (type(None), bool, Any) for option in (hint, *typing.get_args(hint))):
+            raise TrainerError(f"--{name} is empty. Give it a value, or leave it out.")
 
 
 def require_at_most(config: TrainConfig, maximum: int, names: str) -> None:
@@ -45,14 +46,3 @@ def require_at_most(config: TrainConfig, maximum: int, names: str) -> None:
         value = getattr(config, name)
         if value is not None and value > maximum:
             raise TrainerError(f"--{name} must be at most {maximum:,}, not {value}.")
-
-
-def _needs_a_value(config: TrainConfig, field: dataclasses.Field) -> bool:
-    if field.name in _MAY_BE_EMPTY:
-        return False
-    has_default = (field.default, field.default_factory) != (dataclasses.MISSING,) * 2
-    if has_default and field_default(field) is None:
-        return False
-    owner = TrainConfig if field.name in TrainConfig.__dataclass_fields__ else type(config)
-    hint = typing.get_type_hints(owner)[field.name]
-    return not {type(None), bool, Any} & {hint, *typing.get_args(hint)}

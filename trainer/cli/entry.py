@@ -17,7 +17,7 @@ import torch
 
 from ..config import TrainConfig
 from ..errors import Interrupted, TrainerError, notify
-from ..limits import check_limits
+from ..limits import check_limits, refuse_empty
 from ..mistakes import check_config_class
 from ..task import check_is_complete
 from ..world import announce_failure, leave
@@ -56,8 +56,10 @@ def build_trainer(
     check_is_complete(trainer_class)
     check_config_class(trainer_class.config_class)
     config = command.parse(trainer_class.config_class, trainer_class.backend)
-    # In the other modes most values are a saved run's, which Python may have set.
-    check_limits(config, of_task_too=config.mode in ("train", "check"))
+    # A saved run's task settings may have been set in Python, where they can hold anything.
+    owner = TrainConfig if config.mode in ("eval", "predict") else type(config)
+    refuse_empty(config, owner)
+    check_limits(config, owner)
     config.task = name or config.task
     script = re.search(r"run_(?:train|infer)_(\w+)\.sh$", os.environ.get("SAMESTEP_SCRIPT", ""))
     if script and script[1] != trainer_class.backend and config.mode != "check":
