@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
 
@@ -15,7 +16,7 @@ SECONDS_TO_FOLLOW_A_FAILURE = 5.0
 
 
 def join_attempt(
-    store: dist.Store, rank: int, size: int, is_restart: bool
+    store: dist.Store, rank: int, size: int, is_restart: bool, timeout: float
 ) -> tuple[dist.Store, bool]:
     """A part of the store that no earlier ranks have used, and whether the job was restarted.
 
@@ -28,7 +29,7 @@ def join_attempt(
     attempt.set(f"joined/{rank}", str(is_restart))
     if rank == 0:
         joined = [f"joined/{other}" for other in range(size)]
-        answered, deadline = 0, time.monotonic() + store.timeout.total_seconds()
+        answered, deadline = 0, time.monotonic() + timeout
         while not attempt.check(joined):
             if time.monotonic() > deadline:
                 raise dist.DistStoreError("Not all ranks have started.")
@@ -48,7 +49,7 @@ def announce_failure(store: dist.Store) -> None:
         store.set("failed", "")
 
 
-def exit_when_another_rank_fails(store: dist.Store) -> None:
+def exit_when_another_rank_fails(store: Any) -> None:
     """A hung rank reaches no collective that could fail, and other nodes' launchers spare it."""
 
     def watch() -> None:

@@ -171,7 +171,9 @@ def _start_process_group(device: torch.device, timeout: timedelta) -> None:
     if launched_ranks() > 1:
         store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
         if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-            store, _any_node_restarted = rendezvous.join_attempt(store, rank, size, is_restart())
+            store, _any_node_restarted = rendezvous.join_attempt(
+                store, rank, size, is_restart(), timeout.total_seconds()
+            )
             _attempt = store
             rendezvous.exit_when_another_rank_fails(store)
     backend = dist.get_default_backend_for_device(device)

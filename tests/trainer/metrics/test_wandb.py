@@ -16,7 +16,6 @@ from toy import call
 
 KEY = "0123456789" * 4
 WANDB = [sys.executable, "-m", "wandb"]
-pytestmark = pytest.mark.oldest
 
 
 class StandIn(http.server.BaseHTTPRequestHandler):
@@ -87,6 +86,7 @@ def server(monkeypatch, tmp_path):
             monkeypatch.delenv(name)
     settings = dict(HOME=str(tmp_path), WANDB_BASE_URL=url, WANDB_ERROR_REPORTING="false")
     settings.update(HTTP_PROXY=url, HTTPS_PROXY=url, NO_PROXY="127.0.0.1,localhost")
+    settings.update(WANDB__DISABLE_UPDATE_CHECK="true")  # wandb 0.18 would ask PyPI
     for name, value in settings.items():
         monkeypatch.setenv(name, value)
     yield server
@@ -103,6 +103,7 @@ def losses(server):
     return [row["train/loss"] for _, row in server.rows if "train/loss" in row]
 
 
+@pytest.mark.oldest
 def test_a_fresh_login_is_used(server):
     subprocess.run([*WANDB, "login", KEY], check=True)
     assert "offline" not in on_ranks(1, train).ok().output
@@ -113,7 +114,8 @@ def test_a_fresh_login_is_used(server):
     assert losses(server) == series("run", "train/loss")
 
 
-@pytest.mark.parametrize("mode", [pytest.param("offline", marks=pytest.mark.slow), "disabled"])
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["offline", "disabled"])
 def test_a_user_who_opted_out_uploads_nothing(server, monkeypatch, mode):
     monkeypatch.setenv("WANDB_API_KEY", KEY)
     Path("wandb").mkdir()
