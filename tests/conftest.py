@@ -7,6 +7,7 @@ VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
 os.environ.update(
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
+    WANDB_CORE_ERROR_REPORTING="false",  # wandb 0.18 has a switch for each of its processes
     HF_HUB_OFFLINE="1",
     HF_HUB_DISABLE_TELEMETRY="1",
     CUDA_VISIBLE_DEVICES="",  # only tests marked gpu see one, through the fixture below

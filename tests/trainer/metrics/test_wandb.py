@@ -86,7 +86,8 @@ def server(monkeypatch, tmp_path):
             monkeypatch.delenv(name)
     settings = dict(HOME=str(tmp_path), WANDB_BASE_URL=url, WANDB_ERROR_REPORTING="false")
     settings.update(HTTP_PROXY=url, HTTPS_PROXY=url, NO_PROXY="127.0.0.1,localhost")
-    settings.update(WANDB__DISABLE_UPDATE_CHECK="true")  # wandb 0.18 would ask PyPI
+    # wandb 0.18 has a second switch for error reports, and would ask PyPI for updates.
+    settings.update(WANDB_CORE_ERROR_REPORTING="false", WANDB__DISABLE_UPDATE_CHECK="true")
     for name, value in settings.items():
         monkeypatch.setenv(name, value)
     yield server
