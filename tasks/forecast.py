@@ -12,6 +12,7 @@ from torch import nn
 from networks.lstm import LSTMForecaster
 from trainer import TrainConfig, TrainerError, already_collated, notify, require_at_least
 from trainer.config import SchedulerName
+from trainer.limits import require_at_most
 from utils.data.cache import cached, digest
 from utils.data.grid import plain_name
 from utils.data.options import DataError
@@ -67,6 +68,8 @@ class ForecastConfig(ForecastDataConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.train_by_default(max_epochs=8)
+        require_at_most(self, 10**4, "layers")
+        require_at_most(self, 10**6, "hidden")
         require_at_least(self, 1, "hidden layers")
 
 

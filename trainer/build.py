@@ -27,6 +27,7 @@ from .data.sources import TrainingData, check_dataset
 from .errors import TrainerError, notify
 from .flag_use import watching_flags
 from .idle_settings import report_idle_settings
+from .limits import check_limits
 from .metrics.reporter import Reporter, check_loggers
 from .metrics.window import MetricWindow
 from .mistakes import check_config_class, check_hook_names
@@ -87,7 +88,7 @@ class Builder:
             run.checkpoints.save(wait=True)  # so that this folder holds a whole run of its own
         if not has_work:
             return False
-        report_idle_settings(config, bool(run.eval_sets), self._total_steps)
+        report_idle_settings(run, self.backend)
         print_summary(run, type(self.task).__name__, self.backend, checkpoint)
         cleanup.enter_context(run.reporter)
         for callback in run.callbacks:
@@ -156,6 +157,7 @@ class Builder:
         if config.debug:
             config.num_workers, config.timeout = 0, 24 * 3600.0
             config.loggers = [name for name in config.loggers if name != "wandb"]
+        check_limits(config)
         validate(config, self.backend)
         check_loggers(config.loggers)
         run.step, run.epoch, run.is_finishing, run.callbacks = 0, 0, False, []

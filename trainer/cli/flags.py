@@ -18,7 +18,7 @@ from ..config import (
 )
 from ..errors import TrainerError, notify
 from ..settings import as_declared, inherited_values, peek_saved
-from .yaml_files import alternatives, as_typed, list_item, read_settings
+from .yaml_files import alternatives, as_typed, checked_flags, list_item, read_settings
 
 
 class CommandLine:
@@ -68,7 +68,7 @@ class CommandLine:
         given = [flag[2:].partition("=")[0] for flag in self.flags if flag.startswith("--")]
         _refuse_unknown([name for name in given if name != "help"], hints, "on the command line")
         try:
-            parsed = parser.parse_args(self.flags, defaults=False)
+            parsed = parser.parse_args(checked_flags(self.flags, hints), defaults=False)
         except argparse.ArgumentError as error:
             raise TrainerError(_brief(error)) from None
         _add_layer(values, {name: parsed.get(name) for name in given})
