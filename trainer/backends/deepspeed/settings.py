@@ -1,12 +1,13 @@
 """Merge the flags with a DeepSpeed JSON file. Where the two disagree, neither wins."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 from ...config import TrainConfig
 from ...errors import TrainerError
 from ...world import World
+from . import json_file
+from .keys import KEYS
 
 _BUCKET = 2**22  # elements. DeepSpeed's default reserves 2 GB, whatever the model's size.
 _DEFAULTS = {
@@ -16,18 +17,11 @@ _DEFAULTS = {
     "zero_optimization.stage3_param_persistence_threshold": 0,
     "zero_optimization.stage3_max_reuse_distance": 0,
     "zero_optimization.sub_group_size": 2**24,
-    "zero_allow_untested_optimizer": True,  # the trainer makes its own check
+    # These concern the optimizer that DeepSpeed is shown, which is never stepped.
+    "zero_allow_untested_optimizer": True,
     "zero_force_ds_cpu_optimizer": False,
 }
-_SET_BY_FLAGS = {
-    "optimizer": "--optimizer",
-    "scheduler": "--scheduler",
-    "torch_autocast": "--precision",
-    "amp": "--precision",
-    "activation_checkpointing": "--activation_checkpointing",
-    "pipeline": "--pipeline_parallel",
-    "tensor_parallel": "fsdp_train.py --tensor_parallel",
-}
+_MAY_BE_ZERO = ("threshold", "distance", "prefetch_bucket_size", "live_parameters")
 
 
 class EngineSettings:
@@ -35,15 +29,12 @@ class EngineSettings:
 
     def __init__(self, config: TrainConfig) -> None:
         self.config = config
-        self.values = _flatten(_read(config.deepspeed_config)) if config.deepspeed_config else {}
-        for section, flag in _SET_BY_FLAGS.items():
-            if any(path.partition(".")[0] == section for path in self.values):
-                raise TrainerError(
-                    f'Remove "{section}" from {config.deepspeed_config} and use {flag}, which '
-                    "works the same way on every backend."
-                )
+        file = config.deepspeed_config
+        self.values = json_file.read(file) if file else {}
         self.stage: int = self._pick_stage()
+        self.values = json_file.effective(file, self.values, self.stage)
         self._pick_offload()
+        self._check_communication_type()
         self._agree("gradient_clipping", config.max_grad_norm, "--max_grad_norm")
         for precision in ("bf16", "fp16"):
             wanted = config.half_weights and config.precision == precision
@@ -54,10 +45,8 @@ class EngineSettings:
                     "Under DeepSpeed, --half_weights needs --zero_stage 1, 2 or 3 and no pipeline. "
                     "--precision alone works everywhere."
                 )
-            if config.precision == "bf16":
-                self._agree("bf16.check_grad_overflow", True, "the guard against bad steps")
-            else:
-                self._agree("fp16.loss_scale", 1.0, "the trainer, which scales the loss itself")
+            if config.precision == "fp16":
+                self.values["fp16.loss_scale"] = 1.0  # the trainer scales the loss itself
 
     def for_engine(self, world: World) -> dict[str, Any]:
         config, data_size = self.config, world.data_size
@@ -83,10 +72,8 @@ class EngineSettings:
             "gradient_clipping": 0.0,  # the trainer clips, as on the other backends
         }
         if unfilled := set(self.values) - set(values):
-            raise TrainerError(
-                f"{config.deepspeed_config}: no flag decides {', '.join(sorted(unfilled))}, so it "
-                'cannot be "auto". Give it a value or remove it.'
-            )
+            raise json_file.cannot_be_auto(config.deepspeed_config, sorted(unfilled))
+        self._check_sizes(given)
         nested: dict[str, Any] = {}
         for path, value in values.items():
             *sections, key = path.split(".")
@@ -121,6 +108,9 @@ class EngineSettings:
             "optimizer": bool(offload),
             "param": offload == "parameters" or (offload is True and self.stage == 3),
         }
+        for part, old_name in zip(wanted, ("cpu_offload", "cpu_offload_param"), strict=True):
+            if self.values.pop(f"zero_optimization.{old_name}", False):
+                self._agree(f"zero_optimization.offload_{part}.device", "cpu", old_name)
         for (part, is_wanted), least_stage in zip(wanted.items(), (1, 3), strict=True):
             path = f"zero_optimization.offload_{part}.device"
             if offload or self.values.get(path, "auto") == "auto":
@@ -134,6 +124,21 @@ class EngineSettings:
                     f"This --offload needs at least --zero_stage {least_stage}, and no pipeline."
                 )
 
+    def _check_communication_type(self) -> None:
+        config, written = self.config, self.values.get("communication_data_type", "auto")
+        if written.lower() not in ("auto", "fp32", config.precision):
+            raise TrainerError(
+                f'{config.deepspeed_config} sets communication_data_type to "{written}", which '
+                f'would round the gradients of --precision {config.precision}. Write "fp32".'
+            )
+
+    def _check_sizes(self, given: dict[str, Any]) -> None:
+        file = self.config.deepspeed_config
+        for path, value in given.items():
+            if path in KEYS and KEYS[path].treatment == "passed" and type(value) is not bool:
+                if value < 0 or (value == 0 and not path.endswith(_MAY_BE_ZERO)):
+                    raise TrainerError(f"{file}: {path} is too small at {value}.")
+
     def _agree(self, path: str, value: Any, decided_by: str) -> None:
         written = self.values.get(path, "auto")
         if written not in ("auto", value):
@@ -142,23 +147,3 @@ class EngineSettings:
                 f'{json.dumps(value)} according to {decided_by}. Make them agree, or write "auto".'
             )
         self.values[path] = value
-
-
-def _read(path: str) -> dict[str, Any]:
-    try:
-        settings = json.loads(Path(path).read_bytes())
-    except (OSError, ValueError) as error:
-        raise TrainerError(f"Cannot read --deepspeed_config {path}: {error}") from None
-    if not isinstance(settings, dict):
-        raise TrainerError(f"--deepspeed_config {path} must hold a JSON object.")
-    return settings
-
-
-def _flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
-    for key, value in settings.items():
-        if isinstance(value, dict):
-            flat.update(_flatten(value, f"{prefix}{key}."))
-        else:
-            flat[prefix + key] = value
-    return flat
