@@ -1,9 +1,7 @@
-"""`--mode check`: run the user's own trainer in several ways, and compare the steps that it takes.
+"""`--mode check`: compare the user's own trainer with a plain loop, and across the backends.
 
-This file starts the runs and judges them. check_runs.py is what each of them does.
+This file starts the runs and prints the table. check_runs.py is what each of them does.
 """
-
-from __future__ import annotations
 
 import importlib.util
 import json
@@ -11,31 +9,22 @@ import os
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-from safetensors.torch import load_file
-
+from ..config import TrainConfig
 from ..errors import TrainerError, notify
-from .check_runs import run_cases
+from ..task import Task
+from .check_compare import KNOWN_LIMIT, SAME, Comparison, Row, compare
+from .check_record import Record
+from .check_runs import LEFT_OUT, STEPS, run_cases
 
 REQUEST = "SAMESTEP_CHECK"
 """Set in the runs' environment, to the folder for their records."""
-
-# Rounding is about 1e-7 of a weight and 1e-5 of an update. A real fault is far above both.
-_OF_WEIGHT, _OF_UPDATE, _OF_METRIC = 2e-6, 1e-3, 1e-3
+_COLUMNS = {"gradients": ("gradient",), "weights": ("weight", "buffer"), "metrics": ("metric",)}
 
 
-@dataclass
-class Comparison:
-    title: str
-    run: str
-    reference: str
-
-
-def check(trainer: Any) -> None:
+def check(trainer: Task) -> None:
     if folder := os.environ.get(REQUEST):
         run_cases(trainer, Path(folder))
         return
@@ -45,36 +34,53 @@ def check(trainer: Any) -> None:
     engines = {"ddp": "DDP", "fsdp": "FSDP"}
     if importlib.util.find_spec("deepspeed"):
         engines |= {f"zero{stage}": f"DeepSpeed ZeRO-{stage}" for stage in range(4)}
-    else:
-        notify("Notice: DeepSpeed is not installed, so it is not checked.")
-    comparisons = [
+    with tempfile.TemporaryDirectory(prefix="samestep-check-") as folder:
+        scratch = Path(folder)
+        notify("Taking a few steps in one process and in a plain loop, on the CPU ...")
+        if error := _launch(scratch, []):
+            raise TrainerError(f'The run "{_last_started(scratch)}" failed:\n{error}')
+        notify(f"Taking them on 2 ranks under {', '.join(engines.values())} ...")
+        _launch_engines(scratch, list(engines))
+        load = cache(partial(Record.load, scratch))
+        plain = load("plain")
+        rows = {each.title: compare(each, load) for each in _comparisons(plain, engines)}
+
+    notify(f"\n{'run':32}{''.join(f'{name:>10}' for name in _COLUMNS)}  (largest differences)")
+    notify("\n".join(_line(title, row) for title, row in rows.items()))
+    notify("\nNot checked:")
+    notify("\n".join(f"  {each}" for each in _not_checked(trainer.config, plain, engines)))
+    _conclude(rows, is_as_written=not (plain.draws or plain.batch_norms))
+
+
+def _comparisons(plain: Record, engines: dict[str, str]) -> list[Comparison]:
+    split = ("quiet", "plain-quiet") if plain.draws or plain.batch_norms else ("one", "plain")
+    batch_norm = Comparison("BatchNorm in micro-batches", "batch-norm", "plain-batch-norm")
+    return [
         Comparison("one process, run twice", "again", "one"),
-        Comparison("another micro-batch size", "other-size", "no-dropout"),
-        Comparison("stop and resume", "resumed", "unbroken"),
+        Comparison("whole batches, and a plain loop", "whole", "plain"),
+        Comparison("micro-batches, and a plain loop", *split),
+        *([batch_norm] if plain.batch_norms else []),
+        Comparison("stop and resume", "resumed", "one"),
         *(Comparison(f"{title}, 2 ranks", name, "one") for name, title in engines.items()),
     ]
-    with tempfile.TemporaryDirectory(prefix="samestep-check-") as scratch:
-        notify("Taking a few steps in one process, on the CPU ...")
-        _launch(Path(scratch), [])
-        notify(f"Taking them on 2 ranks under {', '.join(engines.values())} ...")
-        Path(scratch, "engines.json").write_text(json.dumps(list(engines)))
-        launcher = str(Path(__file__).parent.with_name("launch.py"))
-        _launch(
-            Path(scratch),
-            [launcher, "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"],
-        )
-        verdicts = [_compare(Path(scratch), comparison) for comparison in comparisons]
-
-    notify(f"\n{'run':28}{'weights':>9}{'metrics':>9}  (largest differences)")
-    notify("\n".join(line for line, _ in verdicts))
-    if failures := [failure for _, failure in verdicts if failure]:
-        raise TrainerError(
-            f"{len(failures)} of {len(verdicts)} runs differ. The first: {failures[0]}"
-        )
-    notify("\nEvery run took the same steps.")
 
 
-def _launch(scratch: Path, launcher: list[str]) -> None:
+def _launch_engines(scratch: Path, engines: list[str]) -> None:
+    """One launch runs them all. After a crash, another takes up those that are left."""
+    launcher = str(Path(__file__).parent.with_name("launch.py"))
+    options = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    while engines:
+        (scratch / "engines.json").write_text(json.dumps(engines))
+        (scratch / "running").write_text(engines[0])
+        if not (error := _launch(scratch, [launcher, *options])):
+            return
+        crashed = _last_started(scratch)
+        Record(crash=error).save(scratch, crashed)
+        engines = engines[engines.index(crashed) + 1 :]
+
+
+def _launch(scratch: Path, launcher: list[str]) -> str | None:
+    """Run the user's command again. Returns the end of its errors, if it fails."""
     environment = {
         **os.environ,
         REQUEST: str(scratch),
@@ -86,74 +92,46 @@ def _launch(scratch: Path, launcher: list[str]) -> None:
         environment.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 2) // 2)))
     command = [sys.executable, *launcher, *sys.argv]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    if done.returncode:
-        case = (
-            Path(scratch, "running").read_text() if Path(scratch, "running").exists() else "start"
+    if not done.returncode:
+        return None
+    return done.stderr.strip()[-6000:] or f"exit code {done.returncode}"
+
+
+def _last_started(scratch: Path) -> str:
+    return (scratch / "running").read_text() if (scratch / "running").exists() else "start"
+
+
+def _line(title: str, row: Row) -> str:
+    sizes = [[gap.size for gap in row.gaps if gap.kind in kinds] for kinds in _COLUMNS.values()]
+    cells = "".join(f"{max(each):10.1e}" if each else " " * 10 for each in sizes)
+    return f"{title:32}{cells}  {row.verdict}{': ' if row.detail else ''}{row.detail}"
+
+
+def _not_checked(config: TrainConfig, plain: Record, engines: dict[str, str]) -> list[str]:
+    items = [f"GPUs, more than 2 ranks, and whatever happens after step {STEPS}"]
+    if changed := [n for n in LEFT_OUT if getattr(config, n) != getattr(TrainConfig, n)]:
+        items.append(f"{', '.join(f'--{name}' for name in changed)}: the runs use the defaults")
+    if "zero0" not in engines:
+        items.append("DeepSpeed, which is not installed")
+    if plain.draws:
+        items.append(
+            f"the random numbers of {' and '.join(sorted(plain.draws))} across micro-batch sizes: "
+            "that row turns dropout off, and seeds each sample by its index"
         )
-        raise TrainerError(f'The run "{case}" failed:\n{done.stderr.strip()[-6000:]}')
+    return items
 
 
-def _compare(scratch: Path, comparison: Comparison) -> tuple[str, str | None]:
-    """A line for the table, and the diagnosis if the two runs differ."""
-    names = (comparison.run, comparison.reference)
-    facts, expected = (json.loads((scratch / f"{name}.json").read_bytes()) for name in names)
-    if comparison.run == "other-size" and expected["draws_in_step"]:
-        return f"{comparison.title:46}  skipped: training_step draws random numbers", None
-    weights, reference = (load_file(scratch / f"{name}.safetensors") for name in names)
-
-    largest, first = 0.0, None
-    for step in range(expected["steps"] + 1):
-        keys = [f"{step}/{name}" for name in expected["names"]]
-        update = max(_gap(reference[key], reference["0/" + key.partition("/")[2]]) for key in keys)
-        for key in keys:
-            gap = _gap(weights[key], reference[key]) if key in weights else np.inf
-            allowed = _OF_UPDATE * update + _OF_WEIGHT * _gap(reference[key], 0)
-            largest = max(largest, gap)
-            if not gap <= (0 if comparison.run in ("again", "resumed") else allowed):
-                first = first or f"step {step}, parameter {key.partition('/')[2]}, by {gap:.1e}"
-    gaps = {
-        name: abs(facts["metrics"].get(name, np.inf) - value) / max(1.0, abs(value))
-        for name, value in expected["metrics"].items()
-        if np.isfinite(value)
-    }
-    metric = next((name for name, gap in gaps.items() if not gap <= _OF_METRIC), None)
-    line = f"{comparison.title:28}{largest:9.1e}{max(gaps.values(), default=0):9.1e}  "
-    if not (first or metric):
-        return line + "same", None
-    cause = _likely_cause(
-        comparison.run, facts, expected, bool(first) or "eval/" not in (metric or "")
-    )
-    return (
-        line + f"DIFFERS at {first or metric}",
-        f"{comparison.title}, at {first or metric}.\nLikely cause: {cause}",
-    )
-
-
-def _gap(first: Any, second: Any) -> float:
-    return (first.double() - second).abs().max().item() if first.numel() else 0.0
-
-
-def _likely_cause(
-    run: str, facts: dict[str, Any], expected: dict[str, Any], in_training: bool
-) -> str:
-    if not in_training:
-        if run == "other-size":
-            return "eval_loop averages over batches. Pass per-sample values through self.gather."
-        return "eval_loop sees only its own rank's batches. Pass its outputs through self.gather."
-    if run != "other-size" and facts["batches"] != expected["batches"]:
-        return (
-            "the batches differ, so the dataset or collator has an unseeded generator, or one of "
-            "its own. Draw from the global ones (random, np.random, torch), which are seeded."
+def _conclude(rows: dict[str, Row], is_as_written: bool) -> None:
+    faults = [(title, row) for title, row in rows.items() if row.cause]
+    if faults:
+        title, row = min(faults, key=lambda fault: fault[1].verdict == KNOWN_LIMIT)
+        label = "Known limit" if row.verdict == KNOWN_LIMIT else "Likely cause"
+        raise TrainerError(
+            f"{len(faults)} of {len(rows)} runs differ. The first: {title}, {row.detail}.\n"
+            f"{label}: {row.cause}"
         )
-    if run == "again":
-        return "the model or training_step has an unseeded generator, or state that outlives a run."
-    if run == "resumed":
-        return "the task keeps state from step to step. Return it from task_state or a callback."
-    if expected["has_batch_norm"]:
-        return "BatchNorm, whose statistics depend on the micro-batch. Use GroupNorm or LayerNorm."
-    if run == "other-size":
-        return (
-            "the loss is not a mean over what loss_weight counts. For a mean over tokens, return "
-            "their number from loss_weight. Or the loss couples samples, or padding is not masked."
-        )
-    return "training_step depends on the rank, or keeps state from one micro-batch to the next."
+    matching = sum(row.verdict == SAME for row in rows.values())
+    if matching == len(rows) and is_as_written:
+        notify("\nEvery run took the same steps.")
+    else:
+        notify(f"\n{matching} of {len(rows)} rows match. See above for what was not checked.")
