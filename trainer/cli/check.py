@@ -9,7 +9,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 from ..config import TrainConfig
@@ -41,7 +41,7 @@ def check(trainer: Task) -> None:
             raise TrainerError(f'The run "{_last_started(scratch)}" failed:\n{error}')
         notify(f"Taking them on 2 ranks under {', '.join(engines.values())} ...")
         _launch_engines(scratch, list(engines))
-        load = cache(partial(Record.load, scratch))
+        load = partial(Record.load, scratch)
         plain = load("plain")
         rows = {each.title: compare(each, load) for each in _comparisons(plain, engines)}
 

@@ -11,7 +11,7 @@ from torch import nn
 from ..callbacks import Callback
 from ..checkpoint.fingerprints import fingerprint_dataset
 
-_KEPT_ELEMENTS = 2**16
+_KEPT_ELEMENTS = 2**13
 
 
 @dataclass

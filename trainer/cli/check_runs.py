@@ -102,5 +102,5 @@ def _run(
 
 def _trainer_for(backend: str, users_class: type) -> Any:
     """The library's trainer for a backend. They are the first subclasses of `Trainer`."""
-    base = next(each for each in reversed(users_class.__mro__) if "engine_class" in vars(each))
+    base: Any = next(each for each in reversed(users_class.__mro__) if "engine_class" in vars(each))
     return next(each for each in base.__subclasses__() if vars(each).get("backend") == backend)

@@ -102,7 +102,7 @@ def _checked(file: str, path: str, value: Any) -> Any:
             value = json.loads(value.lower())
     if key.type is bool and value in (True, False):
         return bool(value)
-    if key.type in (int, float) and type(value) in (int, float) and math.isfinite(value):
-        if key.type(value) == value:
-            return key.type(value)
+    is_number = type(value) in (int, float) and math.isfinite(value)
+    if key.type in (int, float) and is_number and key.type(value) == value:
+        return key.type(value)
     raise TrainerError(f"{file}: {path} must be {_TYPE_NAMES[key.type]}, not {json.dumps(given)}.")

@@ -135,9 +135,9 @@ class EngineSettings:
     def _check_sizes(self, given: dict[str, Any]) -> None:
         file = self.config.deepspeed_config
         for path, value in given.items():
-            if path in KEYS and KEYS[path].treatment == "passed" and type(value) is not bool:
-                if value < 0 or (value == 0 and not path.endswith(_MAY_BE_ZERO)):
-                    raise TrainerError(f"{file}: {path} is too small at {value}.")
+            is_size = KEYS[path].treatment == "passed" and KEYS[path].type is not bool
+            if is_size and (value < 0 or (value == 0 and not path.endswith(_MAY_BE_ZERO))):
+                raise TrainerError(f"{file}: {path} is too small at {value}.")
 
     def _agree(self, path: str, value: Any, decided_by: str) -> None:
         written = self.values.get(path, "auto")
