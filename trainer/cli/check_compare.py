@@ -53,7 +53,10 @@ def compare(comparison: Comparison, load: Callable[[str], Record]) -> Row:
         return Row(REFUSED, run.refusal)
     if reference.refusal:
         return Row(NOT_CHECKED, f"the plain loop cannot run this program: {reference.refusal}")
-    drift = {gap.place: gap.size for gap in _gaps(load("rounded"), load("one"), None)}
+    one = load("one")
+    if comparison.run != "again" and any(g.is_too_large for g in _gaps(load("again"), one, None)):
+        return Row(NOT_CHECKED, "two runs in one process already differ")
+    drift = {gap.place: gap.size for gap in _gaps(load("rounded"), one, None)}
     gaps = tuple(_gaps(run, reference, None if comparison.is_exact else drift))
     large = [gap for gap in gaps if gap.is_too_large]
     if not large:

@@ -1,5 +1,6 @@
 """`--mode check` passes sound trainers and catches planted mistakes."""
 
+import random
 import sys
 from functools import partial
 from pathlib import Path
@@ -151,13 +152,27 @@ class Normed(Net):
         return self.norm(super().forward(batch).transpose(1, 2)).transpose(1, 2)
 
 
-class NormedAndSummed(Summed):
+class WithBatchNorm(Toy):
     def build_model(self):
         return Normed()
 
 
-def test_batch_norm_hides_no_other_mistake():
-    assert verdicts(NormedAndSummed) == ["same", "same", "DIFFERS", "known limit", "same"]
+class WithBoth(WithBatchNorm, Summed):
+    pass
+
+
+@pytest.mark.parametrize(("task", "verdict"), [(WithBatchNorm, "same"), (WithBoth, "DIFFERS")])
+def test_batch_norm_hides_no_other_row(task, verdict):
+    assert verdicts(task) == ["same", "same", verdict, "known limit", "same"]
+
+
+class Unseeded(Toy):
+    def training_step(self, model, batch):
+        return super().training_step(model, batch) * (1 + random.SystemRandom().random())
+
+
+def test_a_program_that_does_not_repeat_passes_no_row():
+    assert verdicts(Unseeded) == ["DIFFERS", *["not checked"] * 3]
 
 
 class Reports(Toy):

@@ -21,7 +21,7 @@ _DEFAULTS = {
     "zero_allow_untested_optimizer": True,
     "zero_force_ds_cpu_optimizer": False,
 }
-_MAY_BE_ZERO = ("threshold", "distance", "prefetch_bucket_size", "live_parameters")
+_MAY_BE_ZERO = ("threshold", "distance", "prefetch_bucket_size", "live_parameters", "group_size")
 
 
 class EngineSettings:
