@@ -105,7 +105,7 @@ class _InBuckets:
 
     def backward(self, loss: torch.Tensor, is_last: bool, is_padding: bool) -> None:
         self._wrap_trainable()
-        self.usage.arrivals.clear()
+        self.usage.begin_pass()
         self._is_reducing = is_last and bool(self._overlaps)
         if self._is_reducing:
             self._ddp(lambda: loss)

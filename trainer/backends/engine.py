@@ -26,6 +26,7 @@ from ..model.structure import Structure, refuse_separated, sharing_memory
 from ..model.whole import WholeWeights
 from ..model.writes import ForwardWrites, joined_if_small
 from ..world import World
+from .usage import GradientUsage
 
 Forward = Callable[[Callable[[Any], Any], MicroBatch, bool], Any]
 """Runs a function on a micro-batch, seeded and under autocast. The flag says that it is a loss."""
@@ -54,6 +55,7 @@ class Engine(ABC):
         self.whole = WholeWeights({})
         self.is_padding = False
         """Whether the micro-batch that last ran forward is one without weight."""
+        self.usage = GradientUsage(lambda: self.is_padding)
         self._is_in_pass = False
         self._loss_scale: float | None = None
         """The scale of the gradients that wait for an update, if any do."""
@@ -137,7 +139,10 @@ class Engine(ABC):
         def forward_without_hooks(function: Any, micro: MicroBatch, is_loss: bool) -> Any:
             self.is_padding = micro.weight == 0
             result = forward(function, micro, is_loss)
-            self.hooks.hold()
+            for name in self.hooks.hold(is_plain=not is_split and loss_scale == 1):
+                self.usage.begin_pass()
+                if not self.shards_model:  # where the engine watches the gathered copies
+                    self.usage.watch(name, self.shards[name].parameter)
             return result
 
         # Each loss is its share of the batch's, so the ranks' gradients must add up. Half gradients
@@ -175,7 +180,7 @@ class Engine(ABC):
                 shard.follow_model()
 
     def run_gradient_hooks(self) -> None:
-        self.hooks.run(self.whole)
+        self.hooks.run(self.whole, self.usage.repeated)
 
     def gradient_norm(self) -> float:
         """Hand the gradients to the masters, and return their norm over all ranks."""

@@ -62,8 +62,9 @@ class FSDPEngine(ShardedEngine):
 
     def place_model(self, model: nn.Module, blocks: list[nn.Module]) -> dict[str, Shard]:
         built = dict(model.named_parameters())
-        # FSDP can shard neither a scalar, such as a temperature, nor a mix of types.
-        self.by_hand = odd_types(model) | {name for name, p in built.items() if p.ndim == 0}
+        # FSDP can shard neither a scalar, such as a temperature, nor nothing, nor a mix of types.
+        unshardable = {name for name, p in built.items() if p.ndim == 0 or p.numel() == 0}
+        self.by_hand = odd_types(model) | unshardable
         units, styles = self.make_units(model, blocks, self.by_hand), self._tensor_styles(model)
         ignored = [parameter for name, parameter in built.items() if name in self.by_hand]
         take_initial_weights(ignored, self.world)
@@ -91,6 +92,9 @@ class FSDPEngine(ShardedEngine):
             else _MeshShard(name, parameter, built[name], self.world)
             for name, parameter in model.named_parameters()
         }
+        for number, block in enumerate(blocks, 1):
+            block.register_forward_pre_hook(partial(self.enter_block, number), prepend=True)
+            block.register_forward_hook(self.leave_block, always_call=True)
         self.watch_blocks(blocks, shards)
         return shards
 
@@ -119,15 +123,21 @@ class FSDPEngine(ShardedEngine):
         forward = block.forward
         inside = partial(self._in_own_memory, unit, self.run_unit, unit, forward)
         block.forward = lambda *a, **k: (forward if self.is_bypassed() else inside)(*a, **k)
+        tables: Any = (block._forward_pre_hooks, block._forward_hooks)
+        for table in tables:  # the user's own run on the gathered copies too
+            table.update({key: partial(self._run_hook, unit, hook) for key, hook in table.items()})
         # FSDP must see each tensor that the block returns, in whatever container.
         block.register_forward_hook(lambda _, __, output: (_Hidden(output), tensors_in(output)))
-        tables: Any = (block._forward_pre_hooks, block._forward_hooks)
         others = {key for table in tables for key in table}
         fully_shard(block, ignored_params=ignored, **self._options(is_root=False))
         for table in tables:
             for key in table.keys() - others:
                 table[key] = partial(self._unless_bypassed, table[key])
         block.register_forward_hook(lambda _, __, output: output[0].value)
+
+    def _run_hook(self, unit: Unit, hook: Callable[..., Any], *args: Any) -> Any:
+        with self.note_forward_writes(unit.parameters() if self._is_in_forward else {}):
+            return hook(*args)
 
     def _unless_bypassed(self, hook: Callable[..., Any], *args: Any) -> Any:
         return None if self.is_bypassed() else hook(*args)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import _pop_mode_temporarily
 
 from ..config import TrainConfig
 from ..errors import TrainerError, notify
@@ -37,7 +38,6 @@ class Unit:
 class ShardedEngine(Engine):
     def __init__(self, config: TrainConfig, splitting: Splitting) -> None:
         super().__init__(config, splitting)
-        self.usage = GradientUsage(lambda: self.is_padding)
         self.by_hand: set[str] = set()
         """The parameters whose gradients the engine cannot reduce."""
         self.on_demand: GatherOnDemand | None = None
@@ -75,14 +75,11 @@ class ShardedEngine(Engine):
         shards = super().start(model, blocks, optimizer)
         self._names = {shard: name for name, shard in shards.items()}
         self.on_demand = GatherOnDemand(self.whole, self.world, self.config.timeout)
-        self.whole.pause_guard = self.on_demand.paused
+        self.whole.pause_guard = self._unwatched
         return shards
 
     def watch_blocks(self, blocks: list[nn.Module], shards: dict[str, Shard]) -> None:
-        """Call this after the engine has added its own hooks."""
-        for number, block in enumerate(blocks, 1):
-            block.register_forward_pre_hook(partial(self._enter_block, number), prepend=True)
-            block.register_forward_hook(self._leave_block, always_call=True)
+        """The engine must also put `enter_block` and `leave_block` around each one's gathering."""
         self._order.checks_each_call = bool(blocks)
         if blocks and self.shards_model:
             in_blocks = {name: shards[name] for unit in self.units[:-1] for name in unit.places}
@@ -133,7 +130,8 @@ class ShardedEngine(Engine):
         weights = {name: p for name, p in parameters.items() if has_values(p)}
         before = checksums(weights.values())
         yield
-        self._checksums.append((list(weights), before, checksums(weights.values())))
+        if weights:
+            self._checksums.append((list(weights), before, checksums(weights.values())))
 
     def root_forward(self, compute_loss: Callable[[], torch.Tensor]) -> torch.Tensor:
         """A micro-batch's loss, from which every called unit's parameters get a gradient."""
@@ -143,7 +141,7 @@ class ShardedEngine(Engine):
         finally:
             self._is_in_forward = False
         zeros, self._zeros = self._zeros, {}
-        self.usage.arrivals.clear()
+        self.usage.begin_pass()
         self._order.note(0)
         return sum(zeros.values(), start=loss)
 
@@ -189,6 +187,16 @@ class ShardedEngine(Engine):
         super().clear_gradients()
         self.usage.used.clear()
 
+    @contextmanager
+    def _unwatched(self) -> Iterator[None]:
+        """For gathering and scattering, which must reach the parameters themselves."""
+        assert self.on_demand
+        is_lending = self._lending and self._lending.is_active  # as in an `eval_loop`
+        with _pop_mode_temporarily() if is_lending else self.on_demand.paused():
+            yield
+        if is_lending:
+            self._borrowed = {}  # a write may have made them stale
+
     def _lending_to(self, work: Callable[[], Any]) -> Any:
         self._is_model_running = True
         try:
@@ -205,7 +213,7 @@ class ShardedEngine(Engine):
                 "--zero_stage 2 or ddp_train.py."
             )
 
-    def _enter_block(self, number: int, *_: Any) -> None:
+    def enter_block(self, number: int, *_: Any) -> None:
         if self.is_bypassed():
             return
         # Inside a block its weights are whole, and watching every operation would cost time.
@@ -215,7 +223,7 @@ class ShardedEngine(Engine):
         if self._is_in_forward and torch.is_grad_enabled():
             self._order.note(number)
 
-    def _leave_block(self, *_: Any) -> None:
+    def leave_block(self, *_: Any) -> None:
         if self._lends_again and self._lends_again.pop() and self._lending:
             self._lending.__enter__()
 

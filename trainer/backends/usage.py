@@ -16,7 +16,10 @@ class GradientUsage:
         self.used: set[str] = set()
         """Those that a micro-batch with weight has given a gradient on this rank, in this step."""
         self.arrivals: Counter[str] = Counter()
-        """How often a backward pass has reached each. Its engine clears this."""
+        """How often a backward pass has reached each."""
+        self.repeated: set[str] = set()
+        """Those that have got several real gradients in one pass, from nested backward passes."""
+        self._real: set[str] = set()
         self.zeros: dict[str, torch.Tensor] = {}
         """Gradients that the engine itself has made up."""
         self.counts_padding = False
@@ -33,6 +36,10 @@ class GradientUsage:
                 # Not a hook on the tensor: torch 2.9 can lose those under checkpointing.
                 node.register_hook(partial(self._note, name))
 
+    def begin_pass(self) -> None:
+        self.arrivals.clear()
+        self._real.clear()
+
     def is_current(self, name: str, parameter: torch.Tensor) -> bool:
         return get_gradient_edge(parameter).node is self._accumulators[name]
 
@@ -46,5 +53,7 @@ class GradientUsage:
     def _note(self, name: str, _: Any, gradients: tuple[torch.Tensor | None]) -> None:
         self.arrivals[name] += 1
         is_real = gradients[0] is not None and gradients[0] is not self.zeros.get(name)
+        if is_real:
+            (self.repeated if name in self._real else self._real).add(name)
         if is_real and (self.counts_padding or not self._is_padding()):
             self.used.add(name)

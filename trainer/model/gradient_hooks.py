@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..errors import TrainerError
 from .shards import Shard
 from .whole import WholeWeights
 
@@ -17,41 +18,68 @@ class GradientHooks:
     def __init__(self, built: dict[str, nn.Parameter]) -> None:
         self._users = {key for p in built.values() for key in _keys(p)}
         self._engines: set[int] = set()
-        self._tensors: list[tuple[Shard, nn.Parameter]] = []
-        self._has_any = False
+        self._tensors: list[tuple[str, Shard, nn.Parameter]] = []
+        self._due: set[str] = set()
         self._held: list[tuple[dict[int, Any], dict[int, Any]]] = []
 
     def attach(self, shards: dict[str, Shard]) -> None:
         """Call this once the engine has added hooks of its own."""
-        for shard in shards.values():
+        for name, shard in shards.items():
             tensors = {id(tensor): tensor for tensor in (shard.built, shard.parameter)}
-            self._tensors += [(shard, tensor) for tensor in tensors.values()]
-        self._engines = {key for _, p in self._tensors for key in _keys(p)} - self._users
+            self._tensors += [(name, shard, tensor) for tensor in tensors.values()]
+        self._engines = {key for _, _, p in self._tensors for key in _keys(p)} - self._users
 
-    def hold(self) -> None:
-        for _, tensor in self._tensors:
+    def hold(self, is_plain: bool) -> set[str]:
+        """Returns whose hooks now wait. In a plain loop's own backward pass, they need not."""
+        for name, shard, tensor in self._tensors:
             for table in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks):
-                if table and (hooks := self._users_in(table)):
-                    self._has_any = True
+                hooks = table and self._users_in(table)
+                if hooks and not (is_plain and shard.master is shard.parameter):
+                    self._due.add(name)
                     self._held.append((table, hooks))
                     table.update(dict.fromkeys(hooks, _do_nothing))
+        return self._due
 
     def release(self) -> None:
         while self._held:
             table, hooks = self._held.pop()
             table.update({key: hook for key, hook in hooks.items() if key in table})
 
-    def run(self, whole: WholeWeights) -> None:
-        for shard, tensor in self._tensors if self._has_any else ():
-            before = self._users_in(tensor._backward_hooks).values()
-            after = self._users_in(tensor._post_accumulate_grad_hooks).values()
-            if (before or after) and shard.gradient() is not None:
-                with whole([shard]), torch.no_grad():
-                    for hook in before:
-                        if (replaced := hook(shard.whole.grad)) is not None:
-                            shard.whole.grad = replaced
-                    for hook in after:
-                        hook(shard.whole)
+    def run(self, whole: WholeWeights, repeated: set[str]) -> None:
+        """A plain loop would run those of `repeated` on each of several parts of the gradient."""
+        due, self._due = self._due, set()
+        for name, shard, tensor in self._tensors if due else ():
+            if name not in due or shard.gradient() is None or not self._has_users(tensor):
+                continue
+            with whole([shard]), torch.no_grad():
+                total: Any = shard.whole.grad
+                parts = [8 * total, -7 * total] if name in repeated else []
+                in_parts = self._accumulate(tensor, shard.whole, parts)
+                at_once = self._accumulate(tensor, shard.whole, [total])
+                if (
+                    parts
+                    and at_once is not None
+                    and (in_parts - at_once).norm() > 1e-4 * at_once.norm()
+                ):
+                    raise TrainerError(
+                        f"{name} gets several gradients in one pass, and its hook gives another "
+                        "result on their sum. Pass use_reentrant=False to checkpoint, or edit the "
+                        "gradient in a callback's before_update."
+                    )
+
+    def _accumulate(self, hooked: torch.Tensor, weight: Any, parts: list[torch.Tensor]) -> Any:
+        """What autograd does with each gradient that arrives."""
+        weight.grad = None
+        for part in parts:
+            for hook in self._users_in(hooked._backward_hooks).values():
+                part = part if (replaced := hook(part)) is None else replaced
+            weight.grad = part if weight.grad is None else weight.grad + part
+            for hook in self._users_in(hooked._post_accumulate_grad_hooks).values():
+                hook(weight)
+        return weight.grad
+
+    def _has_users(self, tensor: torch.Tensor) -> bool:
+        return not self._engines.issuperset(_keys(tensor))
 
     def _users_in(self, table: dict[int, Any] | None) -> dict[int, Any]:
         if not table:

@@ -246,6 +246,41 @@ class HooksGradients(Program):
         return (output - batch["y"]).square().mean()
 
 
+class HooksABlockWithItsOwnWeights(Program):
+    def model(self):
+        block = (model := Network()).blocks[0]
+        block.register_forward_pre_hook(lambda block, inputs: inputs[0] + block.linear.bias)
+        block.register_forward_hook(lambda block, _, output: output * block.linear.bias)
+        return model
+
+
+class ClampsInABlocksHook(Program):
+    refused_by, words = GATHERING, "blocks.0.linear.bias"
+
+    def model(self):
+        def clamp(block, _):
+            block.linear.bias.data.clamp_(-0.1, 0.1)
+
+        (model := Network()).blocks[0].register_forward_pre_hook(clamp)
+        return model
+
+
+class DetachesABlock(Program):
+    def errors(self, model, batch):
+        hidden = model.first(batch["x"])
+        hidden = model.blocks[1](hidden + model.blocks[0](hidden).detach())
+        return (model.last(hidden)[:, 0] - batch["y"]).square()
+
+
+class HasAnEmptyParameter(Program):
+    def model(self):
+        (model := Network()).prompt = nn.Parameter(torch.zeros(0, 5))
+        return model
+
+    def loss(self, model, batch, step):
+        return super().loss(model, batch, step) + model.prompt.sum()
+
+
 class PenalisesAllWeights(Program):
     def loss(self, model, batch, step):
         penalty = sum(parameter.abs().sum() for parameter in model.parameters())
@@ -329,6 +364,15 @@ class RecomputesOneBlockTwice(Program):
     def model(self):
         model = Recomputing()
         model.order = (0, 0, 1)
+        return model
+
+
+class HooksARepeatedGradient(RecomputesOneBlockTwice):
+    refused_by = BACKENDS
+
+    def model(self):
+        model = super().model()
+        model.blocks[0].linear.bias.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
         return model
 
 

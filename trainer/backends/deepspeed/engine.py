@@ -72,6 +72,7 @@ class DeepSpeedEngine(ShardedEngine):
             ) from None
         self._pipeline: Pipeline | None = None
         self._data_group = None
+        self._running: Unit | None = None
         self._is_holding_gradients = False
         with internals.groups_timing_out(self.config.timeout):
             if self.config.pipeline_parallel > 1:
@@ -150,7 +151,8 @@ class DeepSpeedEngine(ShardedEngine):
         units = self.make_units(model, blocks, self.by_hand)
         *shown, root = (_Shown(list(unit.parameters().values())) for unit in units)
         for block, unit, module in zip(blocks, units, shown, strict=False):
-            block.forward = partial(self._run_block, unit, module, block.forward)
+            for way in ("_call_impl", "forward"):  # with its hooks, which may use its weights too
+                setattr(block, way, partial(self._run_block, unit, module, getattr(block, way)))
         # One unit at a time, so that no device ever holds the whole model.
         for module in [*shown, root]:
             take_initial_weights(module.parameters(), self.world)
@@ -186,22 +188,34 @@ class DeepSpeedEngine(ShardedEngine):
         return {name: self._pipeline.locate(p) for name, p in model.named_parameters()}
 
     def _run_block(
-        self, unit: Unit, shown: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any
+        self, unit: Unit, shown: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        if self.is_bypassed():
-            return forward(*args, **kwargs)
+        if self.is_bypassed() or unit is self._running:
+            return call(*args, **kwargs)
         found = []
 
-        # ZeRO-3 must replace each tensor that the block returns, in whatever container.
+        # ZeRO-3 must replace each tensor that the block returns, in whatever container. Also the
+        # zero, or it would not gather a block whose result the loss leaves unused.
         def work(*args: Any, **kwargs: Any) -> list[torch.Tensor]:
-            output = self.run_unit(unit, forward, *args, **kwargs)
-            found.append((output, tensors := tensors_in(output)))
+            had_zero = unit in self._zeros
+            output = self.run_unit(unit, call, *args, **kwargs)
+            result = (output, None if had_zero else self._zeros.get(unit))
+            found.append((result, tensors := tensors_in(result)))
             return list(tensors)
 
-        hooked = shown(work, *args, **kwargs)
-        output, tensors = found.pop()
+        self.enter_block(self.units.index(unit) + 1)
+        outer, self._running = self._running, unit
+        try:
+            hooked = shown(work, *args, **kwargs)
+        finally:
+            self._running = outer
+            self.leave_block()
+        result, tensors = found.pop()
         replacements = dict(zip(map(id, tensors), hooked, strict=True))
-        return map_tensors(output, lambda tensor: replacements.get(id(tensor), tensor))
+        output, zero = map_tensors(result, lambda tensor: replacements.get(id(tensor), tensor))
+        if zero is not None:
+            self._zeros[unit] = zero
+        return output
 
     def _average_by_hand(self, shard: Shard) -> None:
         parameter = shard.parameter
