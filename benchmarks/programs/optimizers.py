@@ -61,7 +61,7 @@ OPTIMIZERS: dict[str | None, Any] = {
     "rmsprop": partial(optim.RMSprop, lr=0.003, eps=3e-2, momentum=0.5, centered=True),
     "asgd": partial(optim.ASGD, lr=0.05, t0=1),
     "adafactor": partial(optim.Adafactor, eps=(1e-2, 1e-3)),
-    "muon": partial(optim.Muon, lr=2e-4, ns_steps=1),  # it computes in bf16, which rounds a lot
+    "muon": partial(optim.Muon, lr=2e-4, ns_steps=1),  # small steps, as it computes in bf16
     "lars": partial(Lars, lr=0.05, momentum=0.5),
     "group_state": Anchored,
     "elementwise": Elementwise,

@@ -75,7 +75,7 @@ class ShardedEngine(Engine):
         shards = super().start(model, blocks, optimizer)
         self._names = {shard: name for name, shard in shards.items()}
         self.on_demand = GatherOnDemand(self.whole, self.world, self.config.timeout)
-        self.whole.pause_guard = self._unwatched
+        self.whole.pause_guard = self.on_demand.paused
         return shards
 
     def watch_blocks(self, blocks: list[nn.Module], shards: dict[str, Shard]) -> None:
@@ -95,6 +95,18 @@ class ShardedEngine(Engine):
         if self.on_demand and (self.shards_model or (sees_gradients and has_pieces)):
             return self.on_demand.watching()
         return nullcontext()
+
+    @contextmanager
+    def whole_weights(self, shards: list[Shard]) -> Iterator[None]:
+        """In an `eval_loop` lending must pause, or a write would go to a lent copy."""
+        is_lending = self._lending and self._lending.is_active and not self._is_in_pass
+        with (
+            _pop_mode_temporarily() if is_lending else nullcontext(),
+            super().whole_weights(shards),
+        ):
+            yield
+        if is_lending:
+            self._borrowed = {}  # they may be stale now
 
     def run_unit(self, unit: Unit, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A unit's forward pass, for which the engine has gathered its parameters."""
@@ -186,16 +198,6 @@ class ShardedEngine(Engine):
     def clear_gradients(self) -> None:
         super().clear_gradients()
         self.usage.used.clear()
-
-    @contextmanager
-    def _unwatched(self) -> Iterator[None]:
-        """For gathering and scattering, which must reach the parameters themselves."""
-        assert self.on_demand
-        is_lending = self._lending and self._lending.is_active  # as in an `eval_loop`
-        with _pop_mode_temporarily() if is_lending else self.on_demand.paused():
-            yield
-        if is_lending:
-            self._borrowed = {}  # a write may have made them stale
 
     def _lending_to(self, work: Callable[[], Any]) -> Any:
         self._is_model_running = True

@@ -59,6 +59,9 @@ class Masters:
         groups = self.optimizer.param_groups
         if self._choose_tensors() or self._held_ids != [id(p) for g in groups for p in g["params"]]:
             self._hold_own_tensors()
+            for key in [key for key in self.optimizer.state if id(key) in self._name_of]:
+                if key is not self.tensor_for(self.shards[self._name_of[id(key)]]):
+                    self._place_initial_state(key)
         trainable = [name for name, s in self._left_out.items() if s.parameter.requires_grad]
         if names := [name for name in trainable if name not in self._has_noticed]:
             notify(f"Notice: not in the optimizer, and so not updated: {', '.join(names)}.")
@@ -72,6 +75,8 @@ class Masters:
             if gradient is None and self.unused_get_zeros and shard.parameter.requires_grad:
                 gradient = self._zeros_for(shard)
             if gradient is not None:
+                if not shard.was_trainable:  # frozen, but a callback has given it a gradient
+                    shard.unfreeze()
                 if shard.master is not shard.parameter:
                     shard.master.grad = gradient.to(shard.master)
                 self.stepped.append(shard)
@@ -123,7 +128,7 @@ class Masters:
         self._left_out = dict(sorted(self._left_out.items()))
 
     def _place_initial_state(self, built: torch.Tensor) -> None:
-        """Some optimizers make state in their constructor, from rank 0's weights or from none."""
+        """Some optimizers make state as they gain a group, from rank 0's weights or from none."""
         shard, state = self.shards[self._name_of[id(built)]], self.optimizer.state.pop(built)
         tensor = self.tensor_for(shard)
         for kind, value in state.items():
@@ -136,7 +141,7 @@ class Masters:
             if shard.is_piece and not self.steps_whole_tensors:
                 value = shard.select(value).to(tensor.device, copy=True)
             state[kind] = value
-        self.optimizer.state[tensor] = state
+        self.optimizer.state[tensor] = state | self.optimizer.state[tensor]  # a checkpoint's wins
 
     def _zeros_for(self, shard: Shard) -> torch.Tensor | None:
         if "zeros" not in self._has_noticed:

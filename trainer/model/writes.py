@@ -9,11 +9,13 @@ import bisect
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch._utils import _flatten_dense_tensors
+from torch.autograd.graph import get_gradient_edge
 
 from ..errors import TrainerError
 from ..world import World
@@ -76,6 +78,12 @@ class ForwardWrites:
         """Where each weight ends in a small model's summary, which is simply all its values."""
         self._start: dict[str, torch.Tensor] = {}
         self._written: dict[str, torch.Tensor] = {}
+        self._shards = shards
+        self._read: dict[str, torch.Tensor] = {}
+        """The elements that the micro-batch in hand has used, as far as its gradient shows."""
+        self._read_unwritten: dict[str, torch.Tensor] = {}
+        """A plain loop would have read these after the other micro-batches' writes."""
+        self._hooks: list[tuple[Any, Any]] = []
         self._conflicts: set[str] = set()
         self._unwatched: list[str] = []
         self._checksums: torch.Tensor | None = None
@@ -88,10 +96,13 @@ class ForwardWrites:
             looks_at_all = self._steps <= _FIRST_STEPS
             self._copy(self.watched | self._smallest() if looks_at_all else self.watched)
             self._checksums = self._summary()
+            self._watch_reads()
 
     def after_micro_batch(self, counts: bool) -> None:
         for name, start in self._start.items():
-            weight = self.weights[name].data
+            weight, read = self.weights[name].data, self._read.pop(name, None)
+            if read is not None and counts:
+                self._read_unwritten[name] |= read & (weight == start)
             if weight.shape == start.shape and not torch.equal(weight, start):
                 if counts:
                     self._note(name, weight, start)
@@ -101,6 +112,8 @@ class ForwardWrites:
         """Whether this rank has written any weight."""
         if self._checksums is None:
             return False
+        while self._hooks:
+            self._hooks.pop()[1].remove()
         places = changed(self._checksums, self._summary())
         if places and self._ends is not None:
             places = sorted({bisect.bisect(self._ends, place) for place in places})
@@ -133,7 +146,7 @@ class ForwardWrites:
         if self.world.size == 1 or not self.watched:
             yield
             return
-        self._written, self._unwatched = {}, []
+        self._written, self._unwatched, self._read_unwritten = {}, [], {}
         self._copy(self.watched)
         yield
         self.after_micro_batch(counts=True)
@@ -152,6 +165,22 @@ class ForwardWrites:
     def _copy(self, names: Iterable[str]) -> None:
         self._start = {name: self.weights[name].detach().clone() for name in names}
 
+    def _watch_reads(self) -> None:
+        self._read_unwritten = {}
+        for name in self.watched:
+            weight, owners = self.weights[name], self._shards[name].owners
+            if weight.requires_grad:
+                self._read_unwritten[name] = torch.zeros_like(weight, dtype=torch.bool)
+                node = get_gradient_edge(weight).node
+                self._hooks.append((node, node.register_prehook(partial(self._note_read, name))))
+            elif len({bool(getattr(module, "max_norm", None)) for module, _ in owners}) > 1:
+                # A frozen table gives no sign, but the layer that it is tied to reads every row.
+                self._read_unwritten[name] = torch.ones_like(weight, dtype=torch.bool)
+
+    def _note_read(self, name: str, gradients: Any) -> None:
+        if gradients[0] is not None:
+            self._read[name] = (gradients[0].to_dense() != 0) | self._read.get(name, False)
+
     def _smallest(self) -> set[str]:
         chosen, room = set(), _FIRST_ELEMENTS
         for name in sorted(self.weights, key=lambda name: self.weights[name].numel()):
@@ -169,14 +198,19 @@ class ForwardWrites:
         start = self._start[name]
         own = self._written.get(name, start)
         if self.world.size == 1:
-            return own
+            return None if self._was_read_too_early(name, own) else own
         # Each element comes from the last rank that wrote it.
         writer = torch.where(own != start, self.world.rank, -1)
         dist.all_reduce(writer, dist.ReduceOp.MAX)
         merged = torch.where(writer == self.world.rank, own, 0)
         dist.all_reduce(merged)
-        (differs,) = self.world.max([not _agree(own, merged, own != start)])
-        return None if differs else torch.where(writer >= 0, merged, start)
+        merged = torch.where(writer >= 0, merged, start)
+        is_wrong = not _agree(own, merged, own != start) or self._was_read_too_early(name, merged)
+        return None if self.world.max([is_wrong])[0] else merged
+
+    def _was_read_too_early(self, name: str, merged: torch.Tensor) -> bool:
+        read = self._read_unwritten.get(name)
+        return read is not None and not _agree(self._start[name], merged, read)
 
     def _depend_on_the_split(
         self, names: list[str], micro_batches: int, forward_again: Callable[[], Any]

@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from benchmarks.programs.compare import BACKENDS, Block, Network, Program
+from benchmarks.programs.optimizers import OPTIMIZERS
 
 GATHERING = ("fsdp", "zero3")
 
@@ -211,6 +212,13 @@ class RenormalisesRows(Program):
         return Looking(max_norm=1.0)
 
 
+class ReadsRowsThatOtherSamplesRenormalise(RenormalisesRows):
+    refused_by = BACKENDS
+
+    def loss(self, model, batch, step):
+        return super().loss(model, batch, step) + 0.1 * model.table.weight.square().sum()
+
+
 class HasSparseGradients(Program):
     refused_by, words = ("fsdp", "zero0", "zero1", "zero2", "zero3"), "table.weight"
 
@@ -326,6 +334,27 @@ class StepsWholeTensors(Program):
 
     def optimizer(self, model):
         return Layerwise(model.parameters())
+
+
+class GivesAFrozenWeightAGradient(Program):
+    def model(self):
+        (model := Network()).first.bias.requires_grad_(False)
+        return model
+
+    def optimizer(self, model):
+        return OPTIMIZERS["lars"](model.parameters())
+
+    def before_update(self, model, step):
+        model.first.bias.grad = model.blocks[0].linear.bias.grad.clone()
+
+
+class MakesStateForANewGroup(GainsAGroup):
+    def optimizer(self, model):
+        return OPTIMIZERS["elementwise"]([p for p in model.parameters() if p.requires_grad])
+
+    def after_step(self, model, optimizer, step):
+        super().after_step(model, optimizer, step)
+        model.blocks[1].linear.bias.data.mul_(0.9)
 
 
 class UsesMuon(Program):

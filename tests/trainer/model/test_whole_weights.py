@@ -27,6 +27,7 @@ LAYOUTS = {
     "zero1 pipeline": ("zero1", dict(pipeline_parallel=2)),
     **{f"{backend} half": (backend, HALF) for backend in ("ddp", "fsdp", "zero2", "zero3")},
 }
+QUICK = ("fsdp tensor", "zero3", "zero1 pipeline", "zero2 half")
 
 
 class Wide(nn.Module):
@@ -152,7 +153,10 @@ def outcomes(layout):
 
 
 @pytest.mark.parametrize("action", [action.__name__ for action in ACTIONS])
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "layout",
+    [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in LAYOUTS],
+)
 def test_acts_as_in_one_process(layout, action):
     found, expected = outcomes(layout)[action], outcomes("cpu")[action]
     if (layout, action) == ("fsdp half", "unfreezes"):

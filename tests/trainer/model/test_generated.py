@@ -1,0 +1,59 @@
+"""A seeded sample of the generated programs. The benchmark `programs` runs a thousand."""
+
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from benchmarks.programs.choices import command, draw, parse, shrink, words
+from benchmarks.programs.compare import BACKENDS, in_a_plain_loop, judge
+from benchmarks.programs.generated import Generated
+from benchmarks.programs.launches import judge_here
+from harness import on_ranks
+from trainer.backends.engine import Engine
+from trainer.metrics.loggers import LOGGERS
+
+
+def judge_each(cases):
+    return [judge_here(case, Path(str(number))) for number, case in enumerate(cases)]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_sample_is_right_or_refused(ranks):
+    backends = ["cpu"] if ranks == 1 else [name for name in BACKENDS if name != "cpu"]
+    cases = [(backends[seed % len(backends)], words(draw(seed))) for seed in range(12)]
+    for verdicts in on_ranks(ranks, judge_each, cases).ok().results:
+        for (backend, program), (kind, detail) in zip(cases, verdicts, strict=True):
+            assert kind in ("right", "refused"), f"{command(parse(program), backend)}\n{detail}"
+        assert [kind for kind, _ in verdicts].count("right") >= 9
+
+
+def test_shrinking_finds_the_small_case_of_a_planted_fault(monkeypatch, tmp_path):
+    update = Engine.update
+
+    def forgets_to_clip_after_a_resume(self, clip):
+        update(self, clip if self.config.stop_at_step or not was_stopped() else 1.0)
+
+    def was_stopped():
+        return any(folders[-1].glob("checkpoints/step-*"))
+
+    def fails(choices):
+        folders.append(tmp_path / str(len(folders)))
+        make = partial(Generated, choices)
+        return judge(make, "cpu", folders[-1], in_a_plain_loop(make())).kind == "wrong"
+
+    folders = []
+    monkeypatch.setattr(Engine, "update", forgets_to_clip_after_a_resume)
+    monkeypatch.delitem(LOGGERS, "curves", raising=False)
+    large = parse("block=gru tie=head clip=tight scheduler=step write=clamp data=ragged stop=2")
+    assert fails(large)
+    assert command(shrink(large, fails), "cpu").endswith("programs cpu clip=tight stop=2")
+
+
+@pytest.mark.quick
+def test_a_seed_gives_one_program_that_its_words_repeat():
+    programs = [draw(seed) for seed in range(200)]
+    assert programs == [parse(words(draw(seed))) for seed in range(200)]
+    assert len(set(map(words, programs))) == 200
+    with pytest.raises(ValueError, match="choose from .*gru"):
+        parse("block=grue")
