@@ -19,7 +19,7 @@ from .page import count_verdicts, render_page
 ROUNDS = 1000
 ROOT = Path(__file__).parents[2]
 VERDICTS = ROOT / "benchmarks/results/programs.jsonl"
-PROGRAMS_PER_LAUNCH = 25  # engines leave process groups behind, each with threads and sockets
+PROGRAMS_PER_LAUNCH = 50  # engines leave process groups behind, each with threads and sockets
 
 
 def measure(data: Path, rounds: int) -> list[Table]:

@@ -20,7 +20,7 @@ library, and once on every backend. `cpu` is one process, and the others are 2 r
 
 | Verdict | Meaning |
 |---|---|
-| right | Every saved weight and buffer is within {tolerance:g} of the plain loop's, and the evaluation loss within {loss:g}, relatively |
+| right | Saved weights and buffers within {tolerance:g}, evaluation loss within {loss:g} of its size |
 | refused | Every rank raised a `TrainerError` |
 | wrong | It finished with another result |
 | crashed | Any other exception, a hang, or ranks that disagree |
@@ -76,7 +76,7 @@ def render_page(programs: list[str], verdicts: dict[Case, Verdict]) -> str:
             "rows": features,
         },
         {
-            "title": "## Refusals\n\nOne that the table above lacks takes a combination of options.",
+            "title": "## Refusals\n\nThose not in the table above take several options together.",
             "rows": [["", "Message and remedy", "Programs"], *remedies],
         },
     ]
