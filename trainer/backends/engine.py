@@ -26,6 +26,7 @@ from ..model.structure import Structure, refuse_separated, sharing_memory
 from ..model.whole import WholeWeights
 from ..model.writes import ForwardWrites, joined_if_small
 from ..world import World
+from .usage import GradientUsage
 
 Forward = Callable[[Callable[[Any], Any], MicroBatch, bool], Any]
 """Runs a function on a micro-batch, seeded and under autocast. The flag says that it is a loss."""
@@ -54,6 +55,7 @@ class Engine(ABC):
         self.whole = WholeWeights({})
         self.is_padding = False
         """Whether the micro-batch that last ran forward is one without weight."""
+        self.usage = GradientUsage(lambda: self.is_padding)
         self.is_in_pass = False
         self._loss_scale: float | None = None
         """The scale of the gradients that wait for an update, if any do."""
@@ -140,7 +142,7 @@ class Engine(ABC):
         with self.at_rest():
             self._scale_gradients(1 / (unscale * ranks))  # any from before will be reduced again
             self.writes.begin(is_split)
-            self.is_in_pass = True
+            self.is_in_pass, self._is_plain = True, not is_split and loss_scale == 1
             self.backward_passes(loss_fn, micro_batches, partial(self._forward, forward))
             self.is_in_pass = False
             status = self.reduce_gradients(
@@ -157,7 +159,11 @@ class Engine(ABC):
     def _forward(self, forward: Forward, function: Any, micro: MicroBatch, is_loss: bool) -> Any:
         self.is_padding = micro.weight == 0
         result = forward(function, micro, is_loss)
-        self.gradient_hooks.hold()  # only now, as the forward pass may have added some
+        # Only now, as the forward pass may have added some.
+        for name in self.gradient_hooks.hold(self._is_plain):
+            self.usage.begin_pass()
+            if not self.shards_model:  # where the engine watches the gathered copies
+                self.usage.watch(name, self.shards[name].parameter)
         return result
 
     def _scale_gradients(self, factor: float) -> None:
@@ -177,7 +183,7 @@ class Engine(ABC):
                 shard.follow_model()
 
     def run_gradient_hooks(self) -> None:
-        self.gradient_hooks.run(self.whole)
+        self.gradient_hooks.run(self.whole, self.usage.repeated)
 
     def gradient_norm(self, optimizer: torch.optim.Optimizer) -> float:
         """Hand the gradients to the masters, and return their norm over all ranks."""

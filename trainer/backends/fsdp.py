@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from ..errors import TrainerError
-from ..model.attached import Hook, replace_forward
+from ..model.attached import Hook, replace_forward, wrapper_of
 from ..model.blocks import path_matches
 from ..model.containers import tensors_in
 from ..model.layout import require_divisor
@@ -65,8 +65,9 @@ class FSDPEngine(ShardedEngine):
 
     def place_model(self, model: nn.Module, blocks: list[nn.Module]) -> dict[str, Shard]:
         built = dict(model.named_parameters())
-        # FSDP can shard neither a scalar, such as a temperature, nor a mix of types.
-        self.unmanaged = odd_types(model) | {name for name, p in built.items() if p.ndim == 0}
+        # FSDP can shard neither a scalar, such as a temperature, nor nothing, nor a mix of types.
+        unshardable = {name for name, p in built.items() if p.ndim == 0 or p.numel() == 0}
+        self.unmanaged = odd_types(model) | unshardable
         units, styles = self.make_units(model, blocks, self.unmanaged), self._tensor_styles(model)
         ignored = [parameter for name, parameter in built.items() if name in self.unmanaged]
         take_initial_weights(ignored, self.world)
@@ -102,6 +103,9 @@ class FSDPEngine(ShardedEngine):
             else _MeshShard(name, parameter, built[name], self.world)
             for name, parameter in model.named_parameters()
         }
+        for number, block in enumerate(blocks, 1):
+            block.register_forward_pre_hook(Hook(self.enter_block, number), prepend=True)
+            block.register_forward_hook(Hook(self.leave_block), always_call=True)
         self.watch_blocks(blocks, shards)
         return shards
 
@@ -111,9 +115,8 @@ class FSDPEngine(ShardedEngine):
         if loss.requires_grad:
             loss.backward()
         if any(parameter.grad is not None for parameter, _ in self._gathered.values()):
-            raise self.usage.repeated_gradient(
-                "FSDP", self.latest_name
-            )  # it has left one of them unreduced
+            # FSDP has left one of them unreduced.
+            raise self.usage.repeated_gradient("FSDP", self.latest_name)
         self._reshard()  # a frozen block that needs no backward pass is still gathered
 
     def take_reduced_gradients(self) -> None:
@@ -131,11 +134,14 @@ class FSDPEngine(ShardedEngine):
         inside = partial(self._in_own_memory, unit, self.run_unit, unit, forward)
         replace_forward(block, lambda *a, **k: (forward if self.is_bypassed() else inside)(*a, **k))
         plain_class, own_names = type(block), set(vars(block))
+        tables: Any = (block._forward_pre_hooks, block._forward_hooks)
+        for table in tables:  # the user's own run on the gathered copies too
+            for key, hook in table.items():
+                table[key] = wrapper_of(hook, partial(self._run_hook, unit, hook))
         # FSDP must see each tensor that the block returns, in whatever container.
         block.register_forward_hook(
             Hook(lambda _, __, output: (_Hidden(output), tensors_in(output)))
         )
-        tables: Any = (block._forward_pre_hooks, block._forward_hooks)
         others = {key for table in tables for key in table}
         fully_shard(block, ignored_params=ignored, **self._options(is_root=False))
         for table in tables:
@@ -144,6 +150,10 @@ class FSDPEngine(ShardedEngine):
         block.register_forward_hook(Hook(lambda _, __, output: output[0].value))
         added = {*vars(block).keys() - own_names, "__deepcopy__"}
         vars(block)["__deepcopy__"] = partial(_plain_copy, block, plain_class, added)
+
+    def _run_hook(self, unit: Unit, hook: Callable[..., Any], *args: Any) -> Any:
+        with self.note_forward_writes(unit.parameters() if self._is_in_forward else {}):
+            return hook(*args)
 
     def _unless_bypassed(self, hook: Callable[..., Any], *args: Any) -> Any:
         return None if self.is_bypassed() else hook(*args)
@@ -157,9 +167,8 @@ class FSDPEngine(ShardedEngine):
         """
         gathered = unit.parameters()
         if any(p is self.shards[name].parameter for name, p in gathered.items() if self.shards):
-            raise self.usage.repeated_gradient(
-                "FSDP", self.latest_name
-            )  # it took the block's backward pass as done
+            # FSDP took the block's backward pass as done.
+            raise self.usage.repeated_gradient("FSDP", self.latest_name)
         self._move_back(gathered)
         asked = {name: parameter.requires_grad for name, parameter in gathered.items()}
         result = work(*args, **kwargs)

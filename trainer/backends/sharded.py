@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import _pop_mode_temporarily
 
 from ..config import TrainConfig
 from ..errors import TrainerError, notify
-from ..model.attached import Hook
 from ..model.containers import tensors_in
 from ..model.layout import Splitting
 from ..model.shards import Shard, average_gradients, sparse_parameters
@@ -43,7 +43,6 @@ class Unit:
 class ShardedEngine(Engine):
     def __init__(self, config: TrainConfig, splitting: Splitting) -> None:
         super().__init__(config, splitting)
-        self.usage = GradientUsage(lambda: self.is_padding)
         self.unmanaged: set[str] = set()
         """The parameters whose gradients the engine cannot reduce."""
         self.on_demand: GatherOnDemand | None = None
@@ -87,10 +86,7 @@ class ShardedEngine(Engine):
         return shards
 
     def watch_blocks(self, blocks: list[nn.Module], shards: dict[str, Shard]) -> None:
-        """Call this after the engine has added its own hooks."""
-        for number, block in enumerate(blocks, 1):
-            block.register_forward_pre_hook(Hook(self._enter_block, number), prepend=True)
-            block.register_forward_hook(Hook(self._leave_block), always_call=True)
+        """The engine must also put `enter_block` and `leave_block` around each one's gathering."""
         self._order.checks_each_call = bool(blocks)
         if blocks and self.shards_model:
             in_blocks = {name: shards[name] for unit in self.units[:-1] for name in unit.places}
@@ -106,6 +102,18 @@ class ShardedEngine(Engine):
         if self.on_demand and (self.shards_model or (sees_gradients and has_pieces)):
             return self.on_demand.watching()
         return nullcontext()
+
+    @contextmanager
+    def whole_weights(self, shards: list[Shard]) -> Iterator[None]:
+        """In an `eval_loop` lending must pause, or a write would go to a lent copy."""
+        is_lending = self._lending and self._lending.is_active and not self.is_in_pass
+        with (
+            _pop_mode_temporarily() if is_lending else nullcontext(),
+            super().whole_weights(shards),
+        ):
+            yield
+        if is_lending:
+            self._borrowed = {}  # they may be stale now
 
     def run_unit(self, unit: Unit, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A unit's forward pass, for which the engine has gathered its parameters."""
@@ -145,7 +153,8 @@ class ShardedEngine(Engine):
         before = {name: w.clone() if is_exact else w for name, w in weights.items()}
         norms = checksums(weights.values())
         yield
-        self._checksums.append((list(weights), norms, checksums(weights.values())))
+        if weights:
+            self._checksums.append((list(weights), norms, checksums(weights.values())))
         for name, values in before.items():
             now = _local(parameters[name])  # which may have been pointed at other memory
             if now.data_ptr() != values.data_ptr() and not torch.equal(now, values):
@@ -159,7 +168,7 @@ class ShardedEngine(Engine):
         finally:
             self._is_in_forward = False
         zeros, self._zeros = self._zeros, {}
-        self.usage.arrivals.clear()
+        self.usage.begin_pass()
         self._order.note(0)
         return sum(zeros.values(), start=loss)
 
@@ -224,7 +233,7 @@ class ShardedEngine(Engine):
                 "--zero_stage 2 or ddp_train.py."
             )
 
-    def _enter_block(self, number: int, *_: Any) -> None:
+    def enter_block(self, number: int, *_: Any) -> None:
         if self.is_bypassed():
             return
         # Inside a block its weights are whole, and watching every operation would cost time.
@@ -234,7 +243,7 @@ class ShardedEngine(Engine):
         if self._is_in_forward and torch.is_grad_enabled():
             self._order.note(number)
 
-    def _leave_block(self, *_: Any) -> None:
+    def leave_block(self, *_: Any) -> None:
         if self._lends_again and self._lends_again.pop() and self._lending:
             self._lending.__enter__()
 

@@ -37,7 +37,9 @@ def write_final_weights(
     """`marker` goes into run.json, and `facts` into the file itself."""
     path, weights = folder.path / "model.safetensors", model.tensors()["model"] | replacements
     # Under each of its names, so that `load_state_dict` takes the file as it is.
-    weights |= {alias: weights[name] for alias, name in model.names.aliases.items()}
+    weights = {name: entry for name, entry in weights.items() if name not in model.shards} | {
+        alias: weights[name] for alias, name in model.current_names().items()
+    }
     stored = {**facts, "base_fingerprint": model.names.base_fingerprint}
     if changed := model.buffers.changed_since_start():
         stored["changed_buffers"] = changed

@@ -22,6 +22,8 @@ class OptimizerState:
         self._files: list[torch.Tensor] = []
         self._built = [_encoded(values) for values in self._running_values()]
         self._saved_groups: list[dict[str, Any]] = []
+        self._waiting: dict[str, dict[str, Any]] = {}
+        """The saved state of their parameters, kept apart from any that a new group is given."""
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
@@ -118,6 +120,9 @@ class OptimizerState:
 
         attributes = checkpoint.state["optimizer"].get("attributes", {})
         unpack(attributes, vars(self.optimizer), parameter, file)
+        for name in (name for group in self._saved_groups for name in group["params"]):
+            if state := self.optimizer.state.pop(self.shards[name].parameter, None):
+                self._waiting[name] = state
 
     def restore_added_groups(self) -> None:
         """After the callbacks have started, as one of them may add these again by itself."""
@@ -131,6 +136,8 @@ class OptimizerState:
                 tensors = [self.shards[name].parameter for name in saved["params"]]
                 self.optimizer.param_groups.append({**values, "params": tensors})
         self.masters.follow_optimizer()
+        for name, state in self._waiting.items():
+            self.optimizer.state[self.shards[name].parameter] = state
 
     def _state_of(self, name: str) -> dict[str, Any]:
         return self.optimizer.state.get(self.shards[name].parameter, {})

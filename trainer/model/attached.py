@@ -16,20 +16,23 @@ class Hook(partial):
         return partial, (do_nothing,)
 
 
-class _Forward(partial):
+class _Wrapper(partial):
     plain: Callable[..., Any]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., Any]:
-        return copy.deepcopy(self.plain, memo)  # a bound method, which is bound anew to the copy
+        return copy.deepcopy(self.plain, memo)  # a bound method is bound anew to the copy
+
+
+def wrapper_of(plain: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
+    """`replacement`, in whose place a copy of the model gets `plain` again."""
+    wrapper = _Wrapper(replacement)
+    wrapper.plain = plain
+    return wrapper
 
 
 def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
     """This adds no wrapping module, so the parameters keep their names."""
-    replacement = _Forward(forward)
-    replacement.plain = (
-        module.forward.plain if isinstance(module.forward, _Forward) else module.forward
-    )
-    module.forward = replacement
+    module.forward = wrapper_of(module.forward, forward)
 
 
 def do_nothing(*_: Any) -> None:

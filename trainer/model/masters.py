@@ -63,7 +63,11 @@ class Masters:
         """Take in new groups and step hooks, and name what is trainable but left out."""
         self._choose_tensors()
         if self._held_ids != [id(p) for g in self.optimizer.param_groups for p in g["params"]]:
+            known = set(self._held)
             self._hold_parameters()
+            for key in [key for key in self.optimizer.state if id(key) in self._name_of]:
+                if self.shards[self._name_of[id(key)]] not in known:
+                    self._place_initial_state(key)
         trainable = [name for name, s in self._left_out.items() if s.parameter.requires_grad]
         if names := [name for name in trainable if name not in self._has_noticed]:
             notify(f"Notice: not in the optimizer, and so not updated: {', '.join(names)}.")
@@ -79,6 +83,8 @@ class Masters:
             if gradient is None and self.unused_get_zeros and shard.parameter.requires_grad:
                 gradient = self._zeros_for(shard)
             if gradient is not None:
+                if not shard.was_trainable:  # frozen, but a callback has given it a gradient
+                    shard.unfreeze()
                 if shard.master is not shard.parameter:
                     shard.master.grad = gradient.to(shard.master)
                 self.stepped.append(shard)
@@ -112,9 +118,6 @@ class Masters:
     def _take_over(self, optimizer: torch.optim.Optimizer) -> None:
         self.optimizer, self._held, self._held_ids = optimizer, [], []
         self.steps_whole_tensors = False
-        self._choose_tensors()
-        for built in [key for key in optimizer.state if id(key) in self._name_of]:
-            self._place_initial_state(built)
         self.follow_optimizer()
 
     def _choose_tensors(self) -> None:
@@ -152,7 +155,7 @@ class Masters:
         self._left_out = dict(sorted(self._left_out.items()))
 
     def _place_initial_state(self, built: torch.Tensor) -> None:
-        """Some optimizers make state in their constructor, from rank 0's weights or from none."""
+        """Some optimizers make state as they gain a group, from rank 0's weights or from none."""
         shard, state = self.shards[self._name_of[id(built)]], self.optimizer.state.pop(built)
         tensor = self.tensor_for(shard)
         for kind, value in state.items():

@@ -9,6 +9,7 @@ from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 from benchmarks.programs.compare import BACKENDS, Block, Network, Program
+from benchmarks.programs.optimizers import OPTIMIZERS
 
 GATHERING = ("fsdp", "zero3")
 
@@ -212,6 +213,13 @@ class RenormalisesRows(Program):
         return Looking(max_norm=1.0)
 
 
+class ReadsRowsThatOtherSamplesRenormalise(RenormalisesRows):
+    refused_by = BACKENDS
+
+    def loss(self, model, batch, step):
+        return super().loss(model, batch, step) + 0.1 * model.table.weight.square().sum()
+
+
 class HasSparseGradients(Program):
     refused_by, words = ("fsdp", "zero0", "zero1", "zero2", "zero3"), "table.weight"
 
@@ -245,6 +253,41 @@ class HooksGradients(Program):
     def loss(self, model, batch, step):
         (output := model(batch["x"])).register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
         return (output - batch["y"]).square().mean()
+
+
+class HooksABlockWithItsOwnWeights(Program):
+    def model(self):
+        block = (model := Network()).blocks[0]
+        block.register_forward_pre_hook(lambda block, inputs: inputs[0] + block.linear.bias)
+        block.register_forward_hook(lambda block, _, output: output * block.linear.bias)
+        return model
+
+
+class ClampsInABlocksHook(Program):
+    refused_by, words = GATHERING, "blocks.0.linear.bias"
+
+    def model(self):
+        def clamp(block, _):
+            block.linear.bias.data.clamp_(-0.1, 0.1)
+
+        (model := Network()).blocks[0].register_forward_pre_hook(clamp)
+        return model
+
+
+class DetachesABlock(Program):
+    def errors(self, model, batch):
+        hidden = model.first(batch["x"])
+        hidden = model.blocks[1](hidden + model.blocks[0](hidden).detach())
+        return (model.last(hidden)[:, 0] - batch["y"]).square()
+
+
+class HasAnEmptyParameter(Program):
+    def model(self):
+        (model := Network()).prompt = nn.Parameter(torch.zeros(0, 5))
+        return model
+
+    def loss(self, model, batch, step):
+        return super().loss(model, batch, step) + model.prompt.sum()
 
 
 class PenalisesAllWeights(Program):
@@ -294,6 +337,27 @@ class StepsWholeTensors(Program):
         return Layerwise(model.parameters())
 
 
+class GivesAFrozenWeightAGradient(Program):
+    def model(self):
+        (model := Network()).first.bias.requires_grad_(False)
+        return model
+
+    def optimizer(self, model):
+        return OPTIMIZERS["lars"](model.parameters())
+
+    def before_update(self, model, step):
+        model.first.bias.grad = model.blocks[0].linear.bias.grad.clone()
+
+
+class MakesStateForANewGroup(GainsAGroup):
+    def optimizer(self, model):
+        return OPTIMIZERS["elementwise"]([p for p in model.parameters() if p.requires_grad])
+
+    def after_step(self, model, optimizer, step):
+        super().after_step(model, optimizer, step)
+        model.blocks[1].linear.bias.data.mul_(0.9)
+
+
 class UsesMuon(Program):
     def optimizer(self, model):
         return torch.optim.Muon([model.first.weight, model.blocks[0].linear.weight], lr=1e-4)
@@ -330,6 +394,15 @@ class RecomputesOneBlockTwice(Program):
     def model(self):
         model = Recomputing()
         model.order = (0, 0, 1)
+        return model
+
+
+class HooksARepeatedGradient(RecomputesOneBlockTwice):
+    refused_by = BACKENDS
+
+    def model(self):
+        model = super().model()
+        model.blocks[0].linear.bias.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
         return model
 
 
