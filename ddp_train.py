@@ -49,6 +49,7 @@ class Config(ForecastDataConfig):
     scheduler: SchedulerName = "cosine"
     warmup: float = 0.05
     max_grad_norm: float = 1.0
+    sanity_eval_batches: int = 2
 
     def __post_init__(self) -> None:
         super().__post_init__()

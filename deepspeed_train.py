@@ -50,6 +50,7 @@ class Config(ForecastDataConfig):
     scheduler: SchedulerName = "cosine"
     warmup: float = 0.05
     max_grad_norm: float = 1.0
+    sanity_eval_batches: int = 2
 
     # ZeRO-1 shards the optimizer's state, 2 also the gradients, and 3 also the weights.
     zero_stage: Literal[0, 1, 2, 3] | None = None  # None: the JSON's, or else 2

@@ -50,6 +50,7 @@ class Config(ForecastDataConfig):
     scheduler: SchedulerName = "cosine"
     warmup: float = 0.05
     max_grad_norm: float = 1.0
+    sanity_eval_batches: int = 2
 
     # What FSDP trades between memory and speed.
     shard_size: int | Literal["node"] | None = None  # None: shard over all ranks

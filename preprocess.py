@@ -7,6 +7,8 @@ To run the `prepare_data` of a trainer of your own, import its class here, and e
 `Preprocess.main(tasks={"mine": MyDDPTrainer})`.
 """
 
+from typing import Any
+
 from tasks import TASKS
 from trainer import CPUTrainer, TrainConfig, TrainerError
 from trainer.config import BACKEND_SETTINGS
@@ -24,10 +26,10 @@ class Preprocess(CPUTrainer):
         self.preprocess()
         return {}
 
-    def evaluate(self) -> dict[str, float]:
+    def evaluate(self, dataset: Any = None) -> dict[str, float]:
         raise TrainerError("preprocess.py prepares the data for training. Drop --mode.")
 
-    def predict(self, keep: bool = True) -> dict[str, float]:
+    def predict(self, keep: Any = True, dataset: Any = None) -> dict[str, float]:
         return self.evaluate()
 
 

@@ -14,6 +14,7 @@ from .data.samplers import (
     LengthGroupedSampler,
 )
 from .errors import Interrupted, TrainerError, notify, require_extra
+from .metrics.loggers import Logger
 from .metrics.window import Ratio
 from .model.layout import PipelineLayer, check_layout
 from .model.shards import empty_parameters
@@ -35,6 +36,7 @@ __all__ = [
     "FSDPTrainer",
     "Interrupted",
     "LengthGroupedSampler",
+    "Logger",
     "MovingAverage",
     "PipelineLayer",
     "Ratio",

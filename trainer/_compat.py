@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 MODULES = {
     # The old path: the modules that now have its names. The first to have one counts.
     "allocator": ["backends.allocator"],
-    "batching": ["data.batching"],
+    "batching": ["data.batching", "data.loaded_batch"],
     "blocks": ["model.blocks", "_retired"],
     "buffers": ["model.buffers"],
     "check": ["cli.check"],

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.nn.utils import get_total_norm
 
-from . import loop, summary
+from . import monitors, summary
 from .backends.deepspeed import internals
 from .backends.sharded import CallOrder
 from .build import Builder
@@ -59,7 +59,7 @@ def build_model(trainer: Any, weights: Any, for_training: bool) -> None:
 
 
 def check_monitors(trainer: Any, metrics: dict[str, float]) -> None:
-    loop.check_monitors(trainer, metrics)
+    monitors.check_monitors(trainer._Trainer__run, metrics)
 
 
 def evaluate(trainer: Any) -> dict[str, float]:

@@ -2,7 +2,7 @@
 
 import inspect
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,14 +14,17 @@ from torch import nn
 from . import cli
 from .backends.engine import Engine
 from .build import Builder
-from .config import TrainConfig
+from .config import TrainConfig, with_setting
 from .data.evaluation import Outputs
-from .errors import TrainerError
+from .errors import quietly
 from .evaluator import Evaluator
+from .final_model import write_final_model
 from .loop import Loop
+from .metrics.media import write_image, write_table, write_text
 from .model.shards import Shard
 from .process_state import keeping_process_state
 from .run import Run
+from .settings import is_untrained
 from .step import Step
 from .task import Task, has_own_step, overrides
 
@@ -74,6 +77,8 @@ class Trainer(Task):
     progress = _Part()
     callbacks = _Part()
     reporter = _Part()
+    updating_optimizer = _Part()
+    """In `before_update`, the name of the optimizer that is about to step, if it has one."""
 
     def __init_subclass__(cls) -> None:
         """A declaration such as `model = None` must not hide the part for good."""
@@ -94,7 +99,6 @@ class Trainer(Task):
         """Run from the command line. `--task` picks one of `tasks`, by default the first."""
         cli.main(cls, tasks)
 
-    @keeping_process_state()
     def fit(self) -> dict[str, float]:
         """Train, or continue the run in `output_dir`. Returns the latest value of each metric."""
         run, builder = self.__run, self.__builder()
@@ -105,40 +109,59 @@ class Trainer(Task):
                 self.train_batch(step)
 
         train_batch = watched_train_batch if has_own_step(self) else partial(Task.train_batch, self)
-        with ExitStack() as cleanup:
-            if builder.for_training(cleanup):
-                cleanup.enter_context(run.stop_signal)
-                Loop(run, builder.hooks, train_batch, loss_weight, self.run_evaluation).train()
-            run.checkpoints.wait()
-            if run.is_complete:
-                builder.write_final_weights()
-        run.reporter.print_result(run.progress, run.is_complete)
-        return dict(run.progress.metrics)
+        with keeping_process_state(), quietly(run.config.quiet):
+            with ExitStack() as cleanup:
+                if builder.for_training(cleanup):
+                    self.__evaluator.try_briefly()
+                    run.metric_window.start_clock()
+                    cleanup.enter_context(run.stop_signal)
+                    Loop(run, builder.hooks, train_batch, loss_weight, self.run_evaluation).train()
+                run.checkpoints.wait()
+                if run.is_complete:
+                    write_final_model(run, self, builder.model_state)
+            run.reporter.print_result(run.progress, run.is_complete)
+        return run.progress.result()
 
-    @keeping_process_state()
-    def evaluate(self) -> dict[str, float]:
-        """The metrics of the run's best checkpoint, or else its last."""
-        self.__builder().for_evaluation()
-        metrics = self.run_evaluation()
-        self.__evaluator.report(metrics)
+    def evaluate(self, dataset: Any = None) -> dict[str, float]:
+        """The metrics of the run's best checkpoint, or else its last. Before training: a baseline.
+
+        `dataset` is what `build_dataset("eval")` could return, or a value for `eval_data`.
+        """
+        with self.__inference("eval_data", dataset) as (samples, is_baseline):
+            self.__builder().for_evaluation(samples, is_baseline)
+            metrics = self.run_evaluation()
+            self.__evaluator.report(metrics, is_the_runs=dataset is None)
         return metrics
 
-    @keeping_process_state()
-    def predict(self, keep: bool = True) -> Outputs:
-        """Write predictions.csv. Also returns its columns, unless `keep` is off to save memory."""
-        if not isinstance(keep, bool | int):
-            raise TrainerError(
-                f"predict() takes keep=True or False, not a {type(keep).__name__}. It predicts "
-                'what build_dataset("predict") returns.'
-            )
-        return self.__evaluator.predict(self.__builder().for_prediction(), keep)
+    def predict(self, keep: Any = True, dataset: Any = None) -> Outputs:
+        """Write predictions.csv. Also returns its columns, unless `keep` is off to save memory.
 
-    @keeping_process_state()
+        `dataset` is what `build_dataset("predict")` could return, or a value for `predict_data`.
+        """
+        if not isinstance(keep, bool | int | None):  # predict(dataset)
+            keep, dataset = True, keep
+        with self.__inference("predict_data", dataset) as (samples, is_baseline):
+            samples = self.__builder().for_prediction(samples, is_baseline)
+            return self.__evaluator.predict(samples, keep)
+
     def preprocess(self) -> None:
         """Run `prepare_data` as training would, and nothing else. No run's folder is made."""
-        builder = self.__builder()
-        builder.join("train")
-        builder.prepare_task(None)
+        with keeping_process_state(), quietly(self.config.quiet):
+            builder = self.__builder()
+            builder.join("train")
+            builder.prepare_task(None)
+
+    def log_image(self, name: str, image: Any) -> None:
+        """A tensor or an array, a batch of them as a grid, a PIL image or a matplotlib figure."""
+        self.__log(write_image, name, image)
+
+    def log_table(self, name: str, table: Any) -> None:
+        """A dict of columns, a list of dicts or a DataFrame."""
+        self.__log(write_table, name, table)
+
+    def log_text(self, name: str, text: str) -> None:
+        """All three go to every logger and to the run's folder. Only rank 0's call counts."""
+        self.__log(write_text, name, text)
 
     def run_evaluation(self) -> dict[str, float]:
         """Run `eval_loop` over each evaluation set, with the weights as they are now."""
@@ -186,6 +209,25 @@ class Trainer(Task):
     @cached_property
     def __evaluator(self) -> Evaluator:
         return Evaluator(self, self.__run)
+
+    def __log(self, write: Callable[..., Any], name: str, value: Any) -> None:
+        run = self.__run
+        if run.world.is_main:
+            run.media.log(write, run.run_folder, name, run.step, value)
+
+    @contextmanager
+    def __inference(self, setting: str, dataset: Any) -> Iterator[tuple[Any, bool]]:
+        """A path stands for a setting. Neither it nor a baseline may change a later call."""
+        run, config = self.__run, self.__run.config
+        is_path, is_baseline = isinstance(dataset, str | Path), is_untrained(config)
+        if is_path:
+            run.config = with_setting(config, setting, str(dataset))
+        try:
+            with keeping_process_state(), quietly(config.quiet):
+                yield None if is_path else dataset, is_baseline and not hasattr(run, "progress")
+        finally:
+            if is_path or is_baseline:
+                run.config = config
 
     def __builder(self) -> Builder:
         return Builder(self, self.__run, self.backend, self.engine_class())

@@ -1,11 +1,12 @@
 """Calls a task's `build_*` methods in order, and puts what they make among the run's parts."""
 
 import copy
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -13,14 +14,13 @@ from torch import nn
 from .backends.engine import Engine
 from .callbacks import Callback, CallbackStates, Hooks, callbacks_from_flags
 from .checkpoint.checkpointer import Checkpointer
-from .checkpoint.final_weights import has_final_weights, write_final_weights
 from .checkpoint.fingerprints import fingerprint_dataset, refuse_changes
 from .checkpoint.format import Checkpoint
 from .checkpoint.model_state import ModelNames, ModelState
-from .checkpoint.optimizer_state import OptimizerState
+from .checkpoint.optimizer_state import OptimizerState, check_same_optimizers, stored_name
 from .checkpoint.run_folder import RunFolder
 from .checkpoint.search import Weights, find_resume_point, open_weights
-from .config import MACHINE_SETTINGS, default_settings, mark_derived, stored_settings, validate
+from .config import default_settings, mark_derived, stored_settings, validate
 from .data.batching import Fetcher
 from .data.seeding import seed_generators
 from .data.sources import TrainingData, check_dataset
@@ -28,6 +28,7 @@ from .errors import TrainerError, notify
 from .flag_use import watching_flags
 from .idle_settings import report_idle_settings
 from .limits import check_limits
+from .metrics.media import forget_after
 from .metrics.reporter import Reporter, check_loggers
 from .metrics.window import MetricWindow
 from .mistakes import check_config_class, check_hook_names
@@ -37,12 +38,13 @@ from .model.layout import Splitting
 from .model.modes import start_training_mode
 from .model.precision import LossScaler, prepare_precision
 from .model.structure import check_model
-from .optim.optimizers import check_optimizer
+from .model.sync_batch_norm import SyncBatchNorm
+from .optim.optimizers import check_optimizers
 from .optim.schedulers import Schedule
 from .progress import Progress
 from .resuming import check_best, has_work_left
 from .run import Run
-from .settings import EXPORT_SETTINGS, inherit, peek_saved, report_inherited, weights_source
+from .settings import inherit, peek_saved, report_inherited, weights_source
 from .summary import print_summary
 from .task import Task, has_own_step, overrides
 
@@ -78,12 +80,16 @@ class Builder:
             self.model_state.load_weights(weights)
         self._build_training_state(checkpoint)
 
-        run.reporter = Reporter(config, world, run.run_folder, run.step, self._total_steps)
+        run.reporter = Reporter(
+            config, world, run.run_folder, run.step, self._total_steps, self.task.build_loggers
+        )
         has_work = has_work_left(run, checkpoint)
         is_branch = checkpoint is not None and checkpoint.path.parent != run.checkpoints.root
         if has_work or is_branch:
             awaits_evaluation = bool(run.progress.before_evaluation)
             world.on_main(lambda: run.run_folder.begin(config, run.step, awaits_evaluation))
+            if run.run_folder.info.get("logged"):
+                world.on_main(lambda: forget_after(run.run_folder.path, run.step))
         if is_branch and (not has_work or run.progress.best_step):
             run.checkpoints.save(wait=True)  # so that this folder holds a whole run of its own
         if not has_work:
@@ -91,53 +97,37 @@ class Builder:
         report_idle_settings(run, self.backend)
         print_summary(run, type(self.task).__name__, self.backend, checkpoint)
         cleanup.enter_context(run.reporter)
-        for callback in run.callbacks:
-            cleanup.callback(callback.on_end, self.task)
-        run.metric_window.start_clock()
+        run.media.send_to(run.reporter.log_media)
+        cleanup.callback(run.media.send_to, None)
+        cleanup.push(self.hooks.end)
         return True
 
-    def for_evaluation(self) -> None:
-        weights = self._open_run("eval")
-        with self._watching_flags("build_dataset", ("eval_data",)):
-            self.prepare_task(weights)
-            self.run.eval_sets = self.build_eval_sets()
+    def for_evaluation(self, dataset: Any = None, is_baseline: bool = False) -> None:
+        weights = self._open_run("eval", is_baseline)
+        with self._watching_flags("build_dataset", ("eval_data",) * (dataset is None)):
+            if not is_baseline:
+                self._prepare_inference(weights, dataset)
+            self.run.eval_sets = self.build_eval_sets(dataset)
         if not self.run.eval_sets:
             raise TrainerError('There is nothing to evaluate: build_dataset("eval") returned None.')
         self._load_model(weights)
 
-    def for_prediction(self) -> Any:
+    def for_prediction(self, dataset: Any = None, is_baseline: bool = False) -> Any:
         """Returns the dataset."""
-        weights = self._open_run("predict")
-        with self._watching_flags("build_dataset", ("predict_data",)):
-            self.prepare_task(weights)
-            dataset = self.build_dataset("predict")
+        weights = self._open_run("predict", is_baseline)
+        with self._watching_flags("build_dataset", ("predict_data",) * (dataset is None)):
+            if not is_baseline:
+                self._prepare_inference(weights, dataset)
+            dataset = self.build_dataset("predict") if dataset is None else dataset
         check_dataset(dataset, "predict")
         self._load_model(weights)
         return dataset
-
-    def write_final_weights(self) -> None:
-        """model.safetensors and the task's export, unless they are there already."""
-        run, task = self.run, self.task
-        settings = stored_settings(run.config)
-        shaping = {name: settings[name] for name in EXPORT_SETTINGS if name in settings}
-        marker = {"step": run.progress.step, "settings": shaping}
-        if has_final_weights(run.run_folder, marker, run.world):
-            return
-        if run.progress.skipped_steps == run.progress.step:
-            raise TrainerError("Every step was skipped, so the weights are untrained.")
-        average = self._callback_states.tensors()["ema"] if run.config.use_ema else {}
-        lasting = {name: value for name, value in settings.items() if name not in MACHINE_SETTINGS}
-        with run.engine.at_rest():
-            model, facts = self.model_state, {"task": task.task_state(), "settings": lasting}
-            write_final_weights(
-                run.run_folder, marker, model, average, facts, task.export, run.world
-            )
 
     # The steps that all modes share
 
     def join(self, mode: Any) -> None:
         task, run = self.task, self.run
-        check_config_class(type(run.config))
+        check_config_class(cast(Any, type(run.config)))
         check_hook_names(type(task), Task, Callback)
         if not isinstance(run.config, task.config_class):
             raise TrainerError(
@@ -161,11 +151,12 @@ class Builder:
         validate(config, self.backend)
         check_loggers(config.loggers)
         run.step, run.epoch, run.is_finishing, run.callbacks = 0, 0, False, []
+        run.has_own_step, run.launched_at = has_own_step(task), time.monotonic()
         ways = ("tensor_parallel_plan", "pipeline_layers", "pipeline_loss")
         splitting = Splitting(
             type(task).__name__,
             **{name: getattr(task, name) for name in ways if overrides(task, name)},
-            has_own_train_batch=has_own_step(task),
+            has_own_train_batch=run.has_own_step,
         )
         run.engine = self.engine_class(config, splitting)
         run.world = run.engine.world
@@ -180,8 +171,8 @@ class Builder:
         seed_generators(self.run.config.seed, "dataset", split)
         return self.task.build_dataset(split)
 
-    def build_eval_sets(self) -> dict[str, Any]:
-        task, built = self.task, self.build_dataset("eval")
+    def build_eval_sets(self, given: Any = None) -> dict[str, Any]:
+        task, built = self.task, self.build_dataset("eval") if given is None else given
         sets = dict(built) if isinstance(built, Mapping) else {} if built is None else {"": built}
         for dataset in sets.values():
             check_dataset(dataset, "eval")
@@ -212,16 +203,20 @@ class Builder:
 
         if for_training:
             with self._watching_flags("build_optimizer"):
-                run.optimizer = check_optimizer(task.build_optimizer(model), model)
+                run.optimizer = check_optimizers(task.build_optimizer(model), model)
         else:
             run.optimizer = torch.optim.SGD(model.parameters())
-        blocks = find_blocks(model, config.blocks)
+        blocks, engine = find_blocks(model, config.blocks), run.engine
+        if config.sync_batch_norm:
+            SyncBatchNorm(
+                world, lambda: engine.is_in_micro_batch, lambda: engine.is_padding
+            ).attach(model)
         if config.compile:
             compile_blocks(model, blocks, config.compile_backend)
         if config.activation_checkpointing and for_training:
             checkpoint_activations(model, blocks)
-        run.model_buffers = Buffers(model, world)
-        run.parameter_shards = run.engine.start(model, blocks, run.optimizer)
+        run.model_buffers = Buffers(model, world, config.sync_batch_norm)
+        run.parameter_shards = engine.start(model, blocks, run.optimizers)
         run.model_buffers.synchronize()
         self.model_state = ModelState(model, names, run.parameter_shards, run.model_buffers)
 
@@ -243,7 +238,8 @@ class Builder:
 
     def _choose_micro_batch_size(self, checkpoint: Checkpoint | None) -> None:
         config = self.run.config
-        saved = checkpoint.settings["micro_batch_size"] if checkpoint else None
+        keeps_size = checkpoint and not config.sync_batch_norm  # which wants one on each rank
+        saved = checkpoint.settings["micro_batch_size"] if checkpoint and keeps_size else None
         even_share = -(-config.global_batch_size // self.run.world.data_size)
         config.micro_batch_size = config.micro_batch_size or saved or even_share
         if not config.global_batch_tokens:
@@ -279,15 +275,18 @@ class Builder:
     def _build_training_state(self, checkpoint: Checkpoint | None) -> None:
         task, run, config = self.task, self.run, self.run.config
         with self._watching_flags("build_scheduler"):
-            described = task.build_scheduler(run.optimizer, self._total_steps)
-        run.lr_schedule = Schedule(described, run.optimizer)
+            schedules = {
+                name: Schedule(task.build_scheduler(optimizer, self._total_steps), optimizer)
+                for name, optimizer in run.optimizers.items()
+            }
+        run.lr_schedule = schedules.get("", schedules)
         run.loss_scaler = LossScaler(enabled=config.precision == "fp16")
         flops = task.flops_per_token(run.model)
         run.metric_window = MetricWindow(run.world, run.training_data.lengths, flops)
         run.progress = Progress()
         run.callbacks = list(task.build_callbacks())
         for callback in run.callbacks:
-            check_hook_names(type(callback), Callback, Task)
+            check_hook_names(cast(Any, type(callback)), Callback, Task)
         for wanted in callbacks_from_flags(config):
             if not any(isinstance(callback, type(wanted)) for callback in run.callbacks):
                 raise TrainerError(
@@ -295,18 +294,17 @@ class Builder:
                     "out. Return [*super().build_callbacks(), ...]."
                 )
 
-        optimizer = OptimizerState(run.engine.masters)
-        self._callback_states = CallbackStates(lambda: run.callbacks, run.parameter_shards)
+        optimizers = [OptimizerState(masters, k) for k, masters in run.engine.masters.items()]
         run.checkpoints.track(
             run.progress,
             {
                 "model": self.model_state,
                 "forward_writes": run.engine.writes,
-                "schedule": run.lr_schedule,
-                "optimizer": optimizer,
+                **{stored_name("schedule", name): each for name, each in schedules.items()},
+                **{optimizer.label: optimizer for optimizer in optimizers},
                 "loss_scale": run.loss_scaler,
                 "window": run.metric_window,
-                "callbacks": self._callback_states,
+                "callbacks": CallbackStates(lambda: run.callbacks, run.parameter_shards),
             },
             self._facts,
             lambda: self.model_state.trained_names,
@@ -314,12 +312,13 @@ class Builder:
             run.run_folder.note_saved,
         )
         if checkpoint:
-            optimizer.check_fits(checkpoint)
+            check_same_optimizers(checkpoint, run.optimizers)
             run.checkpoints.restore(checkpoint)
             run.step, run.epoch = run.progress.step, run.progress.epoch
             check_best(run, checkpoint, self._eval_fingerprints)
         self.hooks.call("on_start")
-        optimizer.restore_added_groups()
+        for optimizer in optimizers:
+            optimizer.restore_added_groups()
 
     def _facts(self) -> dict[str, Any]:
         names, settings = self.model_state.names, stored_settings(self.run.config)
@@ -337,7 +336,10 @@ class Builder:
 
     # Evaluation and prediction
 
-    def _open_run(self, mode: str) -> Weights:
+    def _open_run(self, mode: str, is_baseline: bool) -> Weights | None:
+        if is_baseline:
+            self._open_baseline()
+            return None
         self.join(mode)
         run, config = self.run, self.run.config
         source = run.world.on_main(lambda: weights_source(partial(getattr, config)))
@@ -352,9 +354,27 @@ class Builder:
         run.checkpoints = Checkpointer(run.run_folder.path / "checkpoints", config, run.world)
         return weights
 
-    def _load_model(self, weights: Weights) -> None:
+    def _open_baseline(self) -> None:
+        """The model that training would begin with, which may take its sizes from the data."""
+        self.join("train")
+        run, config = self.run, self.run.config
+        config.output_dir = config.output_dir and str(Path(config.output_dir, "baseline"))
+        run.run_folder = RunFolder.for_results(config, run.world)
+        notify("Notice: nothing has been trained yet, so this is a baseline: the initial weights.")
+        self.prepare_task(None)
+        self.build_dataset("train")
+
+    def _prepare_inference(self, weights: Weights | None, dataset: Any) -> None:
+        if dataset is None:
+            self.prepare_task(weights)
+        elif weights and weights.task_state:  # there is no data to prepare
+            self.task.load_task_state(weights.task_state)
+
+    def _load_model(self, weights: Weights | None) -> None:
         self.run.collator = self.task.build_collator()
         self.build_model(weights, for_training=False)
+        if weights is None:
+            return
         self.model_state.load_weights(weights)
         if self.run.config.use_ema and weights.path.is_dir():
             if not weights.shapes("ema"):

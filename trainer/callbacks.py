@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections import Counter
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,6 +15,7 @@ from .checkpoint.format import Checkpoint
 from .checkpoint.tensors import Collection, entry_of
 from .config import TrainConfig, better_direction
 from .errors import notify
+from .mistakes import has_hook
 from .model.shards import Shard
 from .progress import is_better
 
@@ -31,6 +33,9 @@ class Callback:
 
     def on_step_end(self, trainer: Trainer, updated: bool) -> None:
         """After each step, before it is logged or saved."""
+
+    def on_epoch_end(self, trainer: Trainer) -> None:
+        """After `on_step_end` of an epoch's last step, before any evaluation or save."""
 
     def on_evaluate(self, trainer: Trainer, metrics: dict[str, float]) -> None:
         """After an evaluation. What is added to `metrics` is logged with them."""
@@ -67,6 +72,8 @@ class Hooks:
     def call(self, name: str, *args: Any) -> list[Any]:
         results = []
         for callback in self._callbacks():
+            if name == "on_epoch_end" and not has_hook(callback, name):
+                continue
             hook = getattr(callback, name)
             if getattr(hook, "__module__", None) == __name__:  # ours work on the shards
                 results.append(hook(self._trainer, *args))
@@ -74,6 +81,14 @@ class Hooks:
             with self._between_passes(name == "before_update"):
                 results.append(hook(self._trainer, *args))
         return results
+
+    def end(self, error: type[BaseException] | None, *_: object) -> None:
+        """After an error the ranks may be anywhere, so nothing can be gathered for these."""
+        with ExitStack() as calls:
+            if error is None and self._callbacks():
+                calls.enter_context(self._between_passes(False))
+            for callback in self._callbacks():
+                calls.callback(callback.on_end, self._trainer)
 
 
 class CallbackStates:
@@ -172,26 +187,32 @@ class SkipLossSpikes(Callback):
     def __init__(self, deviations: float) -> None:
         self.deviations = deviations
         self.losses: list[float] = []
-        self._loss = 0.0
+        self._histories = {"": self.losses}
+        """For each optimizer, by its name."""
+        self._latest: dict[str, float] = {}
 
     def before_update(self, trainer: Trainer) -> str | None:
-        self._loss = trainer.metric_window.step_loss()
-        if len(self.losses) < self.LEAST_HISTORY:
-            return None
-        mean, spread = statistics.fmean(self.losses), statistics.pstdev(self.losses)
-        if self._loss > mean + self.deviations * max(spread, 1e-3 * abs(mean)):
-            return f"its loss of {self._loss:.4g} is a spike over the recent {mean:.4g}"
+        name = trainer.updating_optimizer
+        loss, losses = trainer.metric_window.step_loss(name), self._histories.setdefault(name, [])
+        if len(losses) >= self.LEAST_HISTORY:
+            mean, spread = statistics.fmean(losses), statistics.pstdev(losses)
+            if loss > mean + self.deviations * max(spread, 1e-3 * abs(mean)):
+                return f"its loss of {loss:.4g} is a spike over the recent {mean:.4g}"
+        self._latest[name] = loss
         return None
 
     def on_step_end(self, trainer: Trainer, updated: bool) -> None:
-        if updated:
-            self.losses = [*self.losses[1 - self.HISTORY :], self._loss]
+        for name, loss in self._latest.items():
+            if updated and math.isfinite(loss):
+                self._histories[name][:] = [*self._histories[name][1 - self.HISTORY :], loss]
+        self._latest = {}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"losses": self.losses}
+        return {"losses": self.losses, "named": {k: v for k, v in self._histories.items() if k}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.losses = state["losses"]
+        self._histories = {"": self.losses, **state.get("named", {})}
 
 
 class MovingAverage(Callback):
@@ -240,14 +261,18 @@ class LayerNorms(Callback):
 
     def on_start(self, trainer: Trainer) -> None:
         self._squares: dict[str, float] = {}
+        self._step = 0
 
     def before_update(self, trainer: Trainer) -> None:
         is_last = trainer.training_data.is_complete(trainer.step, trainer.progress.epoch)
         is_logged = trainer.step % trainer.config.log_every == 0 or is_last or trainer.is_finishing
-        self._squares = {}
+        if self._step != trainer.step:  # a step may have several updates
+            self._squares, self._step = {}, trainer.step
+        scale = trainer.loss_scaler.scale if trainer.config.half_weights else 1.0
         for name, shard in trainer.parameter_shards.items() if is_logged else ():
             if shard.is_primary and (gradient := shard.gradient()) is not None:
-                self._squares[name] = gradient.to_dense().abs().float().norm().item() ** 2
+                norm = gradient.to_dense().abs().float().norm().item()
+                self._squares[name] = (norm / scale) ** 2
 
     def on_log(self, trainer: Trainer, metrics: dict[str, float]) -> None:
         if "train/grad_norm" not in metrics:
@@ -259,10 +284,8 @@ class LayerNorms(Callback):
         )
         for name, gradient, weight in zip(shards, gradients, weights, strict=True):
             metrics[f"weight_norm/{name}"] = weight**0.5
-            if total := sum(gradients):  # in fp16 they may have been measured with the loss scale
-                metrics[f"grad_norm/{name}"] = (
-                    metrics["train/grad_norm"] * (gradient / total) ** 0.5
-                )
+            if 0 < sum(gradients) < math.inf:
+                metrics[f"grad_norm/{name}"] = gradient**0.5
 
 
 class Profiler(Callback):

@@ -16,7 +16,7 @@ SchedulerName = Literal[
     "constant", "linear", "cosine", "one_cycle", "inverse_sqrt", "wsd", "plateau"
 ]
 
-LAUNCH_SETTINGS = ("mode", "stop_at_step", "overwrite", "debug")
+LAUNCH_SETTINGS = ("mode", "stop_at_step", "stop_after_minutes", "overwrite", "debug", "quiet")
 """Settings that belong to one launch, and so are not stored with the run."""
 
 BACKEND_SETTINGS = {
@@ -35,6 +35,11 @@ MACHINE_SETTINGS = (
     *BACKEND_SETTINGS,
 )
 """Settings that suit the place where a launch runs. A resumed run does not inherit them."""
+
+
+def _by_name(default: Any) -> Any:
+    """A field that takes no position among the arguments, so that it shifts no other."""
+    return field(default=default, kw_only=True)
 
 
 @dataclass
@@ -70,10 +75,14 @@ class TrainConfig:
     """Train this many global batches. With neither limit set: one epoch, or the task's default."""
     stop_at_step: int | None = None
     """Save and exit after this step, leaving the schedule as it is."""
+    stop_after_minutes: float | None = _by_name(None)
+    """A time limit for this launch: then save and exit. The same command continues."""
     timeout: float = 600.0
     """Seconds that a rank waits for the others before it ends the job."""
     debug: bool = False
     """For breakpoints: no loader workers, no wandb, and a timeout of a day."""
+    quiet: bool = _by_name(False)
+    """Print only notices, warnings and errors."""
 
     # Data
     train_data: str | None = None
@@ -86,6 +95,10 @@ class TrainConfig:
     """How global batches are picked. The last two need a dataset with `lengths`."""
     num_workers: int = 0
     """Processes per rank that load batches ahead. They never change the result."""
+    drop_last: bool = _by_name(False)
+    """Leave out an epoch's last batch if it is short. Evaluation still sees every sample."""
+    overfit_batches: int | None = _by_name(None)
+    """Train on only the first so many batches, over and over, to see that the model can learn."""
 
     # Batch
     global_batch_size: int = 32
@@ -134,12 +147,20 @@ class TrainConfig:
     """Keep a moving average of the weights with this decay, such as 0.999."""
     use_ema: bool = False
     """Use the moving average for the final weights, the export, and eval and predict modes."""
+    use_best: bool = _by_name(False)
+    """Take the final weights and the export from the step with the best `monitor`."""
+    sync_batch_norm: bool = _by_name(False)
+    """BatchNorm takes its statistics over all ranks. Exact with one micro-batch on each."""
 
     # Cadence
     log_every: int = 50
     """Steps between rows of training metrics."""
     eval_every: int | None = None
     """Steps between evaluations. Unset: after each epoch. 0: only when training completes."""
+    eval_every_epochs: float | None = _by_name(None)
+    """Epochs between evaluations, such as 5 or 0.25, in place of `eval_every`."""
+    sanity_eval_batches: int = _by_name(0)
+    """Try the evaluation on this many batches before a launch's first step. It changes nothing."""
     eval_at_start: bool = False
     """Also evaluate before the first step."""
     save_every: int | None = None
@@ -164,6 +185,12 @@ class TrainConfig:
     """Any of wandb and tensorboard, or none. Unset: SAMESTEP_LOGGERS, or none."""
     wandb_project: str | None = None
     """The wandb project. Unset: WANDB_PROJECT, or samestep."""
+    run_name: str | None = _by_name(None)
+    """The run's name, for the loggers. Unset: WANDB_NAME, or its folder's."""
+    run_group: str | None = _by_name(None)
+    """A group of runs that belong together, for the loggers."""
+    run_tags: list[str] = field(default_factory=list, kw_only=True)
+    """Words to find the run by, for the loggers."""
     log_layer_norms: bool = False
     """Log the gradient norm and the weight norm of each parameter."""
     profile_steps: list[int] = field(default_factory=list)
@@ -204,6 +231,13 @@ def mark_given(config: TrainConfig, names: Iterable[str]) -> None:
 
 def _given(config: TrainConfig) -> frozenset[str]:
     return getattr(config, "_given", frozenset())
+
+
+def with_setting(config: TrainConfig, name: str, value: Any) -> TrainConfig:
+    changed = copy.copy(config)
+    setattr(changed, name, value)
+    mark_given(changed, {*_given(config), name})
+    return changed
 
 
 def mark_inherited(config: TrainConfig, *names: str) -> None:
@@ -305,13 +339,15 @@ def validate(config: TrainConfig, backend: str) -> None:
         1,
         "max_epochs max_steps stop_at_step timeout global_batch_size micro_batch_size log_every "
         "global_batch_tokens micro_batch_tokens eval_batch_size max_eval_batches max_bad_steps "
-        "keep_every early_stopping_patience pipeline_parallel tensor_parallel skip_loss_spikes",
+        "keep_every early_stopping_patience pipeline_parallel tensor_parallel skip_loss_spikes "
+        "overfit_batches",
     )
     require_at_least(
         config,
         0,
         "num_workers learning_rate weight_decay warmup min_learning_rate max_grad_norm "
-        "eval_every save_every save_every_epochs save_every_minutes keep_last",
+        "eval_every save_every save_every_epochs save_every_minutes keep_last "
+        "sanity_eval_batches eval_every_epochs stop_after_minutes",
     )
     for name, backends in BACKEND_SETTINGS.items():
         if backend not in backends and getattr(config, name) != getattr(TrainConfig, name):
@@ -342,6 +378,23 @@ def validate(config: TrainConfig, backend: str) -> None:
         (
             config.stop_at_step and config.mode != "train",
             f"--stop_at_step has no effect with --mode {config.mode}.",
+        ),
+        (
+            config.use_best and not config.monitor,
+            "--use_best needs a --monitor, such as eval/loss.",
+        ),
+        (
+            config.eval_every_epochs == 0 or config.stop_after_minutes == 0,
+            "--eval_every_epochs and --stop_after_minutes must be above 0.",
+        ),
+        (
+            config.eval_every_epochs and config.eval_every not in (None, type(config).eval_every),
+            "Give --eval_every (steps) or --eval_every_epochs, not both.",
+        ),
+        (
+            config.sync_batch_norm and max(config.tensor_parallel, config.pipeline_parallel) > 1,
+            "--sync_batch_norm needs each rank to run the whole model on samples of its own, so it "
+            "cannot go with --tensor_parallel or --pipeline_parallel.",
         ),
         (
             config.early_stopping_patience and not config.monitor,

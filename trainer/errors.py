@@ -4,7 +4,11 @@ import importlib.util
 import os
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
+_is_quiet = False
 _EXTRAS = {
     "deepspeed": ("deepspeed",),
     "tensorboard": ("tensorboard",),
@@ -20,13 +24,42 @@ class Interrupted(SystemExit):
     """A signal stopped the run, which has been saved. The exit code is 128 plus the signal."""
 
 
+@contextmanager
+def quietly(is_quiet: bool) -> Iterator[None]:
+    """If so, only notices and warnings are printed in here."""
+    global _is_quiet
+    before, _is_quiet = _is_quiet, is_quiet
+    try:
+        yield
+    finally:
+        _is_quiet = before
+
+
 def notify(message: str) -> None:
     """Print a line once for the whole job, without tearing the progress bar."""
+    if _is_quiet and not message.startswith(("Notice", "Warning")):
+        return
     if os.environ.get("RANK", "0") == "0":
-        from tqdm import tqdm
-
-        tqdm.write(message, file=sys.stdout)
+        _bar_class().write(message, file=sys.stdout)
         sys.stdout.flush()
+
+
+def progress_bar(**options: Any) -> Any:
+    """For rank 0, in a terminal or a notebook. Elsewhere, None."""
+    if _is_quiet or os.environ.get("RANK", "0") != "0":
+        return None
+    if _is_in_a_notebook():  # which shows stderr in red
+        return _bar_class()(file=sys.stdout, **options)
+    return _bar_class()(dynamic_ncols=True, **options) if sys.stderr.isatty() else None
+
+
+def _is_in_a_notebook() -> bool:
+    return type(sys.stdout).__module__.startswith(("ipykernel.", "google.colab"))
+
+
+def _bar_class() -> Any:
+    has_widgets = _is_in_a_notebook() and importlib.util.find_spec("ipywidgets")
+    return importlib.import_module("tqdm.notebook" if has_widgets else "tqdm").tqdm
 
 
 def require_extra(extra: str, *packages: str) -> None:

@@ -1,5 +1,8 @@
 """Run a task's evaluation and prediction over a dataset, with the weights as they are now."""
 
+import copy
+import math
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from functools import partial
@@ -8,11 +11,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from tqdm import tqdm
 
 from .data.evaluation import EvalBatches, Outputs, as_metrics, concatenate
 from .data.predictions import with_same_columns, written_to
-from .errors import TrainerError, notify
+from .errors import TrainerError, notify, progress_bar
 from .metrics.reporter import format_metrics, json_line
 from .mistakes import has_updated_metrics
 from .model.modes import modes_of, overrides_train, set_modes
@@ -33,19 +35,45 @@ class Evaluator:
         self._minds_padding = self._has_gathered = self._has_warned = False
 
     def evaluate(self) -> dict[str, float]:
-        metrics: dict[str, float] = {}
-        for name, dataset in self.run.eval_sets.items():
-            result = self._pass_over(dataset, "eval", partial(self.task.eval_loop, self.run.model))
-            metrics.update(as_metrics(result, f"eval/{name}/" if name else "eval/"))
-        return agree_on(metrics, self.run.world)
+        return agree_on(self._own_metrics(self.run.config), self.run.world)
 
-    def report(self, metrics: dict[str, float]) -> None:
+    def try_briefly(self) -> None:
+        """So that a slip in the evaluation shows before any training. It leaves no trace."""
+        run, config = self.run, copy.copy(self.run.config)
+        if not config.sanity_eval_batches or (config.eval_at_start and run.step == 0):
+            return
+        config.max_eval_batches = min(
+            config.sanity_eval_batches, config.max_eval_batches or math.inf
+        )
+        buffers, run.media.is_muted = run.model_buffers.snapshot(), True
+        with run.engine.at_rest(), run.engine.writes.undone(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about too few samples, from a library of metrics
+            try:
+                self._own_metrics(config)
+            except Exception as error:
+                error.add_note("This was the trial evaluation. To skip it: --sanity_eval_batches 0")
+                raise
+            finally:
+                run.media.is_muted = False
+        run.model_buffers.go_back_to(buffers)
+
+    def _own_metrics(self, config: Any) -> dict[str, float]:
+        metrics, work = {}, partial(self.task.eval_loop, self.run.model)
+        for name, dataset in self.run.eval_sets.items():
+            result = self._pass_over(dataset, "eval", work, config)
+            metrics.update(as_metrics(result, f"eval/{name}/" if name else "eval/"))
+        return metrics
+
+    def report(self, metrics: dict[str, float], is_the_runs: bool) -> None:
+        """eval.json is for the evaluation data that the settings name, and no other."""
+
         def write() -> None:
             with replacing(self.run.run_folder.path / "eval.json") as path:
                 path.write_text(json_line(metrics))
 
         notify(format_metrics(metrics))
-        self.run.world.on_main(write)
+        if is_the_runs:
+            self.run.world.on_main(write)
 
     def predict(self, dataset: Any, keep: bool) -> Outputs:
         task, run, path = self.task, self.run, self.run.run_folder.path / "predictions.csv"
@@ -55,16 +83,15 @@ class Evaluator:
             )
 
         def write(batches: EvalBatches) -> list[Outputs]:
-            shown = tqdm(
-                batches, "predict", disable=None if run.world.is_main else True, leave=False
-            )
+            bar = progress_bar(iterable=batches, desc="predict", leave=False)
+            shown = batches if bar is None else bar
             outputs = with_same_columns(
                 batches.gather_latest(task.predict_step(run.model, batch)) for batch in shown
             )
             outputs = written_to(path, outputs) if run.world.is_main else outputs
             return [each for each in outputs if keep]
 
-        kept = self._pass_over(dataset, "predict", write)
+        kept = self._pass_over(dataset, "predict", write, run.config)
         if report := run.world.on_main(partial(self._report_predictions, path)):
             notify(format_metrics({f"predict/{name}": value for name, value in report.items()}))
         notify(f"Predictions: {path}")
@@ -102,11 +129,13 @@ class Evaluator:
             )
             self._has_warned = True
 
-    def _pass_over(self, dataset: Any, split: str, work: Callable[[EvalBatches], Any]) -> Any:
+    def _pass_over(
+        self, dataset: Any, split: str, work: Callable[[EvalBatches], Any], config: Any
+    ) -> Any:
         run, engine, model = self.run, self.run.engine, self.run.model
         world = engine.evaluation_world()
         batches = self._batches = EvalBatches(
-            dataset, run.collator, run.config, world, split, self._stop_if_signalled
+            dataset, run.collator, config, world, split, self._stop_if_signalled
         )
 
         def until_signalled() -> Any:

@@ -9,7 +9,7 @@ from .config import field_default
 from .errors import notify
 
 _READ_BY = {
-    "build_sampler": ("sampler", "global_batch_tokens"),
+    "build_sampler": ("sampler", "global_batch_tokens", "drop_last"),
     "build_optimizer": ("optimizer", "optimizer_args", "learning_rate", "weight_decay"),
     "build_scheduler": ("scheduler", "scheduler_args", "warmup", "min_learning_rate"),
 }
@@ -31,7 +31,7 @@ def watching_flags(config: Any, method: str, only: tuple[str, ...] | None = None
     twin = object.__new__(Watched)
     object.__setattr__(twin, "__dict__", vars(config))
     yield twin
-    for name in only or _READ_BY[method]:
+    for name in _READ_BY[method] if only is None else only:
         default = field_default(config.__dataclass_fields__[name])
         if name not in read and "__reduce_ex__" not in read and getattr(config, name) != default:
             notify(f"Warning: --{name} is set, but {method} does not use it.")

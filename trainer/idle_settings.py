@@ -7,13 +7,16 @@ from collections.abc import Iterator
 from .callbacks import SkipLossSpikes
 from .config import field_default
 from .errors import notify
+from .model.sync_batch_norm import batch_norms_of
 from .optim.schedulers import OneCurve, WarmedPlateau
 from .run import Run
 
 
 def report_idle_settings(run: Run, backend: str) -> None:
     config = run.config
-    if not run.eval_sets and (config.eval_every or config.eval_at_start):
+    if not run.eval_sets and (
+        config.eval_every or config.eval_every_epochs or config.eval_at_start
+    ):
         notify('Notice: nothing will be evaluated, as build_dataset("eval") returned None.')
     if "WANDB_SWEEP_ID" in os.environ and "wandb" not in config.loggers:
         notify("Notice: the wandb sweep will get no metrics from this run. Add --loggers wandb.")
@@ -25,16 +28,20 @@ def report_idle_settings(run: Run, backend: str) -> None:
 
 
 def _without_their_partners(run: Run, backend: str) -> Iterator[tuple[str, object, str]]:
-    config, scheduler = run.config, run.lr_schedule.scheduler
+    config, schedule = run.config, next(iter(run.schedules.values()))
+    scheduler = schedule.scheduler
     for name in ("eval_batch_size", "max_eval_batches"):
         yield name, not run.eval_sets, 'build_dataset("eval") returned None'
-    is_monitored = config.monitor or run.lr_schedule.monitor
+    is_monitored = config.monitor or schedule.monitor
     yield "monitor_mode", config.monitor_mode and not is_monitored, "there is no --monitor"
     is_constant = isinstance(scheduler, OneCurve) and config.scheduler == "constant"
     yield "min_learning_rate", is_constant, "--scheduler constant never lowers the rate"
-    decays = any(group.get("weight_decay") for group in run.optimizer.param_groups)
+    groups = [group for each in run.optimizers.values() for group in each.param_groups]
+    decays = any(group.get("weight_decay") for group in groups)
     yield "decay_norms_and_biases", not (decays or config.weight_decay), "--weight_decay is 0"
     yield "global_batch_size", config.global_batch_tokens, "--global_batch_tokens fills each step"
+    yield "drop_last", config.global_batch_tokens, "--global_batch_tokens fills each step"
+    yield "sync_batch_norm", not batch_norms_of(run.model), "the model trains no BatchNorm"
     yield "compile_backend", not config.compile, "--compile is off"
     yield "wandb_project", "wandb" not in config.loggers, "wandb is not among the --loggers"
     uses_blocks = config.compile or config.activation_checkpointing or backend not in ("cpu", "ddp")
@@ -42,7 +49,8 @@ def _without_their_partners(run: Run, backend: str) -> Iterator[tuple[str, objec
 
 
 def _never_reached(run: Run) -> Iterator[tuple[str, object, str]]:
-    config, scheduler = run.config, run.lr_schedule.scheduler
+    config, schedule = run.config, next(iter(run.schedules.values()))
+    scheduler = schedule.scheduler
     total = run.training_data.total_steps or math.inf
     is_short = f"the run ends at step {total}"
     yield "stop_at_step", (config.stop_at_step or 0) > total, is_short
@@ -59,8 +67,8 @@ def _never_reached(run: Run) -> Iterator[tuple[str, object, str]]:
             "early_stopping_patience",
             *_too_few(run, config.monitor, config.early_stopping_patience),
         )
-    if isinstance(scheduler, WarmedPlateau) and run.lr_schedule.monitor:
-        yield "scheduler", *_too_few(run, run.lr_schedule.monitor, scheduler.patience + 1)
+    if isinstance(scheduler, WarmedPlateau) and schedule.monitor:
+        yield "scheduler", *_too_few(run, schedule.monitor, scheduler.patience + 1)
 
 
 def _too_few(run: Run, monitor: str, bad_values: int) -> tuple[bool, str]:
@@ -76,12 +84,14 @@ def _too_few(run: Run, monitor: str, bad_values: int) -> tuple[bool, str]:
         return True, 'build_dataset("eval") returned None'
     else:
         flag = "--eval_every"
-        if config.eval_every is not None:
+        if config.eval_every is not None and not config.eval_every_epochs:
             count = steps / config.eval_every if config.eval_every else 0
         elif config.max_steps and hasattr(getattr(data.source, "sampler", None), "__len__"):
             count = steps / (data.source.steps_in(run.epoch) or 1)
         else:
             count = (data.max_epochs or math.inf) - 1
+        if config.eval_every_epochs:
+            count = (count + 1) / config.eval_every_epochs - 1
         count += config.eval_at_start
     reason = f"it needs {bad_values + 1} values of {monitor} before the last step"
     return count < bad_values + 1, f"{reason}. Log them more often, with {flag}"

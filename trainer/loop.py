@@ -5,11 +5,13 @@ from contextlib import closing
 from typing import Any
 
 from .backends.engine import Status
+from .cadence import evaluation_is_due
 from .callbacks import Hooks
-from .checkpoint.run_folder import FalseStart
 from .config import better_direction
 from .data.batching import load
+from .data.loaded_batch import LoadedBatch
 from .guarded_evaluation import GuardedEvaluation, stop_for_signal
+from .monitors import check_monitors
 from .run import Run
 from .step import Step
 
@@ -34,7 +36,7 @@ class Loop:
         if step_end := progress.before_evaluation:  # the last launch got no further
             run.epoch = progress.epoch - step_end["ends_epoch"]
             run.is_finishing |= step_end["finishes"]
-            if self._end_step(step_end["updated"], step_end["ends_epoch"], Status()):
+            if self._end_step(step_end["updated"], step_end["ends_epoch"], True, Status()):
                 return
 
         batches = run.training_data.global_batches(progress, config.micro_batch_size)
@@ -44,24 +46,30 @@ class Loop:
                 progress.advance(batch.ends_epoch, batch.stream_state)
                 run.metric_window.begin_step(batch)
 
-                step = Step(run, self.hooks, batch, loaded, self.loss_weight)
+                on_rank = LoadedBatch(batch, loaded, self.loss_weight, run.train_fetcher, run.world)
+                step = Step(run, self.hooks, on_rank)
                 self.train_batch(step)
-                status = step.finish()
+                updated, status = step.finish()
                 self.hooks.call("on_step_end", step.updated)
+                if batch.ends_epoch:
+                    self.hooks.call("on_epoch_end")
 
                 run.reporter.advance()
                 if batch.step % config.log_every == 0 or run.is_complete:
                     self._log_training_metrics()
-                if self._end_step(step.updated, batch.ends_epoch, status):
+                is_due = evaluation_is_due(config, batch, progress.batches_in_epoch)
+                if self._end_step(updated, batch.ends_epoch, is_due, status):
                     return
                 run.metric_window.end_step()
 
-    def _end_step(self, updated: bool, ends_epoch: bool, status: Status) -> bool:
-        """Evaluate, advance the schedule and save. Returns whether this launch ends here."""
-        run, progress = self.run, self.run.progress
-        is_last, signalled = run.step == run.config.stop_at_step, status.signalled
+    def _end_step(
+        self, updated: list[str], ends_epoch: bool, evaluation_is_due: bool, status: Status
+    ) -> bool:
+        """Evaluate, advance the schedules and save. Returns whether this launch ends here."""
+        run, progress, signalled = self.run, self.run.progress, status.signalled
+        is_last = run.step == run.config.stop_at_step or status.time_is_up
         must_save = status.save_is_overdue or run.checkpoints.is_due(ends_epoch)
-        if progress.before_evaluation or self._evaluation_is_due(ends_epoch):
+        if progress.before_evaluation or (run.eval_sets and (evaluation_is_due or run.is_complete)):
             step_end = {"updated": updated, "ends_epoch": ends_epoch, "finishes": run.is_finishing}
             save_first = must_save or is_last or signalled or run.is_complete
             with run.metric_window.paused():
@@ -70,7 +78,8 @@ class Loop:
             must_save, signalled = progress.best_step == run.step, run.is_signalled()
             if run.is_finishing:
                 self._log_training_metrics()
-        run.lr_schedule.advance(updated, ends_epoch)
+        for name, schedule in run.schedules.items():
+            schedule.advance(name in updated, ends_epoch)
 
         stopping = run.is_complete or signalled or is_last
         if stopping or must_save:
@@ -79,14 +88,12 @@ class Loop:
             stop_for_signal(run)
         return stopping
 
-    def _evaluation_is_due(self, ends_epoch: bool) -> bool:
-        every = self.run.config.eval_every
-        is_due = ends_epoch if every is None else every > 0 and self.run.step % every == 0
-        return bool(self.run.eval_sets) and (is_due or self.run.is_complete)
-
     def _log_training_metrics(self) -> None:
         run = self.run
-        self._log(run.metric_window.flush(run.optimizer, run.progress.skipped_steps))
+        row = run.metric_window.flush(run.optimizer, run.progress.skipped_steps)
+        for schedule in run.schedules.values() if row else ():
+            row |= schedule.named_rate()
+        self._log(row)
 
     def _log(self, metrics: dict[str, float]) -> None:
         run, config = self.run, self.run.config
@@ -95,19 +102,8 @@ class Loop:
         self.hooks.call("on_log", metrics)
         run.reporter.log(run.step, run.epoch, metrics)
         run.progress.metrics.update(metrics)
-        run.lr_schedule.observe(metrics)
+        for schedule in run.schedules.values():
+            schedule.observe(metrics)
         if config.monitor in metrics and run.step > 0:
             run.progress.consider_best(metrics[config.monitor], better_direction(config))
         check_monitors(run, metrics)
-
-
-def check_monitors(run: Run, metrics: dict[str, float]) -> None:
-    """A metric's name can be checked only when the first of its kind has been computed."""
-    known = run.progress.metrics
-    evaluated = not run.eval_sets or any(name.startswith("eval/") for name in metrics)
-    for monitor in (run.config.monitor, run.lr_schedule.monitor):
-        if monitor is None or monitor in known or not evaluated:
-            continue
-        if monitor.startswith("train/") and "train/loss" not in known:
-            continue
-        raise FalseStart(f"The monitor {monitor} is not logged. Choose from: {', '.join(known)}.")

@@ -28,7 +28,8 @@ _PORTED = {
     "load_task_state": "on_load_checkpoint",
     "on_start": "on_train_start on_train_begin on_fit_start",
     "before_update": "on_before_optimizer_step on_after_backward on_pre_optimizer_step",
-    "on_step_end": "on_train_batch_end on_batch_end on_epoch_end on_train_epoch_end",
+    "on_step_end": "on_train_batch_end on_batch_end",
+    "on_epoch_end": "on_train_epoch_end training_epoch_end",
     "on_evaluate": "on_validation_end on_validation_epoch_end",
     "on_end": "on_train_end on_fit_end",
 }
@@ -72,6 +73,13 @@ def check_hook_names(users_class: type, base: type, other_base: type) -> None:
                 f"Warning: nothing calls {users_class.__name__}.{name}. The hook is named "
                 f"{right[0]}{place}."
             )
+
+
+def has_hook(callback: Any, name: str) -> bool:
+    """A class that was written before a hook existed may call a helper of that name by itself."""
+    methods = [v for cls in type(callback).__mro__ for k, v in vars(cls).items() if k != name]
+    called = {n for v in methods if inspect.isfunction(v) for n in _names_in(v.__code__)}
+    return hasattr(callback, name) and name not in called
 
 
 def has_updated_metrics(task: Any, model: nn.Module) -> bool:

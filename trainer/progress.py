@@ -29,11 +29,15 @@ class Progress:
         self.batches_in_epoch = 0 if ends_epoch else self.batches_in_epoch + 1
         self.stream_state = stream_state
 
-    def count_dropped_step(self, reason: str, limit: int, routine: bool) -> None:
-        """A routine drop is fp16 finding its loss scale, which is no reason to abort."""
-        self.skipped_steps += 1
+    def count_dropped_step(self, reason: str, limit: int, routine: bool, part: str = "") -> None:
+        """A routine drop is fp16 finding its loss scale, which is no reason to abort.
+
+        `part` names the update that was dropped, if another one was applied.
+        """
+        self.skipped_steps += not part
         self.bad_steps_in_a_row += not routine
-        notify(f"Warning: step {self.step} was skipped and changed nothing: {reason}.")
+        what = f"{part} of step {self.step}" if part else f"step {self.step}"
+        notify(f"Warning: {what} was skipped and changed nothing: {reason}.")
         if self.bad_steps_in_a_row >= limit:
             raise TrainerError(
                 f"{self.bad_steps_in_a_row} steps in a row were skipped, the last because "
@@ -49,6 +53,11 @@ class Progress:
         """Look for a new best. The old one's checkpoint is kept."""
         self.permanent_steps += [self.best_step] if self.best_step else []
         self.best_step = self.best_value = None
+
+    def result(self) -> dict[str, float]:
+        if self.best_step is None or self.best_value is None:
+            return dict(self.metrics)
+        return {**self.metrics, "best/step": self.best_step, "best/value": self.best_value}
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)

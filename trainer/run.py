@@ -1,5 +1,7 @@
 """A run's parts. The builder makes them, and the loop works with them."""
 
+import time
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,11 +12,13 @@ from .checkpoint.checkpointer import Checkpointer
 from .checkpoint.run_folder import RunFolder
 from .data.batching import Collator, Fetcher
 from .data.sources import TrainingData
+from .metrics.media import Media
 from .metrics.reporter import Reporter
 from .metrics.window import MetricWindow
 from .model.buffers import Buffers
 from .model.precision import LossScaler
 from .model.shards import Shard
+from .optim.optimizers import by_name
 from .optim.schedulers import Schedule
 from .progress import Progress
 from .signals import StopSignal
@@ -34,10 +38,11 @@ class Run:
     train_fetcher: Fetcher
     training_data: TrainingData
     model: nn.Module
-    optimizer: torch.optim.Optimizer
+    optimizer: Any
+    """One, or a dict of them. `lr_schedule` follows it."""
     model_buffers: Buffers
     parameter_shards: dict[str, Shard]
-    lr_schedule: Schedule
+    lr_schedule: Any
     loss_scaler: LossScaler
     metric_window: MetricWindow
     progress: Progress
@@ -51,6 +56,26 @@ class Run:
         self.needs_initial_weights = True
         self.stop_signal = StopSignal()
         self.may_stop_evaluation = False
+        self.has_own_step = False
+        self.updating_optimizer = ""
+        self.launched_at = time.monotonic()
+        self.media = Media()
+
+    @property
+    def optimizers(self) -> Mapping[str, torch.optim.Optimizer]:
+        return by_name(self.optimizer)
+
+    @property
+    def schedules(self) -> Mapping[str, Schedule]:
+        return by_name(self.lr_schedule)
+
+    def time_is_up(self) -> bool:
+        """By rank 0's clock."""
+        minutes = self.config.stop_after_minutes
+        return (
+            bool(minutes and self.world.is_main)
+            and time.monotonic() - self.launched_at > 60 * minutes
+        )
 
     def is_signalled(self) -> bool:
         """Whether any rank has had a signal. All ranks must call this."""

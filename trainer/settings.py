@@ -28,7 +28,7 @@ from .config import (
 )
 from .errors import TrainerError, notify
 
-EXPORT_SETTINGS = ("use_ema", "merge_lora")
+EXPORT_SETTINGS = ("use_ema", "use_best", "merge_lora")
 """They shape the final files alone, so a finished run may be given new ones."""
 
 _NO_PART_IN_RESULT = (
@@ -36,12 +36,14 @@ _NO_PART_IN_RESULT = (
     *("activation_checkpointing", "compile", "compile_backend", "log_every", "log_layer_norms"),
     *("save_every", "save_every_epochs", "save_every_minutes", "background_save", "keep_last"),
     *("keep_every", "wandb_project", "init_from", "resume_from", "predict_data", "cache_dir"),
+    *("run_name", "run_group", "run_tags", "sanity_eval_batches"),
     *("train_data", "max_epochs", "max_steps"),  # these have checks of their own
 )
 _WORKED_OUT = ("output_dir", "task", "micro_batch_size")
 _ALTERNATIVES = (
     ("max_epochs", "max_steps"),
     ("save_every", "save_every_epochs"),
+    ("eval_every", "eval_every_epochs"),
     ("init_from", "resume_from"),
 )
 """To give one of a pair is to replace both."""
@@ -65,6 +67,15 @@ def weights_source(setting: Lookup) -> Path | None:
         if any(is_same_path(setting(n), began.get(n)) for n in ("init_from", "resume_from")):
             named = None
     return Path(named or folder).expanduser() if named or folder else None
+
+
+def is_untrained(config: TrainConfig) -> bool:
+    """Whether these are the settings of a training that has saved nothing yet."""
+    if config.mode != "train" or config.init_from or config.resume_from:
+        return False
+    folder = Path(config.output_dir or "").expanduser()
+    has_weights = any(folder.glob("checkpoints/*step-*")) or peek_weights(folder, True)
+    return config.overwrite or not (config.output_dir and has_weights)
 
 
 def peek_saved(setting: Lookup) -> Weights | None:

@@ -1,11 +1,13 @@
 """The table that a run prints before its first step."""
 
 import math
+import sys
 
 from .checkpoint.format import Checkpoint
 from .config import BACKEND_SETTINGS, TrainConfig, better_direction, usual_direction
 from .errors import notify
 from .metrics.reporter import continue_command
+from .model.sync_batch_norm import batch_norms_of
 from .run import Run
 from .settings import changes_since
 
@@ -44,6 +46,8 @@ def print_summary(run: Run, task_name: str, backend: str, checkpoint: Checkpoint
         "folder": str(run.run_folder.path),
         "continue with": continue_command(config),
     }
+    if config.overfit_batches:
+        lines["overfitting"] = f"the first {config.overfit_batches} batches, over and over"
     if config.monitor:
         lines["best by"] = f"{better_direction(config)} {config.monitor}"
     if checkpoint:
@@ -53,6 +57,22 @@ def print_summary(run: Run, task_name: str, backend: str, checkpoint: Checkpoint
     notify("\n".join(f"{name:>13}  {text}" for name, text in lines.items()))
     if config.monitor:
         _report_direction(config.monitor, config.monitor_mode)
+    if config.global_batch_tokens or config.micro_batch_tokens:
+        micro_batches = sys.maxsize  # not known ahead
+    if layers := batch_norms_of(run.model):
+        _report_batch_norm(min(layers), micro_batches, run)
+
+
+def _report_batch_norm(layer: str, micro_batches: int, run: Run) -> None:
+    if micro_batches <= (run.world.size if run.config.sync_batch_norm else 1):
+        return
+    share = -(-run.config.global_batch_size // run.world.size)
+    remedy = f"--micro_batch_size {share}{' with --sync_batch_norm' * (run.world.size > 1)}"
+    notify(
+        f"Notice: BatchNorm, as in {layer or 'the model'}, takes its statistics from a part of the "
+        f"batch, so the step depends on the micro-batches and ranks. For the whole batch's, use "
+        f"{remedy}."
+    )
 
 
 def _report_direction(monitor: str, given: str | None) -> None:

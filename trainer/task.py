@@ -18,6 +18,7 @@ from .data.batching import Collator
 from .data.evaluation import Outputs, mean_of_each
 from .data.sources import sampler_from_flags
 from .errors import TrainerError
+from .metrics.loggers import Logger
 from .mistakes import check_hook_names
 from .model.layout import PipelineLayer
 from .optim.optimizers import optimizer_from_flags
@@ -68,10 +69,11 @@ class Task(ABC):
         step.backward(self.training_step)
         step.update()
 
-    def loss_weight(self, batch: Any) -> int | torch.Tensor:
+    def loss_weight(self, batch: Any) -> int | torch.Tensor | Mapping[str, Any]:
         """What the mean loss was divided by, such as the batch's target tokens.
 
         By default, its number of samples. The trainer knows that number, and does not call this.
+        For a sum of several means, return a dict, and a mean under each name from `training_step`.
         """
         while not hasattr(batch, "shape") and isinstance(batch, Mapping | tuple | list):
             first = next(iter(batch.values() if isinstance(batch, Mapping) else batch))
@@ -80,13 +82,14 @@ class Task(ABC):
             batch = first
         return len(batch)
 
-    def build_optimizer(self, model: Any) -> torch.optim.Optimizer:
-        """One optimizer, over the plain module's parameters."""
+    def build_optimizer(self, model: Any) -> Any:
+        """One optimizer over the plain module's parameters, or a dict of several by name."""
         return optimizer_from_flags(model, self.config)
 
-    def build_scheduler(self, optimizer: Any, total_steps: int | None) -> Mapping[str, Any] | None:
+    def build_scheduler(self, optimizer: Any, total_steps: int | None) -> Any:
         """{"scheduler": s, "interval": "step" or "epoch", "frequency": 1, "monitor": None}.
 
+        It is called for each optimizer.
         `total_steps` is None only for a stream of unknown length, without `max_steps`.
         """
         return scheduler_from_flags(optimizer, total_steps, self.config)
@@ -94,6 +97,10 @@ class Task(ABC):
     def build_callbacks(self) -> list[Callback]:
         """To add your own: `return [*super().build_callbacks(), Mine()]`."""
         return callbacks_from_flags(self.config)
+
+    def build_loggers(self) -> list[Logger]:
+        """Your own, beside those of --loggers. Runs on rank 0."""
+        return []
 
     def flops_per_token(self, model: Any) -> float | None:
         """The arithmetic of one token's forward and backward pass, to log the model's FLOP/s."""

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -60,6 +61,16 @@ class World:
         """The element-wise maximum over all ranks. Of flags, that is whether any rank set each."""
         return self._reduce(values, dist.ReduceOp.MAX, group or self.group)
 
+    def if_different(self, text: str) -> str | None:
+        """What each rank has in this one's place, unless all have the same."""
+        digest = zlib.crc32(text.encode())
+        if self.max([digest, -digest]) == [digest, -digest]:
+            return None
+        ranks = {each: rank for rank, each in reversed(list(enumerate(self.all_gather(text))))}
+        return ", ".join(
+            f"{each} on rank {ranks[each]}" for each in sorted(ranks, key=ranks.__getitem__)
+        )
+
     def _reduce(self, values: Sequence[float], operation: Any, group: Any) -> list[float]:
         if self.size == 1:
             return list(values)
@@ -99,6 +110,12 @@ class World:
     def own_group(self, channel: str, timeout: float) -> Any:
         """A group for messages that must never be taken for any others."""
         return _gloo_group(channel, timeout) if self.size > 1 else None
+
+    def device_group(self, channel: str) -> Any:
+        """Likewise, for tensors on the device."""
+        if self.device.type == "cpu" or self.size == 1:
+            return self.own_group(channel, self.timeout)
+        return dist.new_group(timeout=timedelta(seconds=self.timeout), group_desc=channel)
 
 
 def launched_ranks() -> int:

@@ -47,7 +47,8 @@ class Network(nn.Module):
 class Program:
     """Both loops call these. A run that is stopped is continued by a new instance."""
 
-    steps, batch_size, stop_at = 6, 7, 4
+    steps, batch_size = 6, 7
+    stop_at: int | None = 4
     clip = 0.0
     flags: dict[str, Any] = {}
 

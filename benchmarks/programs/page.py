@@ -20,7 +20,7 @@ library, and once on every backend. `cpu` is one process, and the others are 2 r
 
 | Verdict | Meaning |
 |---|---|
-| right | Saved weights and buffers within {tolerance:g}, evaluation loss within {loss:g} of its size |
+| right | Weights and buffers within {tolerance:g}, evaluation loss within a share of {loss:g} |
 | refused | Every rank raised a `TrainerError` |
 | wrong | It finished with another result |
 | crashed | Any other exception, a hang, or ranks that disagree |

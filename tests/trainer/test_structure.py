@@ -17,7 +17,8 @@ LAYERS = [
     ["__init__", "_retired", "trainers", "base"],
     ["cli"],
     ["task", "build", "loop", "step", "callbacks", "evaluator", "run", "summary", "flag_use"]
-    + ["mistakes", "idle_settings", "settings", "resuming", "process_state", "guarded_evaluation"],
+    + ["mistakes", "idle_settings", "settings", "resuming", "process_state", "guarded_evaluation"]
+    + ["joint_loss", "losses", "cadence", "monitors", "final_model"],
     *([name] for name in ("backends", "checkpoint", "metrics", "data", "model", "optim")),
     ["config", "errors", "world", "progress", "signals", "storage", "launch", "_compat", "version"]
     + ["limits", "rendezvous"],

@@ -106,7 +106,7 @@ class _InBuckets:
     def backward(self, loss: torch.Tensor, is_last: bool, is_padding: bool) -> None:
         self._wrap_trainable()
         self.usage.begin_pass()
-        if self._overlaps is None and not _has_reentrant_checkpoint(loss):
+        if is_last and self._overlaps is None and not _has_reentrant_checkpoint(loss):
             self._overlaps = True
         self._is_reducing = is_last and bool(self._overlaps)
         if self._is_reducing:

@@ -5,7 +5,7 @@ parameter lives, as a `Shard`. The norm and the update are written once, against
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,11 +15,11 @@ from torch import nn
 from torch.nn.utils import get_total_norm
 
 from ..config import TrainConfig
-from ..data.batching import MicroBatch
-from ..errors import TrainerError
+from ..data.batching import WHOLE_BATCH, MicroBatch
+from ..errors import TrainerError, notify
 from ..model.gradient_hooks import GradientHooks
 from ..model.layout import Splitting
-from ..model.masters import Masters
+from ..model.masters import AllMasters
 from ..model.precision import autocast
 from ..model.shards import Shard, note_owners
 from ..model.structure import Structure, refuse_separated, sharing_memory
@@ -28,6 +28,7 @@ from ..model.writes import ForwardWrites, joined_if_small
 from ..world import World
 from .usage import GradientUsage
 
+Optimizers = Mapping[str, torch.optim.Optimizer]
 Forward = Callable[[Callable[[Any], Any], MicroBatch, bool], Any]
 """Runs a function on a micro-batch, seeded and under autocast. The flag says that it is a loss."""
 
@@ -37,6 +38,7 @@ class Status(NamedTuple):
 
     signalled: bool = False
     save_is_overdue: bool = False
+    time_is_up: bool = False
     loss_is_not_finite: bool = False
     buffers_were_resized: bool = False
     weights_were_written: bool = False
@@ -57,6 +59,12 @@ class Engine(ABC):
         """Whether the micro-batch that last ran forward is one without weight."""
         self.usage = GradientUsage(lambda: self.is_padding)
         self.is_in_pass = False
+        self.is_in_micro_batch = False
+        """Whether the model is running, forward or backward, on this rank's part of a batch."""
+        self._earlier: dict[Shard, torch.Tensor] = {}
+        self._is_plain = True
+        """Whether the pass in hand is just what a plain loop's would be."""
+        self._idle: set[str] = set()
         self._loss_scale: float | None = None
         """The scale of the gradients that wait for an update, if any do."""
 
@@ -110,7 +118,7 @@ class Engine(ABC):
     # What they share
 
     def start(
-        self, model: nn.Module, blocks: list[nn.Module], optimizer: torch.optim.Optimizer
+        self, model: nn.Module, blocks: list[nn.Module], optimizers: Optimizers
     ) -> dict[str, Shard]:
         built = dict(model.named_parameters())
         sharing, self.gradient_hooks = sharing_memory(built), GradientHooks(built)
@@ -122,8 +130,28 @@ class Engine(ABC):
         self.gradient_hooks.attach(self.shards)
         self.structure = Structure(model, self.shards, may_rename=not self.shards_model)
         self.writes = ForwardWrites(self.shards, self.world)
-        self.masters = Masters(optimizer, self.shards, self.whole, self.world)
+        self.masters = AllMasters(optimizers, self.shards, self.whole, self.world)
         return self.shards
+
+    @contextmanager
+    def accumulating(self, optimizers: Optimizers, names: list[str]) -> Iterator[None]:
+        """Around a pass, which starts without gradients. Only the named optimizers keep theirs."""
+        with self.at_rest():
+            gradients = ((shard, shard.gradient()) for shard in self.shards.values())
+            self._earlier = {
+                s: gradient.clone() for s, gradient in gradients if gradient is not None
+            }
+            if self._earlier or self._loss_scale is not None:
+                self.clear_gradients()
+            self._others: set[Shard] = set()
+            if len(names) < len(optimizers):
+                self.masters.follow(optimizers)
+                self._others = {*self.shards.values()} - {*self.masters[names[0]].held}
+            yield
+            while self._earlier:
+                shard, earlier = self._earlier.popitem()
+                new = shard.gradient()
+                shard.set_gradient(earlier if new is None else earlier + new.to(earlier))
 
     def backward(
         self,
@@ -132,42 +160,62 @@ class Engine(ABC):
         forward: Forward,
         own_status: Callable[[], Status],
         loss_scale: float,
-        is_split: bool,
     ) -> Status:
-        """Add the whole batch's gradient to the shards', as one backward pass over it would."""
+        """Leave the shards with the whole batch's gradient, as one backward pass over it would."""
+        is_split = len(micro_batches) > 1 or self.world.size > 1
+        self._is_plain = not (is_split or loss_scale != 1 or self._earlier or self._others)
+        self.writes.begin(is_split)
+        self.is_in_pass = True
+        self.backward_passes(loss_fn, micro_batches, partial(self._forward, forward))
+        self.is_in_pass = self.is_in_micro_batch = False
+        status = self.reduce_gradients(
+            own_status()._replace(weights_were_written=self.writes.end())
+        )
+        for shard in self._others:
+            shard.clear_gradient()
         # Each loss is its share of the batch's, so the ranks' gradients must add up. Half gradients
         # keep the loss scale until the masters have them.
-        ranks = self.world.data_size
-        unscale = 1 if self.config.half_weights else 1 / loss_scale
-        with self.at_rest():
-            self._scale_gradients(1 / (unscale * ranks))  # any from before will be reduced again
-            self.writes.begin(is_split)
-            self.is_in_pass, self._is_plain = True, not is_split and loss_scale == 1
-            self.backward_passes(loss_fn, micro_batches, partial(self._forward, forward))
-            self.is_in_pass = False
-            status = self.reduce_gradients(
-                own_status()._replace(weights_were_written=self.writes.end())
-            )
-            self._scale_gradients(unscale if self.sums_gradients else unscale * ranks)
-            self.gradient_hooks.release()
-            if status.weights_were_written:
-                once_more = partial(forward, loss_fn, micro_batches[-1], False)
-                self.writes.merge(len(micro_batches), partial(self.call_model, once_more))
+        factor = 1 if self.config.half_weights else 1 / loss_scale
+        factor *= 1 if self.sums_gradients else self.world.data_size
+        _multiply((shard.gradient() for shard in self.shards.values()), factor)
+        self.gradient_hooks.release()
+        if status.weights_were_written:
+            once_more = partial(forward, loss_fn, micro_batches[-1], False)
+            self.writes.merge(len(micro_batches), partial(self.call_model, once_more))
         self._loss_scale = loss_scale
         return status
 
+    def forward_passes(
+        self, micro_batches: list[MicroBatch], forward: Callable[[MicroBatch], Any], is_split: bool
+    ) -> tuple[list[Any], bool]:
+        """Without gradients: each micro-batch's result, and whether any wrote to a weight."""
+
+        def run(micro: MicroBatch) -> Any:
+            self.is_padding, self.is_in_micro_batch = micro.weight == 0, True
+            result = forward(micro)
+            self.is_in_micro_batch = False
+            self.writes.after_micro_batch(counts=micro.weight > 0)
+            return result
+
+        with self.at_rest():
+            self.writes.begin(is_split)
+            with torch.no_grad():
+                results = self.call_model(lambda: list(map(run, micro_batches)))
+                if were_written := any(self.world.max([self.writes.end()])):
+                    once_more = partial(forward, micro_batches[-1])
+                    self.writes.merge(len(micro_batches), partial(self.call_model, once_more))
+        return results, were_written
+
     def _forward(self, forward: Forward, function: Any, micro: MicroBatch, is_loss: bool) -> Any:
-        self.is_padding = micro.weight == 0
+        self.is_padding, self.is_in_micro_batch = micro.weight == 0, micro.index != WHOLE_BATCH
         result = forward(function, micro, is_loss)
-        # Only now, as the forward pass may have added some.
-        for name in self.gradient_hooks.hold(self._is_plain):
-            self.usage.begin_pass()
+        self.usage.begin_pass()
+        for name in self.gradient_hooks.hold(
+            self._is_plain
+        ):  # the forward pass may have added some
             if not self.shards_model:  # where the engine watches the gathered copies
                 self.usage.watch(name, self.shards[name].parameter)
         return result
-
-    def _scale_gradients(self, factor: float) -> None:
-        _multiply((shard.gradient() for shard in self.shards.values()), factor)
 
     def exchange_status(self, own: Status) -> Status:
         return Status(*map(bool, self.world.max(own)))
@@ -182,18 +230,21 @@ class Engine(ABC):
             if shard.master is not shard.parameter or not shard.was_trainable:
                 shard.follow_model()
 
-    def run_gradient_hooks(self) -> None:
-        self.gradient_hooks.run(self.whole, self.usage.repeated)
+    def run_gradient_hooks(self, seed: Callable[[], None]) -> None:
+        """`seed` makes them draw the same numbers on every rank."""
+        if self.gradient_hooks.are_due:
+            seed()
+            self.gradient_hooks.run(self.whole, self.usage.repeated, self._earlier)
+        self.usage.repeated.clear()
 
-    def gradient_norm(self, optimizer: torch.optim.Optimizer) -> float:
-        """Hand the gradients to the masters, and return their norm over all ranks."""
+    def gradient_norm(self, optimizers: Optimizers, name: str) -> float:
+        """Hand one optimizer's gradients to its masters, and return their norm over all ranks."""
         with self.whole.suspended(then=self._follow_weights):
-            stepped = self.masters.take_gradients(optimizer)
+            self.masters.follow(optimizers)
+            stepped = self.masters[name].take_gradients()
         if not stepped:
-            raise TrainerError(
-                "The loss gave no gradient to any parameter in the optimizer. Look for a detach(), "
-                "an item() or a no_grad() between the model and the loss, and for frozen weights."
-            )
+            self._report_no_gradient(name)
+            return 0.0
         if self.config.half_weights:
             _multiply((shard.master.grad for shard in stepped), 1 / (self._loss_scale or 1))
         is_split = any(shard.is_piece for shard in stepped)
@@ -201,11 +252,29 @@ class Engine(ABC):
         norm = get_total_norm(joined_if_small(own)).item()
         return self.world.sum([norm**2])[0] ** 0.5 if is_split else norm
 
-    def update(self, clip: float) -> None:
+    def update(self, name: str, clip: float) -> None:
         with self.whole.suspended():
-            _multiply((shard.master.grad for shard in self.masters.stepped), clip)
-            self.masters.step()
+            _multiply((shard.master.grad for shard in self.masters[name].stepped), clip)
+            self.masters[name].step()
             self.copy_masters_to_model()
+
+    def clear_gradients_of(self, name: str) -> None:
+        """While another optimizer's still wait for their update."""
+        with self.whole.suspended():
+            for shard in self.masters[name].held:
+                shard.clear_gradient()
+
+    def _report_no_gradient(self, name: str) -> None:
+        fault = (
+            f"The loss gave no gradient to any parameter in the optimizer{name and f' {name}'}. "
+            "Look for a detach(), an item() or a no_grad() between the model and the loss, and for "
+            "frozen weights."
+        )
+        if len(self.masters) == 1:
+            raise TrainerError(fault)
+        if name not in self._idle:  # one of several may have no part in some batches
+            notify(f"Warning: {fault}")
+            self._idle.add(name)
 
     @contextmanager
     def whole_weights(self, shards: list[Shard]) -> Iterator[None]:

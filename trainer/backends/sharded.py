@@ -17,7 +17,7 @@ from ..model.layout import Splitting
 from ..model.shards import Shard, average_gradients, sparse_parameters
 from ..model.writes import changed, checksums, compares_exactly, has_values
 from ..world import World
-from .engine import Engine, Status
+from .engine import Engine, Optimizers, Status
 from .on_demand import BorrowOnDemand, GatherOnDemand
 from .usage import GradientUsage
 
@@ -77,9 +77,9 @@ class ShardedEngine(Engine):
         return self.units
 
     def start(
-        self, model: nn.Module, blocks: list[nn.Module], optimizer: torch.optim.Optimizer
+        self, model: nn.Module, blocks: list[nn.Module], optimizers: Optimizers
     ) -> dict[str, Shard]:
-        shards = super().start(model, blocks, optimizer)
+        shards = super().start(model, blocks, optimizers)
         self._names = {shard: name for name, shard in shards.items()}
         self.on_demand = GatherOnDemand(self.whole, self.world, self.config.timeout)
         self.whole.pause_guard = self.on_demand.paused
@@ -168,7 +168,6 @@ class ShardedEngine(Engine):
         finally:
             self._is_in_forward = False
         zeros, self._zeros = self._zeros, {}
-        self.usage.begin_pass()
         self._order.note(0)
         return sum(zeros.values(), start=loss)
 

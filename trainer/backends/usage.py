@@ -22,7 +22,8 @@ class GradientUsage:
         self._real: set[str] = set()
         self.zeros: dict[str, torch.Tensor] = {}
         """Gradients that the engine itself has made up."""
-        self.counts_padding = False
+        self.passes_interleave = False
+        """As in a pipeline, where a gradient cannot be traced to its micro-batch."""
         self.before_each: Callable[[str, Any], None] | None = None
         self._is_padding = is_padding
         self._accumulators: dict[str, Any] = {}
@@ -56,7 +57,7 @@ class GradientUsage:
     def _note(self, name: str, _: Any, gradients: tuple[torch.Tensor | None]) -> None:
         self.arrivals[name] += 1
         is_real = gradients[0] is not None and gradients[0] is not self.zeros.get(name)
-        if is_real:
+        if is_real and not self.passes_interleave:
             (self.repeated if name in self._real else self._real).add(name)
-        if is_real and (self.counts_padding or not self._is_padding()):
+        if is_real and (self.passes_interleave or not self._is_padding()):
             self.used.add(name)

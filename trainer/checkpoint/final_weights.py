@@ -19,7 +19,9 @@ def has_final_weights(folder: RunFolder, marker: dict[str, Any], world: World) -
     def is_current() -> bool:
         last = folder.info.get("finished", {"step": None})
         is_same = last["step"] == marker["step"]
-        is_same = is_same and marker["settings"].items() <= last["settings"].items()
+        is_same = is_same and all(
+            last["settings"].get(name, False) == value for name, value in marker["settings"].items()
+        )
         return is_same and (folder.path / "model.safetensors").exists()
 
     return world.on_main(is_current)
@@ -29,20 +31,18 @@ def write_final_weights(
     folder: RunFolder,
     marker: dict[str, Any],
     model: ModelState,
-    replacements: Collection,
+    weights: Collection,
     facts: dict[str, Any],
     export: Callable[[Path, Path], None],
     world: World,
 ) -> None:
     """`marker` goes into run.json, and `facts` into the file itself."""
-    path, weights = folder.path / "model.safetensors", model.tensors()["model"] | replacements
+    path = folder.path / "model.safetensors"
     # Under each of its names, so that `load_state_dict` takes the file as it is.
     weights = {name: entry for name, entry in weights.items() if name not in model.shards} | {
         alias: weights[name] for alias, name in model.current_names().items()
     }
     stored = {**facts, "base_fingerprint": model.names.base_fingerprint}
-    if changed := model.buffers.changed_since_start():
-        stored["changed_buffers"] = changed
     layout, metadata = layout_of(weights), {"samestep": state_json.dumps(stored)}
     file = TensorFile(partial_path(path), layout, metadata) if world.is_main else None
     for name in layout:

@@ -14,7 +14,14 @@ from ..errors import TrainerError
 from .format import Checkpoint
 
 # These decide which samples a step sees, so the saved position means nothing if one changes.
-_FIXED_SETTINGS = ("task", "seed", "sampler", "global_batch_size", "global_batch_tokens")
+_FIXED_SETTINGS = [
+    "task",
+    "seed",
+    "sampler",
+    "global_batch_size",
+    "global_batch_tokens",
+    "drop_last",
+]
 _ITEMS, _ELEMENTS = 1024, 2**22  # of a longer list or array, an even spread is hashed
 
 

@@ -190,6 +190,9 @@ class Checkpoint:
     def shapes(self, collection: str) -> dict[str, tuple[int, ...]]:
         return {name: each.shape for name, (_, each) in self._index.get(collection, {}).items()}
 
+    def dtype(self, collection: str, name: str) -> torch.dtype:
+        return self._index[collection][name][1].dtype
+
     def read(self, collection: str, name: str) -> torch.Tensor:
         file_name, stored = self._index[collection][name]
         with self._open(file_name) as file:

@@ -1,5 +1,6 @@
 """The optimizer's part of a checkpoint, keyed by parameter name so that any backend can load it."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -16,9 +17,30 @@ from .tensors import Collection, entry_of, whole_entry
 _NOT_VALUES = ("params", "param_names", "lr")  # the schedule restores the rate
 
 
+def stored_name(kind: str, optimizer: str) -> str:
+    """Of what belongs to one optimizer: a key of state.json, and the start of files' names."""
+    return f"{kind}-{optimizer}" if optimizer else kind
+
+
+def check_same_optimizers(checkpoint: Checkpoint, optimizers: Mapping[str, Any]) -> None:
+    saved = {
+        key.partition("-")[2]: state["class"]
+        for key, state in checkpoint.state.items()
+        if key.partition("-")[0] == "optimizer"
+    }
+    built = {name: type(optimizer).__name__ for name, optimizer in optimizers.items()}
+    if saved != built:
+        before, now = (
+            ", ".join(f"{kind} as {name}" if name else kind for name, kind in each.items())
+            for each in (saved, built)
+        )
+        raise refuse(checkpoint, f"the optimizer was {before} and is now {now}")
+
+
 class OptimizerState:
-    def __init__(self, masters: Masters) -> None:
+    def __init__(self, masters: Masters, name: str = "") -> None:
         self.masters, self.shards = masters, masters.shards
+        self.label = stored_name("optimizer", name)
         self._files: list[torch.Tensor] = []
         self._built = [_encoded(values) for values in self._running_values()]
         self._saved_groups: list[dict[str, Any]] = []
@@ -33,13 +55,13 @@ class OptimizerState:
         """After `state_dict`, which numbers the tensors that it finds in attributes."""
         collections: dict[str, Collection] = {}
         for place, tensor in enumerate(self._files):
-            collections.setdefault("optimizer_attributes", {})[str(place)] = whole_entry(tensor)
+            collections.setdefault(f"{self.label}_attributes", {})[str(place)] = whole_entry(tensor)
         for name, shard in self.shards.items():
             for kind, value in self._state_of(name).items():
                 if is_per_element(shard, kind, value):
                     # Whole state may have any shape, as Adafactor's does.
                     entry = entry_of(shard, value) if self._is_sharded(name) else whole_entry(value)
-                    collections.setdefault(f"optimizer.{kind}", {})[name] = entry
+                    collections.setdefault(f"{self.label}.{kind}", {})[name] = entry
         return collections
 
     def state_dict(self) -> dict[str, Any]:
@@ -97,28 +119,23 @@ class OptimizerState:
             group.update(values)
         self._saved_groups = state.get("added_groups", [])
 
-    def check_fits(self, checkpoint: Checkpoint) -> None:
-        before, now = checkpoint.state["optimizer"]["class"], type(self.optimizer).__name__
-        if before != now:
-            raise refuse(checkpoint, f"the optimizer was {before} and is now {now}")
-
     def load_tensors(self, checkpoint: Checkpoint) -> None:
         for collection in checkpoint.collections():
             group, _, kind = collection.partition(".")
-            for name in checkpoint.shapes(collection) if group == "optimizer" else ():
+            for name in checkpoint.shapes(collection) if group == self.label else ():
                 shard, value = self.shards[name], checkpoint.read(collection, name)
                 tensor = self.masters.tensor_for(shard)
                 value = shard.select(value) if self._is_sharded(name) else value
                 self.optimizer.state[shard.parameter][kind] = value.to(tensor.device, copy=True)
 
         def file(place: int, is_on_cpu: bool) -> torch.Tensor:
-            tensor = checkpoint.read("optimizer_attributes", str(place))
+            tensor = checkpoint.read(f"{self.label}_attributes", str(place))
             return tensor.to("cpu" if is_on_cpu else self.masters.world.device, copy=True)
 
         def parameter(name: str) -> torch.Tensor:
             return self.masters.tensor_for(self.shards[name])
 
-        attributes = checkpoint.state["optimizer"].get("attributes", {})
+        attributes = checkpoint.state[self.label].get("attributes", {})
         unpack(attributes, vars(self.optimizer), parameter, file)
         for name in (name for group in self._saved_groups for name in group["params"]):
             if state := self.optimizer.state.pop(self.shards[name].parameter, None):

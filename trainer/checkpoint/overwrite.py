@@ -45,6 +45,7 @@ def written_by_run(folder: Path) -> list[Path]:
     paths = [path for path in folder.glob("checkpoints/*") if own.fullmatch(path.name)]
     info = read_info(folder)
     has_export = info.get("exported", "finished" in info)
+    paths += [folder / "logged"] * bool(info.get("logged"))
     paths += [folder / name for name in OWN_NAMES[1:] if name != "export" or has_export]
     return [path for path in paths if path.exists()]
 

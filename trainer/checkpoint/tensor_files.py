@@ -45,6 +45,10 @@ class StoredTensor(NamedTuple):
     type_name: str
     start: int
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return _TYPES[self.type_name]
+
     def read(self, file: Any) -> torch.Tensor:
         if self.type_name not in _TYPES:
             raise TrainerError(f"{file.name} has a tensor of {self.type_name}. Convert it first.")

@@ -7,8 +7,8 @@ from torch.overrides import TorchFunctionMode
 
 from ..callbacks import Callback
 from ..data.seeding import seed_generators
-from .check_plain import WHOLE_BATCH
-from .check_record import batch_norms_of
+from ..model.sync_batch_norm import batch_norms_of
+from .check_plain import UNSPLIT
 
 _DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"}
 
@@ -17,7 +17,7 @@ class WholeBatches(Callback):
     """The flag cannot say this, as a sampler's batches may be larger than --global_batch_size."""
 
     def on_start(self, trainer: Any) -> None:
-        trainer.config.micro_batch_size = WHOLE_BATCH
+        trainer.config.micro_batch_size = UNSPLIT
 
 
 class AddRounding(Callback):

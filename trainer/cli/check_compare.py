@@ -145,7 +145,7 @@ def _likely_cause(comparison: Comparison, run: Record, reference: Record, in_tra
     if is_split:
         return (
             "the loss is not a mean over what loss_weight counts. For a mean over tokens, return "
-            "their number from loss_weight. Or the loss couples samples, padding is not masked, "
-            "or each forward pass changes a buffer."
+            "their number from loss_weight. Or the loss couples samples and needs backward_joint, "
+            "padding is not masked, or each forward pass changes a buffer."
         )
     return "training_step depends on the rank, or keeps state from one micro-batch to the next."

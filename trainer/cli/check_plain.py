@@ -4,16 +4,12 @@ The library only picks the samples, seeds the generators and keeps the logs, as 
 """
 
 import inspect
-import pickle
-import random
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from torch import nn
 
 from ..checkpoint.run_folder import RunFolder
 from ..checkpoint.search import open_weights
@@ -21,16 +17,18 @@ from ..data.batching import Fetcher, GlobalBatch
 from ..data.evaluation import EvalBatches, Outputs, as_metrics
 from ..data.seeding import seed_generators
 from ..data.sources import TrainingData
-from ..errors import TrainerError
 from ..metrics.window import MetricWindow
+from ..mistakes import has_hook
 from ..model.modes import modes_of, set_modes, start_training_mode
-from ..model.precision import prepare_precision
+from ..model.precision import LossScaler, prepare_precision
 from ..model.shards import Shard, note_owners
+from ..optim.optimizers import by_name
 from ..progress import Progress
-from ..task import Task, has_own_step, overrides
+from ..task import Task, has_own_step
 from ..world import World
+from .check_step import PlainStep, generator_states, noting_draws
 
-WHOLE_BATCH = 2**31
+UNSPLIT = 2**31
 """A micro-batch size that splits no batch, whatever the sampler."""
 CPU = torch.device("cpu")
 
@@ -63,13 +61,17 @@ class PlainLoop:
             self._build()
             self.call("on_start")
             cleanup.callback(self.call, "on_end")
-            for batch in task.training_data.global_batches(task.progress, WHOLE_BATCH):
+            for batch in task.training_data.global_batches(task.progress, UNSPLIT):
                 self._take_step(batch)
                 if task.is_finishing:
                     break
 
     def call(self, hook: str, *args: Any) -> list[Any]:
-        return [getattr(callback, hook)(self.task, *args) for callback in self.task.callbacks]
+        return [
+            getattr(callback, hook)(self.task, *args)
+            for callback in self.task.callbacks
+            if has_hook(callback, hook) or hook != "on_epoch_end"
+        ]
 
     def evaluate(self) -> dict[str, float]:
         task, modes, metrics = self.task, modes_of(self.task.model), {}
@@ -83,13 +85,6 @@ class PlainLoop:
                 self.draws.add("the evaluation")
         set_modes(task.model, modes)
         return metrics
-
-    @contextmanager
-    def noting_draws(self, part: str) -> Iterator[None]:
-        before = _generator_states()
-        yield
-        if _generator_states() != before:
-            self.draws.add(part)
 
     def _build(self) -> None:
         task, config, seed = self.task, self.config, self.config.seed
@@ -119,8 +114,12 @@ class PlainLoop:
         task.parameter_shards = {name: Shard(p, p, True) for name, p in model.named_parameters()}
         note_owners(model, task.parameter_shards)
 
-        self.schedule = task.build_scheduler(task.optimizer, task.training_data.total_steps) or {}
-        self.intervals = 0
+        total = task.training_data.total_steps
+        self.schedules = {
+            k: task.build_scheduler(v, total) for k, v in by_name(task.optimizer).items()
+        }
+        self.intervals = dict.fromkeys(self.schedules, 0)
+        task.loss_scaler = LossScaler(enabled=False)
         task.metric_window = MetricWindow(task.world, task.training_data.lengths, None)
         task.progress = Progress()
         task.callbacks = list(task.build_callbacks())
@@ -130,13 +129,15 @@ class PlainLoop:
         task.step, task.epoch = batch.step, batch.epoch
         task.progress.advance(batch.ends_epoch, batch.stream_state)
         task.metric_window.begin_step(batch)
-        step: Any = PlainStep(self, self._load(batch))
+        step: Any = PlainStep(task, self._load(batch), self.draws)
         if has_own_step(task):
             task.train_batch(step)
         else:
             step.backward(task.training_step)
             step.update()
         self.call("on_step_end", step.updated)
+        if batch.ends_epoch:
+            self.call("on_epoch_end")
 
         metrics = task.metric_window.flush(task.optimizer, 0)
         self.call("on_log", metrics)
@@ -146,78 +147,42 @@ class PlainLoop:
             self.call("on_log", scores)
             metrics |= scores
         task.progress.metrics.update(metrics)
-        if batch.ends_epoch if self.schedule.get("interval") == "epoch" else step.updated:
-            self._step_scheduler(metrics)
+        for name, schedule in self.schedules.items():
+            schedule = schedule if isinstance(schedule, Mapping) else {"scheduler": schedule}
+            is_due = (
+                batch.ends_epoch if schedule.get("interval") == "epoch" else name in step.applied
+            )
+            self.intervals[name] += is_due
+            if is_due and self.intervals[name] % schedule.get("frequency", 1) == 0:
+                _step_scheduler(schedule["scheduler"], schedule.get("monitor"), metrics)
 
     def _load(self, batch: GlobalBatch) -> Any:
         fetcher, (samples,) = self.task.train_fetcher, batch.micro_batches
+        if has_own_step(self.task):  # which may see the order
+            samples = batch.unsorted or samples
         if hasattr(fetcher.dataset, "set_epoch") and fetcher.epoch != batch.epoch:
             fetcher.dataset.set_epoch(batch.epoch)
         fetcher.epoch = batch.epoch
         seed_generators(self.config.seed, "train", batch.step, 0)
-        with self.noting_draws("the dataset"):
+        with noting_draws(self.draws, "the dataset"):
             if hasattr(fetcher.dataset, "__getitems__"):
                 samples = fetcher.dataset.__getitems__(samples)
             elif not fetcher.is_stream:
                 samples = [fetcher.dataset[index] for index in samples]
-        with self.noting_draws("the collator"):
+        with noting_draws(self.draws, "the collator"):
             return fetcher.collate(samples)
-
-    def _step_scheduler(self, metrics: dict[str, float]) -> None:
-        self.intervals += 1
-        if self.schedule and self.intervals % self.schedule.get("frequency", 1) == 0:
-            scheduler, monitor = self.schedule["scheduler"], self.schedule.get("monitor")
-            if not (monitor and set(inspect.signature(scheduler.step).parameters) - {"epoch"}):
-                scheduler.step()
-            elif monitor in metrics:
-                scheduler.step(metrics[monitor])
 
     def _evaluation_drew(self) -> bool:
         """The batches seed the generators, so see whether they have moved since the last did."""
-        after = _generator_states()
+        after = generator_states()
         seed_generators(self.config.seed, "eval", "step", len(self.eval_batches.rows) - 1)
-        return _generator_states() != after
+        return generator_states() != after
 
 
-class PlainStep:
-    """Stands in for `Step`."""
-
-    def __init__(self, loop: PlainLoop, batch: Any) -> None:
-        self.updated = False
-        self._loop, self._task, self._batch = loop, loop.task, batch
-        self._has_targets = not overrides(loop.task, "loss_weight") or loop.task.loss_weight(batch)
-
-    def backward(self, loss_fn: Callable[[Any, Any], Any]) -> None:
-        if not self._has_targets:
-            return
-        task = self._task
-        seed_generators(task.config.seed, "step", task.step, 0)
-        with self._loop.noting_draws("the model or its loss"):
-            result = loss_fn(task.model, self._batch)
-        task.metric_window.record(result, 1)
-        (result["loss"] if isinstance(result, Mapping) else result).backward()
-
-    def update(self) -> bool:
-        if not self._has_targets:
-            return False
-        task, optimizer = self._task, self._task.optimizer
-        seed_generators(task.config.seed, "update", task.step)
-        is_refused = any(self._loop.call("before_update"))
-        held = [p for group in optimizer.param_groups for p in group["params"]]
-        norm = nn.utils.get_total_norm([p.grad.to_dense() for p in held if p.grad is not None])
-        is_applied = not is_refused and task.metric_window.new_losses_are_finite()
-        if is_applied := is_applied and bool(norm.isfinite()):
-            if task.config.max_grad_norm:
-                nn.utils.clip_grads_with_norm_(held, task.config.max_grad_norm, norm)
-            optimizer.step()
-            task.metric_window.keep_step(norm.item())
-        task.model.zero_grad()
-        self.updated |= is_applied
-        return is_applied
-
-    def __getattr__(self, name: str) -> Any:
-        raise TrainerError(f"the plain loop has no step.{name}.")
-
-
-def _generator_states() -> bytes:
-    return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))
+def _step_scheduler(scheduler: Any, monitor: str | None, metrics: dict[str, float]) -> None:
+    if scheduler is None:
+        return
+    if not (monitor and set(inspect.signature(scheduler.step).parameters) - {"epoch"}):
+        scheduler.step()
+    elif monitor in metrics:
+        scheduler.step(metrics[monitor])

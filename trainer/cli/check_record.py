@@ -1,15 +1,17 @@
 """What a run of `--mode check` leaves behind, and the callback that writes it."""
 
-import pickle
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch import nn
+from safetensors import safe_open
+from safetensors.torch import save_file
 
 from ..callbacks import Callback
 from ..checkpoint.fingerprints import fingerprint_dataset
+from ..model.sync_batch_norm import batch_norms_of
 
 _KEPT_ELEMENTS = 2**13
 
@@ -29,11 +31,19 @@ class Record:
 
     @classmethod
     def load(cls, scratch: Path, name: str) -> Self:
-        path = scratch / f"{name}.record"
-        return pickle.loads(path.read_bytes()) if path.exists() else cls()
+        path = scratch / f"{name}.safetensors"
+        if not path.exists():
+            return cls()
+        with safe_open(path, "pt") as file:
+            fields = json.loads(file.metadata()["record"])
+            tensors = {tuple(key): file.get_tensor(str(key)) for key in fields["tensors"]}
+        sets = {key: set(fields[key]) for key in ("batches", "draws")}
+        return cls(**fields | sets | {"tensors": tensors})
 
     def save(self, scratch: Path, name: str) -> None:
-        (scratch / f"{name}.record").write_bytes(pickle.dumps(self))
+        fields = json.dumps(vars(self) | {"tensors": list(self.tensors)}, default=list)
+        tensors = {str(list(key)): tensor.clone() for key, tensor in self.tensors.items()}
+        save_file(tensors, scratch / f"{name}.safetensors", {"record": fields})
 
 
 class Recorder(Callback):
@@ -77,12 +87,6 @@ class Recorder(Callback):
         for name, value in metrics.items():
             if name.startswith("eval/") or name in ("train/loss", "train/grad_norm"):
                 self.record.metrics[f"step {trainer.step}, {name}"] = float(value)
-
-
-def batch_norms_of(model: nn.Module) -> dict[str, nn.Module]:
-    """Those that use the statistics of the batch."""
-    kind = nn.modules.batchnorm._BatchNorm
-    return {path: m for path, m in model.named_modules() if isinstance(m, kind) and m.training}
 
 
 def _spread(tensor: torch.Tensor) -> torch.Tensor:

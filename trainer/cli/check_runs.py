@@ -19,13 +19,14 @@ from .check_record import Record, Recorder
 
 STEPS = 3
 LEFT_OUT = (*BACKEND_SETTINGS, "precision", "half_weights", "compile", "warmup", "num_workers")
-LEFT_OUT += ("resume_from", "eval_at_start")
+LEFT_OUT += ("resume_from", "eval_at_start", "sync_batch_norm")
 """Settings that the runs put back to the library's defaults."""
 _SHORT_RUN = {
     **{"mode": "train", "max_steps": STEPS, "max_epochs": None, "timeout": 120},
     **{"loggers": [], "profile_steps": [], "log_every": 1},
     **{"save_every": None, "keep_every": None, "save_every_epochs": 0},
     **{"eval_every": 0, "eval_batch_size": 4, "max_eval_batches": 3},
+    **{"eval_every_epochs": None, "sanity_eval_batches": 0, "stop_after_minutes": None},
 }
 _UNSPLIT = {"micro_batch_tokens": None, "eval_batch_size": 12, "max_eval_batches": 1}
 
@@ -83,6 +84,9 @@ def _run(
 
         def build_callbacks(self) -> list[Callback]:
             return [*super().build_callbacks(), Recorder(record), *callbacks]
+
+        def build_loggers(self) -> list[Any]:
+            return []
 
     try:
         (PlainLoop(Checked, config, record.draws) if backend == "plain" else Checked(config)).fit()

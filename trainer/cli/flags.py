@@ -20,6 +20,22 @@ from ..errors import TrainerError, notify
 from ..settings import as_declared, inherited_values, peek_saved
 from .yaml_files import alternatives, as_typed, checked_flags, list_item, read_settings
 
+_ELSEWHERE = {
+    "lr": "Use --learning_rate.",
+    "gradient_accumulation_steps accumulate_grad_batches": "Give --global_batch_size and "
+    "--micro_batch_size: the accumulation follows from them.",
+    "batch_size per_device_train_batch_size": "Use --global_batch_size for a step over all ranks, "
+    "and --micro_batch_size for a forward pass.",
+    "epochs num_epochs num_train_epochs": "Use --max_epochs.",
+    "gradient_clip_val": "Use --max_grad_norm.",
+    "max_time max_minutes": "Use --stop_after_minutes.",
+    "num_sanity_val_steps": "Use --sanity_eval_batches.",
+    "val_check_interval check_val_every_n_epoch eval_steps": "Use --eval_every for steps, or "
+    "--eval_every_epochs.",
+    "load_best_model_at_end": "Use --use_best, with a --monitor.",
+}
+"""Other trainers' names, with the advice for each."""
+
 
 class CommandLine:
     """A command line and the files that it names. settings.py has their order of precedence."""
@@ -158,6 +174,7 @@ def _refuse_unknown(names: typing.Iterable[str], known: dict[str, Any], where: s
         if name not in known:
             close = difflib.get_close_matches(str(name), known, n=1)
             advice = f"Did you mean {close[0]}?" if close else "--help lists this task's settings."
+            advice = next((v for k, v in _ELSEWHERE.items() if name in k.split()), advice)
             raise TrainerError(f"Unknown setting {name} {where}. {advice}")
 
 

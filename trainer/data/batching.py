@@ -7,7 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +15,6 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torch.utils.data._utils.signal_handling import _remove_worker_pids
 
 from .._compat import ReleasedNames
-from ..errors import TrainerError
 from ..signals import STOP_SIGNALS, end_with_parent
 from ..world import World
 from .seeding import seed_generators
@@ -25,6 +24,8 @@ Request = tuple[int, int, dict[int, list[Any]]]
 """A step, its epoch, and the micro-batches to load, by index."""
 
 SECONDS_FOR_WORKERS_TO_END = 5.0
+WHOLE_BATCH = -1
+"""In place of a micro-batch's index, for work that every rank does on all of a global batch."""
 
 
 @dataclass(slots=True)
@@ -39,6 +40,16 @@ class GlobalBatch(ReleasedNames):
     stream_state: Any = None
     first_index: int = 0
     """An evaluation is one long step, loaded a round at a time. This is where the round begins."""
+    unsorted: list[Any] | None = None
+    """The same, as the sampler gave them. Micro-batches are sorted by length."""
+    steps_in_epoch: int | None = None
+
+
+class Term(NamedTuple):
+    """One of several losses: what it counts in a micro-batch, and in the global batch."""
+
+    weight: float
+    total: float
 
 
 @dataclass(slots=True)
@@ -48,6 +59,8 @@ class MicroBatch:
     """Its place in the global batch, which seeds it."""
     weight: float
     """Zero for padding, which only keeps this rank's collectives in line with the others'."""
+    terms: dict[str, Term] | None = None
+    counts_samples: bool = True
 
 
 def split_batch(
@@ -165,41 +178,6 @@ def _end_workers(iterator: Any) -> None:
     finally:
         deadline.cancel()
         kill()
-
-
-def weighted_micro_batches(
-    batch: GlobalBatch,
-    loaded: dict[int, Any],
-    loss_weight: Callable[[Any], Any] | None,
-    fetcher: Fetcher,
-    world: World,
-) -> tuple[list[MicroBatch], float]:
-    """This rank's micro-batches, padding included, and the whole step's weight."""
-    weights: list[float] = [len(items) for items in batch.micro_batches]
-    if loss_weight is not None:
-        own = [float(loss_weight(loaded[i])) if i in loaded else 0 for i in range(len(weights))]
-        copies = world.size // world.data_size
-        weights = [weight / copies for weight in world.sum(own)]
-        if not all(0 <= weight < np.inf for weight in weights):
-            raise TrainerError(f"loss_weight must be finite and not negative. It gave {weights}.")
-    total = sum(weights)
-    if total == 0:
-        return [], 0
-
-    micro_batches = []
-    for index in assign_to_rank(len(weights), world.data_rank, world.data_size):
-        if index in loaded and weights[index] > 0:
-            micro_batches.append(MicroBatch(loaded[index], index, weights[index]))
-            continue
-        # Zero times NaN is NaN, so even padding needs targets.
-        usable = [i for i, weight in enumerate(weights) if weight > 0]
-        if at_hand := [i for i in usable if i in loaded]:
-            padding = copy.deepcopy(loaded[at_hand[-1]])
-        else:
-            items = batch.micro_batches[usable[-1]]
-            padding = fetcher.fetch(batch.step, batch.epoch, usable[-1], items)
-        micro_batches.append(MicroBatch(padding, index, 0))
-    return micro_batches, total
 
 
 def already_collated(batch: Any) -> Any:

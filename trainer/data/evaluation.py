@@ -17,6 +17,7 @@ from .sources import StreamSource, lengths_of
 
 Outputs = dict[str, Any]
 """Per-sample values by name: tensors with a row per sample, or lists."""
+MOST_CLASSES = 1000
 
 
 class EvalBatches:
@@ -97,7 +98,7 @@ class EvalBatches:
     def gather(self, outputs: Iterable[Mapping[str, Any]], on_cpu: bool) -> Outputs:
         device = torch.device("cpu") if on_cpu else self.world.device
         # Copied at once, so that a slice does not keep a whole batch of logits alive.
-        kept = [_detached(output, device) for output in outputs]
+        kept = [detached(output, device) for output in outputs]
         if len(kept) != len(self.rows) or not self.is_finished:
             raise TrainerError(
                 f"self.gather takes exactly one output for each batch, but got {len(kept)} "
@@ -107,28 +108,37 @@ class EvalBatches:
 
     def gather_latest(self, output: Mapping[str, Any]) -> Outputs:
         """All ranks' outputs for the batch that each has just been handed."""
-        return self._merge([(self.rows[-1], _detached(output, torch.device("cpu")))])
+        return self._merge([(self.rows[-1], detached(output, torch.device("cpu")))])
 
     def _merge(self, own: list[tuple[list[int] | None, Outputs]]) -> Outputs:
         real = [(rows, output) for rows, output in own if rows is not None]
         for rows, output in real:
-            for name, value in output.items():
-                if len(value) != len(rows):
-                    raise TrainerError(
-                        f'The output "{name}" has {len(value)} rows for a batch of {len(rows)} '
-                        "samples. Return one value for each sample."
-                    )
+            check_rows(output, len(rows))
         shares = self.world.all_gather(to_device(real, torch.device("cpu")))
         # Ranks that split one model return the same batches.
         batches = {rows[0]: (rows, output) for share in shares for rows, output in share}.values()
-        order = np.argsort(np.concatenate([rows for rows, _ in batches]))
-        joined = concatenate([output for _, output in batches])
-        return {
-            name: value[torch.from_numpy(order)]
-            if isinstance(value, torch.Tensor)
-            else [value[row] for row in order]
-            for name, value in joined.items()
-        }
+        places = np.concatenate([rows for rows, _ in batches])
+        return in_order([output for _, output in batches], places)
+
+
+def check_rows(output: Outputs, samples: int) -> None:
+    for name, value in output.items():
+        if len(value) != samples:
+            raise TrainerError(
+                f'The output "{name}" has {len(value)} rows for a batch of {samples} samples. '
+                "Return one value for each sample."
+            )
+
+
+def in_order(outputs: list[Outputs], places: np.ndarray) -> Outputs:
+    """Join batches of outputs, and sort their rows by `places`."""
+    order = np.argsort(places)
+    return {
+        name: value[torch.from_numpy(order)]
+        if isinstance(value, torch.Tensor)
+        else [value[row] for row in order]
+        for name, value in concatenate(outputs).items()
+    }
 
 
 def concatenate(outputs: list[Outputs]) -> Outputs:
@@ -161,12 +171,22 @@ def mean_of_each(outputs: Outputs) -> dict[str, float]:
 
 
 def as_metrics(result: Any, prefix: str) -> dict[str, float]:
+    """A value for each class, say, becomes `name/0`, `name/1` and so on."""
+    metrics: dict[str, float] = {}
     try:
-        return {prefix + name.removeprefix("eval/"): float(value) for name, value in result.items()}
+        for name, value in result.items():
+            name = prefix + name.removeprefix("eval/")
+            values = value.tolist() if hasattr(value, "tolist") else value
+            if isinstance(values, list) and 1 < len(values) <= MOST_CLASSES:
+                metrics |= {f"{name}/{number}": float(each) for number, each in enumerate(values)}
+            else:
+                metrics[name] = float(value)
     except (AttributeError, TypeError, ValueError, RuntimeError):
         raise TrainerError(
-            f"eval_loop and compute_metrics must return a dict of numbers, not {result!r:.200}"
+            "eval_loop and compute_metrics must return a dict of numbers, or of vectors of at most "
+            f"{MOST_CLASSES:,}, not {result!r:.200}"
         ) from None
+    return metrics
 
 
 def every_rank_reads(world: World) -> World:
@@ -174,7 +194,7 @@ def every_rank_reads(world: World) -> World:
     return dataclasses.replace(world, data_rank=world.rank, data_size=world.size)
 
 
-def _detached(output: Mapping[str, Any], device: torch.device) -> Outputs:
+def detached(output: Mapping[str, Any], device: torch.device) -> Outputs:
     if not isinstance(output, Mapping):
         raise TrainerError(
             f"A step must return a dict of per-sample values, not {type(output).__name__}."

@@ -47,6 +47,8 @@ class EpochSampler(Sampler[list[int]], ABC):
 class PlainSampler(EpochSampler):
     """Batches of one size, shuffled or in order. The last may be short."""
 
+    drop_last = False
+
     def __init__(self, size: int, batch_size: int, *, shuffle: bool = True, seed: int = 0) -> None:
         super().__init__(seed)
         if batch_size < 1:
@@ -54,14 +56,14 @@ class PlainSampler(EpochSampler):
         self.size, self.batch_size, self.shuffle = size, batch_size, shuffle
 
     def __len__(self) -> int:
-        return -(-self.size // self.batch_size)
+        return self.size // self.batch_size if self.drop_last else -(-self.size // self.batch_size)
 
     def _order(self) -> np.ndarray:
         return self._generator().permutation(self.size) if self.shuffle else np.arange(self.size)
 
     def batches_from(self, start: int) -> Iterator[list[int]]:
         order, size = self._order(), self.batch_size
-        return (order[at : at + size].tolist() for at in range(start * size, len(order), size))
+        return (order[n * size : (n + 1) * size].tolist() for n in range(start, len(self)))
 
 
 class TokenBudgetSampler(PlainSampler):

@@ -57,6 +57,17 @@ def lengths_of(dataset: Any) -> np.ndarray | None:
 
 
 def sampler_from_flags(dataset: Any, config: TrainConfig) -> EpochSampler:
+    sampler = _named_sampler(dataset, config)
+    sampler.drop_last = config.drop_last
+    if not config.global_batch_tokens and not len(sampler):
+        raise TrainerError(
+            f"--drop_last leaves no batch: there are {len(dataset)} samples, and "
+            f"--global_batch_size is {config.global_batch_size}."
+        )
+    return sampler
+
+
+def _named_sampler(dataset: Any, config: TrainConfig) -> PlainSampler:
     lengths, size, seed = lengths_of(dataset), config.global_batch_size, config.seed
     shuffle = config.sampler == "random"
     if config.sampler in ("random", "sequential") and not config.global_batch_tokens:
@@ -79,6 +90,8 @@ class SampledSource:
 
     def __init__(self, build_sampler: Callable[[], Any], config: TrainConfig) -> None:
         self.build_sampler, self.config = build_sampler, config
+        self.count: int | None = None
+        """Of the batches in the epoch that is being read."""
         self._is_at_position = False
         self._start_over()
 
@@ -105,6 +118,7 @@ class SampledSource:
                 self._is_at_position = True
             listed = self._listed(epoch)
             count, batches = len(listed), iter(listed[start:])
+        self.count = count
         for number, indices in enumerate(batches, start + 1):
             yield indices, number == count, None
 
@@ -132,15 +146,20 @@ class SampledSource:
 class StreamSource:
     """Global batches of an IterableDataset's samples. Every rank reads the whole sequence."""
 
-    def __init__(self, stream: Any, batch_size: int, seed: int) -> None:
+    def __init__(self, stream: Any, batch_size: int, seed: int, drop_last: bool = False) -> None:
         self.stream, self.batch_size, self.seed = stream, batch_size, seed
+        self.least = batch_size if drop_last else 1
+        self.count: int | None = None
         self.has_state = hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")
 
     def steps_in(self, epoch: int) -> int | None:
-        return -(-len(self.stream) // self.batch_size) if hasattr(self.stream, "__len__") else None
+        if not hasattr(self.stream, "__len__"):
+            return None
+        return (len(self.stream) + self.batch_size - self.least) // self.batch_size
 
     def batches(self, epoch: int, start: int, state: Any) -> Iterator[Samples]:
         _set_epoch(self.stream, epoch)
+        self.count = self.steps_in(epoch)
         batches: Iterator[tuple[list[Any], Any]]
         if state is None:
             batches = itertools.islice(self._read(epoch, 0), start, None)
@@ -165,7 +184,7 @@ class StreamSource:
         for number in itertools.count(start):
             seed_generators(self.seed, "stream", epoch, number)
             batch = list(itertools.islice(samples, self.batch_size))
-            if not batch:
+            if len(batch) < self.least:
                 return
             yield batch, self._state()
 
@@ -188,11 +207,22 @@ class TrainingData(ReleasedNames):
                     "A stream is read in its own order, so a length-aware --sampler and "
                     "--global_batch_tokens cannot apply. Use an indexed dataset."
                 )
-            self.source = StreamSource(dataset, config.global_batch_size, config.seed)
+            if config.overfit_batches:
+                raise TrainerError("--overfit_batches needs an indexed dataset, not a stream.")
+            if (config.eval_every_epochs or 1) % 1 and not hasattr(dataset, "__len__"):
+                raise TrainerError(
+                    "A fraction of an epoch needs the stream's __len__. Use --eval_every."
+                )
+            size = config.global_batch_size
+            self.source = StreamSource(dataset, size, config.seed, config.drop_last)
         else:
             self.source = SampledSource(lambda: build_sampler(dataset), config)
         if config.micro_batch_tokens and self.lengths is None:
             raise TrainerError("--micro_batch_tokens needs a dataset with a `lengths` attribute.")
+        self._overfitted: list[list[int]] = []
+        if config.overfit_batches:
+            first = SampledSource(lambda: build_sampler(dataset), config).batches(0, 0, None)
+            self._overfitted = [each[0] for each in itertools.islice(first, config.overfit_batches)]
         self.max_epochs = config.max_epochs or (None if config.max_steps else 1)
         self.total_steps = self._count_steps()
 
@@ -216,11 +246,15 @@ class TrainingData(ReleasedNames):
         while not self.is_complete(step, epoch):
             step_before = step
             for items, ends_epoch, after in self.source.batches(epoch, start, state):
+                if self._overfitted:
+                    items = self._overfitted[step % len(self._overfitted)]
                 step += 1
                 parts = split_batch(
                     items, micro_batch_size, self.lengths, self.config.micro_batch_tokens
                 )
-                yield GlobalBatch(step, epoch, parts, ends_epoch, after)
+                batch = GlobalBatch(step, epoch, parts, ends_epoch, after)
+                batch.steps_in_epoch, batch.unsorted = self.source.count, items
+                yield batch
                 if self.is_complete(step, epoch):
                     return
             if step == step_before:

@@ -1,11 +1,14 @@
 """Where rows of metrics go, besides the console and metrics.jsonl. They run on rank 0."""
 
+import html
 import json
 import time
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Protocol
+
+import numpy as np
 
 from ..storage import replacing
 from .thinning import ThinnedSeries
@@ -20,16 +23,32 @@ class RunFolder(Protocol):
 
     def read_metrics(self) -> Iterable[dict[str, Any]]: ...
 
+    def update_info(self, **fields: Any) -> None: ...
+
 
 class Logger:
-    def __init__(self, folder: RunFolder, settings: dict[str, Any], step: int) -> None:
-        self.folder = folder
+    """Subclass this, override what you need, and return one from `build_loggers`."""
+
+    def __init__(
+        self, folder: Any = None, settings: dict[str, Any] | None = None, step: int = 0
+    ) -> None:
+        """Those that --loggers names are given the run's folder, its settings and its step."""
+        self.folder: RunFolder = folder
 
     def log(self, row: dict[str, Any]) -> None:
-        raise NotImplementedError
+        """`step`, `epoch` and the metrics."""
+
+    def log_image(self, name: str, path: Path, step: int) -> None:
+        """`path` is a PNG file."""
+
+    def log_table(self, name: str, columns: dict[str, list[Any]], step: int) -> None:
+        """The columns are of one length."""
+
+    def log_text(self, name: str, text: str, step: int) -> None:
+        """Plain text, not markup."""
 
     def close(self, failed: bool) -> None:
-        raise NotImplementedError
+        """When the launch ends."""
 
 
 class Curves(Logger):
@@ -98,6 +117,23 @@ class Wandb(Logger):
             self._names.add(name)
         self.run.log(row)
 
+    def log_image(self, name: str, path: Path, step: int) -> None:
+        import wandb
+
+        self.log({"step": step, name: wandb.Image(str(path))})
+
+    def log_table(self, name: str, columns: dict[str, list[Any]], step: int) -> None:
+        import wandb
+
+        rows = [list(row) for row in zip(*columns.values(), strict=True)]
+        table = wandb.Table(list(columns), rows, allow_mixed_types=True)
+        self.log({"step": step, name: table})
+
+    def log_text(self, name: str, text: str, step: int) -> None:
+        import wandb
+
+        self.log({"step": step, name: wandb.Html(_preformatted(text))})
+
     def close(self, failed: bool) -> None:
         if not self.is_borrowed:
             self.run.finish(exit_code=int(failed))
@@ -115,8 +151,26 @@ class TensorBoard(Logger):
             if name != "step":
                 self.writer.add_scalar(name, value, row["step"])
 
+    def log_image(self, name: str, path: Path, step: int) -> None:
+        from PIL import Image
+
+        with Image.open(path) as image:
+            self.writer.add_image(name, np.array(image.convert("RGB")), step, dataformats="HWC")
+
+    def log_table(self, name: str, columns: dict[str, list[Any]], step: int) -> None:
+        rows = [columns, *zip(*columns.values(), strict=True)]
+        cells = ("".join(f"<td>{html.escape(str(cell))}</td>" for cell in row) for row in rows)
+        self.writer.add_text(name, f"<table><tr>{'</tr><tr>'.join(cells)}</tr></table>", step)
+
+    def log_text(self, name: str, text: str, step: int) -> None:
+        self.writer.add_text(name, _preformatted(text), step)
+
     def close(self, failed: bool) -> None:
         self.writer.close()
+
+
+def _preformatted(text: str) -> str:
+    return f"<pre>{html.escape(text)}</pre>"
 
 
 LOGGERS: dict[str, type[Logger]] = {"curves": Curves, "wandb": Wandb, "tensorboard": TensorBoard}

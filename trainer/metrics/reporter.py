@@ -5,17 +5,16 @@ import math
 import os
 import shlex
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from tqdm import tqdm
-
 from ..config import TrainConfig, stored_settings, was_chosen
-from ..errors import Interrupted, TrainerError, notify, require_extra
+from ..errors import Interrupted, TrainerError, notify, progress_bar, require_extra
 from ..progress import Progress
 from ..world import World
 from .loggers import LOGGERS, Logger, RunFolder
+from .media import Item
 
 
 class Reporter:
@@ -26,9 +25,11 @@ class Reporter:
         folder: RunFolder,
         first_step: int,
         total_steps: int | None,
+        own_loggers: Callable[[], Iterable[Logger]] = tuple,
     ) -> None:
         self.config, self.world, self.folder = config, world, folder
         self.first_step, self.total_steps = first_step, total_steps
+        self._own_loggers = own_loggers
         self.loggers: dict[str, Logger] = {}
         self.bar: Any = None
         if "tensorboard" in config.loggers:
@@ -41,9 +42,9 @@ class Reporter:
                 if name in LOGGERS and name not in self.loggers:
                     with self._survivable(name):
                         self.loggers[name] = LOGGERS[name](self.folder, settings, step)
-            if sys.stderr.isatty():
-                total = self.total_steps
-                self.bar = tqdm(initial=step, total=total, unit="step", dynamic_ncols=True)
+            for number, logger in enumerate(self._own_loggers(), 1):
+                self.loggers[f"{type(logger).__name__} ({number})"] = logger
+            self.bar = progress_bar(initial=step, total=self.total_steps, unit="step")
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -82,6 +83,11 @@ class Reporter:
         else:
             total = self.total_steps or "?"
             notify(f"step {step}/{total}  epoch {epoch}  {format_metrics(shown)}")
+
+    def log_media(self, item: Item) -> None:
+        for name, logger in list(self.loggers.items()):
+            with self._survivable(name):
+                getattr(logger, item.method)(item.name, item.value, item.step)
 
     def print_result(self, progress: Progress, is_complete: bool) -> None:
         config = self.config

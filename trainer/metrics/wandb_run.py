@@ -14,7 +14,11 @@ def start_run(folder: Path, run_id: str, settings: dict[str, Any]) -> Any:
 
     # From the environment, `wandb offline` and the like, or a sweep's agent.
     chosen: Any = wandb.setup().settings
-    options: dict[str, Any] = {"name": chosen.run_name or folder.resolve().name}
+    options: dict[str, Any] = {
+        "name": settings["run_name"] or chosen.run_name or folder.resolve().name,
+        "group": settings["run_group"],
+        "tags": settings["run_tags"] or None,
+    }
     if not chosen.sweep_id:
         options["project"] = settings["wandb_project"] or chosen.project or "samestep"
         options["id"] = chosen.run_id or run_id

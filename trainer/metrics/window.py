@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ import torch
 
 from ..data.batching import GlobalBatch
 from ..errors import TrainerError
+from ..optim.optimizers import by_name
 from ..world import World
 
 
@@ -24,18 +26,32 @@ class Ratio(NamedTuple):
     count: Any
 
 
+Value = tuple[str, Any, Any, float]
+"""A recorded value's name, itself, its count, and a factor."""
+
+
+@dataclass
+class _Pass:
+    """What a backward pass has recorded. It is kept if an update that uses the pass is applied."""
+
+    waits_for: list[str]
+    loss_name: str = "loss"
+    values: list[Value] = field(default_factory=list)
+    is_kept: bool = False
+
+
 class MetricWindow:
     def __init__(
         self, world: World, lengths: np.ndarray | None, flops_per_token: float | None
     ) -> None:
         self.world, self.lengths, self.flops_per_token = world, lengths, flops_per_token
-        self._step: list[tuple[str, Any, Any, float]] = []
-        """For each value recorded in this step: its name, itself, its count, and a factor."""
-        self._kept: list[tuple[str, Any, Any, float]] = []
+        self._passes: list[_Pass] = []
+        self._kept: list[Value] = []
         self._new_losses: list[torch.Tensor] = []
         self._sums: dict[str, list[float]] = {}
         """For each name, the weighted total and the weight, on this rank."""
-        self._gradient_norm: float | None = None
+        self._gradient_norms: dict[str, float] = {}
+        """By optimizer, with the latest last."""
         self.start_clock()
 
     def start_clock(self) -> None:
@@ -45,7 +61,7 @@ class MetricWindow:
 
     def begin_step(self, batch: GlobalBatch) -> None:
         self._waited += time.perf_counter() - self._idle_since
-        self._step, self._kept_of_step = [], 0
+        self._passes = []
         for indices in batch.micro_batches:
             self._work["samples"] += len(indices)
             if self.lengths is not None:
@@ -61,6 +77,10 @@ class MetricWindow:
         before = time.perf_counter()
         yield
         self._started += time.perf_counter() - before
+
+    def begin_pass(self, optimizers: list[str], has_own_name: bool) -> None:
+        loss_name = f"{optimizers[0]}/loss" if has_own_name else "loss"
+        self._passes.append(_Pass(list(optimizers), loss_name))
 
     def record(self, result: Any, weight: float) -> torch.Tensor:
         """Note what `training_step` returned, and give back its loss."""
@@ -84,8 +104,10 @@ class MetricWindow:
                 )
             if weight > 0 and self.world.tensor_rank == 0:  # the others compute the same values
                 total = total.detach() if is_tensor else total
-                self._step.append((name, total, count, factor))
-                self._new_losses += [total] if name == "loss" else []
+                if name == "loss":
+                    self._new_losses.append(total)
+                    name = self._passes[-1].loss_name
+                self._passes[-1].values.append((name, total, count, factor))
         # In fp16 the scaled loss itself could overflow.
         return loss.float() if loss.dtype.itemsize < 4 else loss
 
@@ -94,24 +116,37 @@ class MetricWindow:
         losses, self._new_losses = self._new_losses, []
         return all(map(math.isfinite, losses))
 
-    def step_loss(self) -> float:
-        """The loss of the step in hand, over all ranks. They must all call this."""
+    def step_loss(self, optimizer: str = "") -> float:
+        """The loss that waits for this update, over all ranks. They must all call this."""
         losses = [
-            (float(v) * weight, weight) for name, v, weight, _ in self._step if name == "loss"
+            (float(value) * weight, weight)
+            for each in self._passes
+            if optimizer in each.waits_for or not optimizer
+            for name, value, weight, _ in each.values
+            if name == each.loss_name
         ]
         total, weight = self.world.sum([sum(v for v, _ in losses), sum(w for _, w in losses)])
         return total / weight
 
-    def keep_step(self, gradient_norm: float) -> None:
-        self._gradient_norm = gradient_norm
-        self._kept += self._step[self._kept_of_step :]
-        self._kept_of_step = len(self._step)
+    def keep_step(self, gradient_norm: float, optimizer: str = "") -> None:
+        self._gradient_norms.pop(optimizer, None)
+        self._gradient_norms[optimizer] = gradient_norm
+        for each in self._passes:
+            if optimizer in each.waits_for and not each.is_kept:
+                self._kept += each.values
+                each.is_kept = True
+        self.drop_step(optimizer)
         if len(self._kept) >= 512:
             self._add_kept()
 
-    def flush(self, optimizer: torch.optim.Optimizer, skipped_steps: int) -> dict[str, float]:
+    def drop_step(self, optimizer: str = "") -> None:
+        for each in self._passes:
+            if optimizer in each.waits_for:
+                each.waits_for.remove(optimizer)
+
+    def flush(self, optimizer: Any, skipped_steps: int) -> dict[str, float]:
         """The row to log, which empties the window. All ranks must call this."""
-        if not self._work and self._gradient_norm is None:  # which a checkpoint brings back
+        if not self._work and not self._gradient_norms:  # which a checkpoint brings back
             return {}
         seconds = time.perf_counter() - self._started
         self._add_kept()
@@ -120,9 +155,15 @@ class MetricWindow:
         )
         sums = _add_up([report[0] for report in reports])
         row = {name: total / weight for name, (total, weight) in sums.items() if weight}
-        row["lr"] = float(optimizer.param_groups[0]["lr"])
-        if self._gradient_norm is not None:
-            row["grad_norm"] = self._gradient_norm
+        for name, each in by_name(optimizer).items():
+            rate = float(each.param_groups[0]["lr"])
+            row.setdefault("lr", rate)
+            if name:
+                row[f"{name}/lr"] = rate
+            if f"{name}/loss" in row:
+                row["loss"] = row.get("loss", 0.0) + row[f"{name}/loss"]
+        for name, norm in self._gradient_norms.items():
+            row["grad_norm"] = row[f"{name}/grad_norm".lstrip("/")] = norm
         row["samples_per_second"] = self._work["samples"] / seconds
         if tokens := self._work["tokens"]:
             row["tokens_per_second"] = tokens / seconds
@@ -132,7 +173,7 @@ class MetricWindow:
         row["data_wait_share"] = max(report[1] for report in reports)
         row["peak_memory_mb"] = max(report[2] for report in reports)
         row["skipped_steps"] = skipped_steps
-        self._sums, self._gradient_norm = {}, None
+        self._sums, self._gradient_norms = {}, {}
         self.start_clock()
         return {f"train/{name}": value for name, value in row.items()}
 
@@ -140,11 +181,12 @@ class MetricWindow:
         self._add_kept()
         return {
             "sums": _add_up(self.world.all_gather(self._sums)),
-            "grad_norm": self._gradient_norm,
+            "grad_norms": list(self._gradient_norms.items()),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._gradient_norm = state["grad_norm"]
+        in_format_1 = [] if state.get("grad_norm") is None else [("", state["grad_norm"])]
+        self._gradient_norms = dict(state.get("grad_norms", in_format_1))
         self._sums = _add_up([state["sums"]] if self.world.is_main else [])
 
     def _add_kept(self) -> None:

@@ -16,22 +16,24 @@ from ..errors import notify
 from ..world import World
 from .attached import Hook
 
-_BATCH_NORMS = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d
+_BATCH_NORMS = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
 Snapshot = dict[str, tuple[torch.Tensor, int, torch.Tensor]]
 """By name: the buffer, its count of in-place changes, and a copy."""
 
 
 class Buffers(ReleasedNames):
-    def __init__(self, model: nn.Module, world: World) -> None:
+    def __init__(self, model: nn.Module, world: World, is_synced: bool = False) -> None:
+        """`is_synced`: BatchNorm sees all ranks' samples, and leaves out padding by itself."""
         self.model, self.world = model, world
         self._modules = dict(model.named_modules(remove_duplicate=False))
         self._before_step: Snapshot = {}
+        self._kept: Snapshot = {}
         self._before_padding: Snapshot | None = None
         self._has_noticed: set[str] = set()
         for module in model.modules():
             for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
                 setattr(module, name, buffer.to(world.device))
-            if isinstance(module, _BATCH_NORMS):
+            if isinstance(module, _BATCH_NORMS) and not (is_synced and world.size > 1):
                 module.register_forward_pre_hook(Hook(self._spare_statistics))
                 module.register_forward_hook(Hook(self._restore_mode))
         self._power_vectors = [vector for m in model.modules() for vector in _power_vectors(m)]
@@ -89,11 +91,27 @@ class Buffers(ReleasedNames):
         self._vectors_before_pass = [getattr(*place).clone() for place in self._power_vectors]
 
     def remember(self) -> None:
-        self._before_step = self._snapshot()
+        self._before_step = self._kept = self._snapshot()
+
+    def keep(self) -> None:
+        """After an update, which a later one that is dropped does not undo."""
+        self._kept = self.snapshot()
 
     def restore(self) -> None:
+        self.go_back_to(self._kept)
+
+    def snapshot(self) -> Snapshot:
+        self._undo_padding()
+        return self._snapshot()
+
+    def go_back_to(self, snapshot: Snapshot) -> None:
         self._before_padding = None
-        self._go_back_to(self._before_step)
+        for buffer, _, values in snapshot.values():
+            if buffer.layout == torch.strided and buffer.shape == values.shape:
+                buffer.data.copy_(values)
+            elif buffer.layout == torch.strided:
+                buffer.data = values.clone()
+        self._put({name: buffer for name, (buffer, _, _) in snapshot.items()})
 
     def were_resized(self) -> bool:
         """Whether this rank's differ in name or shape from those that the ranks last shared."""
@@ -124,16 +142,7 @@ class Buffers(ReleasedNames):
 
     def _undo_padding(self) -> None:
         if self._before_padding is not None:
-            self._go_back_to(self._before_padding)
-            self._before_padding = None
-
-    def _go_back_to(self, snapshot: Snapshot) -> None:
-        for buffer, _, values in snapshot.values():
-            if buffer.layout == torch.strided and buffer.shape == values.shape:
-                buffer.data.copy_(values)
-            elif buffer.layout == torch.strided:
-                buffer.data = values
-        self._put({name: buffer for name, (buffer, _, _) in snapshot.items()})
+            self.go_back_to(self._before_padding)
 
     def _put(self, buffers: dict[str, torch.Tensor]) -> None:
         """Make these the model's, and no others."""

@@ -14,7 +14,7 @@ _TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 class GradientHooks:
-    """Holds them back during the backward passes, and runs them once before the update."""
+    """Holds them back during the backward passes, and runs them on the reduced gradient."""
 
     def __init__(self, built: dict[str, nn.Parameter]) -> None:
         self._users = {key for p in built.values() for key in _keys(p)}
@@ -33,7 +33,8 @@ class GradientHooks:
     def hold(self, is_plain: bool) -> set[str]:
         """Returns whose hooks now wait. In a plain loop's own backward pass, they need not."""
         for name, shard, tensor in self._tensors:
-            for table in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks):
+            tables: Any = (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)
+            for table in tables:
                 hooks = table and self._users_in(table)
                 if hooks and not (is_plain and shard.master is shard.parameter):
                     self._due.add(name)
@@ -46,31 +47,38 @@ class GradientHooks:
             table, hooks = self._held.pop()
             table.update({key: hook for key, hook in hooks.items() if key in table})
 
-    def run(self, whole: WholeWeights, repeated: set[str]) -> None:
-        """A plain loop would run those of `repeated` on each of several parts of the gradient."""
+    @property
+    def are_due(self) -> bool:
+        return bool(self._due)
+
+    def run(self, whole: WholeWeights, repeated: set[str], earlier: dict[Shard, Any]) -> None:
+        """On a pass's gradients. Those of `earlier` passes that this adds in are taken out.
+
+        A plain loop would run the hooks of `repeated` on each of several parts of the gradient.
+        """
         due, self._due = self._due, set()
-        for name, shard, tensor in self._tensors if due else ():
+        for name, shard, tensor in self._tensors:
             if name not in due or shard.gradient() is None or not self._has_users(tensor):
                 continue
+            before = (
+                shard.assemble(earlier.pop(shard).to(shard.dtype)) if shard in earlier else None
+            )
             with whole([shard]), torch.no_grad():
                 total: Any = shard.whole.grad
                 parts = [8 * total, -7 * total] if name in repeated else []
-                in_parts = self._accumulate(tensor, shard.whole, parts)
-                at_once = self._accumulate(tensor, shard.whole, [total])
-                if (
-                    parts
-                    and at_once is not None
-                    and (in_parts - at_once).norm() > 1e-4 * at_once.norm()
-                ):
+                in_parts = self._accumulate(tensor, shard.whole, before, parts)
+                at_once = self._accumulate(tensor, shard.whole, before, [total])
+                is_comparable = parts and at_once is not None
+                if is_comparable and (in_parts - at_once).norm() > 1e-4 * at_once.norm():
                     raise TrainerError(
                         f"{name} gets several gradients in one pass, and its hook gives another "
                         "result on their sum. Pass use_reentrant=False to checkpoint, or edit the "
                         "gradient in a callback's before_update."
                     )
 
-    def _accumulate(self, hooked: torch.Tensor, weight: Any, parts: list[torch.Tensor]) -> Any:
+    def _accumulate(self, hooked: torch.Tensor, weight: Any, before: Any, parts: list[Any]) -> Any:
         """What autograd does with each gradient that arrives."""
-        weight.grad = None
+        weight.grad = before
         for part in parts:
             for hook in self._users_in(hooked._backward_hooks).values():
                 part = part if (replaced := hook(part)) is None else replaced

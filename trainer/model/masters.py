@@ -1,6 +1,6 @@
 """Let the user's optimizer step the masters: the tensors that stand for the parameters here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -43,10 +43,9 @@ class Masters:
             for name, shard in shards.items()
             for tensor in (shard.built, shard.parameter, shard.master, shard.whole)
         }
-        self._held: list[Shard] = []
+        self.held: list[Shard] = []
         self._held_ids: list[int] = []
-        self._left_out: dict[str, Shard] = {}
-        self._has_noticed: set[str] = set()
+        self._has_noticed_zeros = False
         self._take_over(optimizer)
 
     def tensor_for(self, shard: Shard) -> nn.Parameter:
@@ -59,26 +58,21 @@ class Masters:
     def names_in(self, group: dict[str, Any]) -> list[str]:
         return [self._name_of[id(tensor)] for tensor in group["params"]]
 
-    def follow_optimizer(self) -> None:
-        """Take in new groups and step hooks, and name what is trainable but left out."""
+    def follow_optimizer(self, optimizer: Any = None) -> None:
+        """Take in new groups and step hooks, or another optimizer in this one's place."""
+        if optimizer not in (None, self.optimizer):
+            self._take_over(optimizer)
         self._choose_tensors()
         if self._held_ids != [id(p) for g in self.optimizer.param_groups for p in g["params"]]:
-            known = set(self._held)
+            known = set(self.held)
             self._hold_parameters()
             for key in [key for key in self.optimizer.state if id(key) in self._name_of]:
                 if self.shards[self._name_of[id(key)]] not in known:
                     self._place_initial_state(key)
-        trainable = [name for name, s in self._left_out.items() if s.parameter.requires_grad]
-        if names := [name for name in trainable if name not in self._has_noticed]:
-            notify(f"Notice: not in the optimizer, and so not updated: {', '.join(names)}.")
-            self._has_noticed.update(names)
 
-    def take_gradients(self, optimizer: torch.optim.Optimizer) -> list[Shard]:
-        if optimizer is not self.optimizer:  # a callback has given the trainer another
-            self._take_over(optimizer)
-        self.follow_optimizer()
+    def take_gradients(self) -> list[Shard]:
         self.stepped = []
-        for shard in self._held:
+        for shard in self.held:
             gradient = shard.gradient()
             if gradient is None and self.unused_get_zeros and shard.parameter.requires_grad:
                 gradient = self._zeros_for(shard)
@@ -96,7 +90,7 @@ class Masters:
             return
         trained = []
         if self.steps_whole_tensors:
-            trained = [shard for shard in self._held if shard.was_trainable]
+            trained = [shard for shard in self.held if shard.was_trainable]
             for shard in self.stepped:  # as they are now: clipped, and in fp32
                 shard.set_gradient(shard.master.grad)
         with self.whole(trained):
@@ -116,7 +110,7 @@ class Masters:
                         _widen(state[new], old.dtype, new.dtype)
 
     def _take_over(self, optimizer: torch.optim.Optimizer) -> None:
-        self.optimizer, self._held, self._held_ids = optimizer, [], []
+        self.optimizer, self.held, self._held_ids = optimizer, [], []
         self.steps_whole_tensors = False
         self.follow_optimizer()
 
@@ -129,7 +123,7 @@ class Masters:
             "itself, set `elementwise = True` on it, and it will be sharded."
         )
         self.steps_whole_tensors = True
-        for shard in self._held:
+        for shard in self.held:
             if state := self.optimizer.state.get(shard.parameter):
                 self.optimizer.state[shard.parameter] = {
                     kind: shard.assemble(value) if is_per_element(shard, kind, value) else value
@@ -149,10 +143,8 @@ class Masters:
         if len(set(names)) < len(names):
             twice = next(name for name in names if names.count(name) > 1)
             raise TrainerError(f"{twice} is in the optimizer twice. Give it to one group only.")
-        self._held = [self.shards[name] for name in names]
+        self.held = [self.shards[name] for name in names]
         self._held_ids = [id(tensor) for group in groups for tensor in group["params"]]
-        self._left_out = {name: self.shards[name] for name in self.shards.keys() - set(names)}
-        self._left_out = dict(sorted(self._left_out.items()))
 
     def _place_initial_state(self, built: torch.Tensor) -> None:
         """Some optimizers make state as they gain a group, from rank 0's weights or from none."""
@@ -171,14 +163,58 @@ class Masters:
         self.optimizer.state[shard.parameter] = state
 
     def _zeros_for(self, shard: Shard) -> torch.Tensor | None:
-        if "zeros" not in self._has_noticed:
+        if not self._has_noticed_zeros:
             notify(
                 "Notice: in this run, begun by samestep 1.0, a parameter that a step leaves unused "
                 "gets a zero gradient, so momentum and decay move it. In a new run it rests."
             )
-            self._has_noticed.add("zeros")
+            self._has_noticed_zeros = True
         shard.set_gradient(torch.zeros_like(shard.master))
         return shard.gradient()
+
+
+class AllMasters(dict[str, Masters]):
+    """For each optimizer by its name. No two may hold the same parameter."""
+
+    def __init__(
+        self,
+        optimizers: Mapping[str, torch.optim.Optimizer],
+        shards: dict[str, Shard],
+        whole: WholeWeights,
+        world: World,
+    ) -> None:
+        super().__init__({k: Masters(v, shards, whole, world) for k, v in optimizers.items()})
+        self._shards = shards
+        self._held: list[list[Shard]] = []
+        self._left_out: dict[str, Shard] = {}
+        self._has_noticed: set[str] = set()
+        self.follow(optimizers)
+
+    def follow(self, optimizers: Mapping[str, torch.optim.Optimizer]) -> None:
+        """Take in what a callback has done to them, and name what is trainable but left out."""
+        if optimizers.keys() != self.keys():
+            raise TrainerError("The optimizers' names cannot change during a run.")
+        for name, masters in self.items():
+            masters.follow_optimizer(optimizers[name])
+        if self._held != (held := [masters.held for masters in self.values()]):
+            self._held = held
+            self._find_left_out()
+        trainable = [name for name, s in self._left_out.items() if s.parameter.requires_grad]
+        if names := [name for name in trainable if name not in self._has_noticed]:
+            notify(f"Notice: not in the optimizer, and so not updated: {', '.join(names)}.")
+            self._has_noticed.update(names)
+
+    def _find_left_out(self) -> None:
+        self._left_out, held = {}, {name: set(masters.held) for name, masters in self.items()}
+        for parameter, shard in sorted(self._shards.items()):
+            owners = [name for name in held if shard in held[name]]
+            if len(owners) > 1:
+                raise TrainerError(
+                    f"The optimizers {owners[0]} and {owners[1]} both hold {parameter}. Give each "
+                    "parameter to one only."
+                )
+            if not owners:
+                self._left_out[parameter] = shard
 
 
 def _widen(state: dict[str, Any], half: torch.dtype, full: torch.dtype) -> None:

@@ -89,7 +89,9 @@ class ForwardWrites:
             if any(getattr(module, "max_norm", None) for module, _ in shards[name].owners)
         }
         self._steps, self._names = 0, list(self.weights)
-        self._plain = list(self.weights.values())
+        self.latest: set[str] = set()
+        """Those that the last pass has written."""
+        self._plain: list[torch.Tensor] = list(self.weights.values())
         is_joined = len(self._plain) > 1 and len(joined_if_small(self._plain)) == 1
         sizes = (weight.numel() for weight in self._plain)
         self._ends = list(itertools.accumulate(sizes)) if is_joined else None
@@ -108,7 +110,7 @@ class ForwardWrites:
 
     def begin(self, is_split: bool) -> None:
         """A step of one micro-batch on one rank is the plain loop's already."""
-        self._start, self._written, self._checksums = {}, {}, None
+        self._start, self._written, self._checksums, self.latest = {}, {}, None, set()
         if is_split:
             self._steps += 1
             looks_at_all = compares_exactly(self._steps)
@@ -142,7 +144,8 @@ class ForwardWrites:
         """Give every rank all that was written, or refuse if that is not one result."""
         reports = self.world.all_gather((set(self._written), set(self._unwatched), self._conflicts))
         written, unwatched, conflicts = (set().union(*part) for part in zip(*reports, strict=True))
-        self.watched |= written | unwatched
+        self.latest = written | unwatched
+        self.watched |= self.latest
         if unwatched:
             conflicts |= self._depend_on_the_split(sorted(unwatched), micro_batches, forward_again)
         for name in sorted(written):
@@ -169,6 +172,14 @@ class ForwardWrites:
         yield
         self.after_micro_batch(counts=True)
         self.merge(1, lambda: None)
+
+    @contextmanager
+    def undone(self) -> Iterator[None]:
+        """For a trial, which must leave no trace in the weights that are known to be written."""
+        before = {name: self.weights[name].detach().clone() for name in self.watched}
+        yield
+        for name, values in before.items():
+            self.weights[name].data.copy_(values)
 
     def state_dict(self) -> list[str]:
         if self.world.size > 1:  # before a mixture of the ranks' weights is saved

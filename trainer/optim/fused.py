@@ -10,10 +10,10 @@ def step_fused_adamw(optimizer: Any) -> bool:
     """Does what `optimizer.step()` would, or returns False if anything is out of the ordinary."""
     if type(optimizer) is not torch.optim.AdamW or _is_observed(optimizer):
         return False
-    calls = []
+    calls: list[Any] = []
     for group in optimizer.param_groups:
         weights = [weight for weight in group["params"] if weight.grad is not None]
-        states = [optimizer.state.get(weight) for weight in weights]
+        states: list[Any] = [optimizer.state.get(weight) for weight in weights]
         is_plain = group["fused"] and not (group["amsgrad"] or group["maximize"])
         if not (is_plain and type(group["lr"]) is float and all(states)):
             return False

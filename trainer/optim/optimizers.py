@@ -1,6 +1,8 @@
 """Build an optimizer from the flags, and check one that the user built."""
 
 import inspect
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -61,11 +63,33 @@ def optimizer_from_flags(model: nn.Module, config: TrainConfig) -> Optimizer:
         raise TrainerError(f"Cannot build --optimizer {config.optimizer}: {error}") from None
 
 
-def check_optimizer(optimizer: Any, model: nn.Module) -> Optimizer:
+def by_name(built: Any) -> Mapping[str, Any]:
+    """Optimizers, or what belongs to each. A single one has the empty name."""
+    return built if isinstance(built, dict) else {"": built}
+
+
+def check_optimizers(built: Any, model: nn.Module) -> Any:
+    if not isinstance(built, Mapping):
+        return check_optimizer(built, model)
+    if not built or built.keys() & {"lr_scheduler", "scheduler"}:
+        raise TrainerError(
+            "build_optimizer must return an optimizer, or a dict of named ones. A scheduler goes "
+            "in build_scheduler."
+        )
+    for name, optimizer in built.items():
+        if not (isinstance(name, str) and re.fullmatch(r"[\w-]+", name)):
+            raise TrainerError(
+                f"An optimizer's name is made of letters, digits, _ and -: {name!r}."
+            )
+        check_optimizer(optimizer, model, may_be_frozen=len(built) > 1)
+    return dict(built)
+
+
+def check_optimizer(optimizer: Any, model: nn.Module, may_be_frozen: bool = False) -> Optimizer:
     if not isinstance(optimizer, Optimizer):
         raise TrainerError(
-            f"build_optimizer returned {type(optimizer).__name__}, not one Optimizer. Several "
-            "optimizers are not supported: use one, with a parameter group for each setting."
+            f"build_optimizer returned {type(optimizer).__name__}, not an Optimizer. For several "
+            'optimizers, return a dict that names them: {"critic": ..., "generator": ...}.'
         )
     closure = inspect.signature(optimizer.step).parameters.get("closure")
     if closure and closure.default is closure.empty:
@@ -76,7 +100,7 @@ def check_optimizer(optimizer: Any, model: nn.Module) -> Optimizer:
             f"The optimizer holds {len(foreign)} parameters that are not the model's. Build it "
             "from the `model` argument, and put a loss that has weights inside the model."
         )
-    if not any(parameter.requires_grad for parameter in held):
+    if not (may_be_frozen or any(parameter.requires_grad for parameter in held)):
         raise TrainerError("The model has no parameters to train: all are frozen.")
     return optimizer
 

@@ -125,6 +125,11 @@ class Schedule:
         self.interval: str = described.get("interval", "step")
         self.frequency: int = described.get("frequency", 1)
         self.monitor: str | None = described.get("monitor")
+        self.name: str | None = described.get("name")
+        """Another name to log the rate under."""
+        self.is_strict: bool = described.get("strict", True)
+        """Whether a monitor that is not logged is an error."""
+        self.has_warned = False
         self.updates = self.epochs = 0
         self.fresh_value: float | None = None
         self.values: list[float] = []
@@ -135,6 +140,9 @@ class Schedule:
         self._scheduler_steps = 0
         self._edits: dict[int, tuple[int, float]] = {}
         """By group, the last rate that other code set, and the scheduler's steps until then."""
+
+    def named_rate(self) -> dict[str, float]:
+        return {f"train/{self.name}": self._rates()[0]} if self.name else {}
 
     def observe(self, metrics: Mapping[str, float]) -> None:
         if self.monitor is not None and self.monitor in metrics:
@@ -227,9 +235,18 @@ def _checked(described: Any, optimizer: Optimizer) -> dict[str, Any]:
     if described is None:
         return {}
     form = '{"scheduler": s, "interval": "step" or "epoch", "frequency": 1, "monitor": None}'
+    if hasattr(described, "step") and not isinstance(described, Optimizer):
+        described = {"scheduler": described}
     if not isinstance(described, Mapping) or not hasattr(described.get("scheduler"), "step"):
-        raise TrainerError(f"build_scheduler must return None or a dict like {form}.")
-    if unknown := set(described) - {"scheduler", "interval", "frequency", "monitor"}:
+        raise TrainerError(f"build_scheduler must return None, a scheduler, or a dict like {form}.")
+    if unknown := set(described) - {
+        "scheduler",
+        "interval",
+        "frequency",
+        "monitor",
+        "name",
+        "strict",
+    }:
         raise TrainerError(f"Unknown key {', '.join(unknown)} in the scheduler dict. It is {form}.")
     if described.get("interval", "step") not in ("step", "epoch"):
         raise TrainerError(

@@ -67,7 +67,7 @@ def writes_in_whole_weights(run, model):
 
 def reads_on_rank_0(run, model):
     if run.world.is_main:
-        assert model.blocks[1].up.weight.detach().numpy(force=True).shape == (4, 5)
+        assert model.blocks[1].up.weight.detach().float().numpy(force=True).shape == (4, 5)
         assert sum(parameter.norm() for parameter in model.parameters()) > 0
 
 

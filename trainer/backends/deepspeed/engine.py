@@ -88,11 +88,6 @@ class DeepSpeedEngine(ShardedEngine):
     def backward_passes(
         self, loss_fn: Callable[[Any], Any], micro_batches: list[MicroBatch], forward: Forward
     ) -> None:
-        if self._is_holding_gradients:  # of an earlier pass, in memory that ZeRO will use again
-            for shard in self.shards.values():
-                if isinstance(shard, internals.FlatShard) and shard.master.grad is not None:
-                    shard.master.grad = shard.master.grad.clone()
-            self._reset_zero()
         if self._pipeline:
             self._pipeline.run(micro_batches, forward, self.splitting.pipeline_loss, self.usage)
         else:
@@ -120,7 +115,7 @@ class DeepSpeedEngine(ShardedEngine):
             if name in self.unmanaged and shard.parameter.requires_grad and is_here:
                 self._average_unmanaged(shard)
             elif isinstance(shard, internals.FlatShard) and shard.parameter.requires_grad:
-                shard.take_gradient(reduced(shard))
+                shard.set_gradient(reduced(shard))
 
     def copy_masters_to_model(self) -> None:
         super().copy_masters_to_model()
@@ -229,7 +224,7 @@ class DeepSpeedEngine(ShardedEngine):
         whole = nn.Parameter(parameter.new_zeros(shard.shape))
         whole.grad, parameter.grad = parameter.grad, None
         average_gradients([whole], self._data_group)
-        shard.take_gradient(shard.select(whole.grad).clone())  # type: ignore[arg-type]
+        shard.set_gradient(shard.select(whole.grad).clone())  # type: ignore[arg-type]
 
     def _refuse_stray_gradient(self, name: str, _: Any) -> None:
         if not self.is_in_pass:

@@ -100,10 +100,6 @@ class FlatShard(Shard):
     def set_gradient(self, piece: torch.Tensor | None) -> None:
         self.master.grad = None if piece is None else piece.to(self.master)
 
-    def take_gradient(self, piece: torch.Tensor) -> None:
-        earlier = self.gradient()
-        self.set_gradient(piece if earlier is None else earlier + piece.to(earlier))
-
 
 class WholeInModelShard(FlatShard):
     """ZeRO-1 and 2 keep every parameter whole, as a view of one flat buffer."""

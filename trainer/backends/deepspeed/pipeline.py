@@ -123,7 +123,7 @@ class Pipeline:
             # DeepSpeed sends a gradient back for it, also if this stage is all frozen.
             return forward(layers, micro, False).contiguous().requires_grad_()
 
-        usage.counts_padding = True  # the passes interleave, so it cannot be told apart
+        usage.passes_interleave = True
         for name, parameter in self._own.items():
             usage.watch(name, parameter)
         self.stage.runs = (partial(run_stage, micro) for micro in micro_batches)
