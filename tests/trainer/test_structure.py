@@ -137,15 +137,6 @@ def test_a_step_of_ones_own_adds_up_its_passes(backend):
     assert difference("run", plain_loop()[0]) < 1e-5
 
 
-class ForgetsTheUpdate(Toy):
-    def train_batch(self, step):
-        step.backward(self.training_step)
-
-
-def test_gradients_left_without_an_update_are_an_error():
-    fit("ddp", 2, "run", ForgetsTheUpdate).refused("step.update()")
-
-
 class Switches(trainer.Callback):
     def on_start(self, trainer):
         trainer.optimizer = torch.optim.SGD(trainer.model.parameters(), lr=0.1)

@@ -235,12 +235,12 @@ class ShardedEngine(Engine):
     def enter_block(self, number: int, *_: Any) -> None:
         if self.is_bypassed():
             return
+        if self._is_in_forward and torch.is_grad_enabled():
+            self._order.note(number)
         # Inside a block its weights are whole, and watching every operation would cost time.
         self._lends_again.append(bool(self._lending and self._lending.is_active))
         if self._lending and self._lends_again[-1]:
             self._lending.__exit__(None, None, None)
-        if self._is_in_forward and torch.is_grad_enabled():
-            self._order.note(number)
 
     def leave_block(self, *_: Any) -> None:
         if self._lends_again and self._lends_again.pop() and self._lending:

@@ -36,9 +36,9 @@ class SyncBatchNorm(TorchFunctionMode):
             if type(module) is nn.SyncBatchNorm:
                 replace_forward(module, partial(_BatchNorm.forward, module))
             if isinstance(module, _BatchNorm) and self.world.size > 1:
-                replace_forward(module, partial(self._forward, module, module.forward))
+                synced = partial(self._forward, module, module.forward)
+                replace_forward(module, torch.compiler.disable(synced))
 
-    @torch.compiler.disable
     def _forward(self, module: nn.Module, forward: Any, *args: Any, **kwargs: Any) -> Any:
         if not (module.training and self.is_shared()):
             return forward(*args, **kwargs)

@@ -101,7 +101,7 @@ def test_a_plateau_drops_at_the_same_step_on_any_world_size(backend, ranks):
 @pytest.mark.parametrize(
     ("describe", "words"),
     [
-        (lambda o: lr_scheduler.StepLR(o, 1), "a dict like"),
+        (lambda o: [lr_scheduler.StepLR(o, 1)], "a dict like"),
         (lambda o: {"scheduler": lr_scheduler.StepLR(o, 1), "interval": "batch"}, "interval"),
         (lambda o: {"scheduler": lr_scheduler.StepLR(o, 1), "frequency": 0}, "frequency"),
         (lambda o: {"scheduler": lr_scheduler.StepLR(o, 1), "intervall": "step"}, "intervall"),
