@@ -54,9 +54,11 @@ def _as_it_is(batch: Any) -> Any:
     return batch
 
 
-def _loader(steps: int, best: bool, deals: bool = False) -> DataLoader:
+def _loader(steps: int, best: bool, is_shared: bool = False) -> DataLoader:
     rows = BatchedRows(steps) if best else Rows(steps)
-    order: dict[str, Any] = {"sampler": DistributedSampler(rows)} if deals else {"shuffle": True}
+    order: dict[str, Any] = (
+        {"sampler": DistributedSampler(rows)} if is_shared else {"shuffle": True}
+    )
     return DataLoader(rows, BATCH // RANKS, collate_fn=_as_it_is if best else None, **order)
 
 
@@ -70,7 +72,7 @@ def plain(steps: int, tick: Tick, best: bool = False) -> None:
     if RANKS > 1:
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=best)
     optimizer = _adamw(model, best)
-    for batch in _loader(steps, best, deals=RANKS > 1):
+    for batch in _loader(steps, best, is_shared=RANKS > 1):
         model(batch["x"].to(device), batch["y"].to(device))["loss"].backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()

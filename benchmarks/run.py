@@ -15,6 +15,8 @@ BENCHMARKS = {
     "shakespeare": "time to a held-out loss of 1.88 (needs tiny_shakespeare.txt)",
     "lora": "LoRA on SmolLM2-135M (needs gsm8k_train.jsonl)",
     "memory": "peak memory per rank of a 100M-parameter model, and over 100,000 steps",
+    "joint": "memory of a loss over the whole batch, at ten times the batch",
+    "growth": "resuming a run of ten times the tensors, or of the metrics",
     "reading": "ten times the data (needs beijing_pm25.csv, tiny_shakespeare.txt)",
     "programs": "1,000 generated programs beside a plain loop; writes docs/supported.md",
     "kills": "kill -9 at 100 random moments",

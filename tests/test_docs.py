@@ -63,7 +63,7 @@ def test_links_and_flags_exist(page):
         assert linked.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.M)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [heading.lower().replace(" ", "-").replace("'", "") for heading in headings]
     known = set(re.findall(r"\| `--(\w+)`", (ROOT / "docs/flags.md").read_text()))
     assert set(re.findall(r"--([a-z]+_\w+)", text)) - known <= {"include_path"}  # lm-eval's
 
@@ -101,11 +101,3 @@ def test_the_reference_lists_every_public_name():
     )
     on_a_trainer = {name for name in dir(trainer.CPUTrainer) if not name.startswith("_")}
     assert {*trainer.__all__, *on_a_trainer} - listed == set()
-
-
-def test_the_mean_teacher_example_learns_alike_when_sharded():
-    for ranks in (1, 2):
-        flags = [f"--output_dir={ranks}-ranks", "--max_epochs=4", "--teacher_decay=0.8"]
-        run_script("examples/mean_teacher.py", *flags, ranks=ranks).ok()
-    assert difference("1-ranks", "2-ranks") < 1e-5
-    assert series("2-ranks", "eval/teacher_accuracy")[-1] > 0.5

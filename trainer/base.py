@@ -213,7 +213,8 @@ class Trainer(Task):
     def __log(self, write: Callable[..., Any], name: str, value: Any) -> None:
         run = self.__run
         if run.world.is_main:
-            run.media.log(write, run.run_folder, name, run.step, value)
+            step = run.step if run.config.mode == "train" else run.config.mode
+            run.media.log(write, run.run_folder, name, step, value)
 
     @contextmanager
     def __inference(self, setting: str, dataset: Any) -> Iterator[tuple[Any, bool]]:

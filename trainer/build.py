@@ -88,8 +88,7 @@ class Builder:
         if has_work or is_branch:
             awaits_evaluation = bool(run.progress.before_evaluation)
             world.on_main(lambda: run.run_folder.begin(config, run.step, awaits_evaluation))
-            if run.run_folder.info.get("logged"):
-                world.on_main(lambda: forget_after(run.run_folder.path, run.step))
+            world.on_main(lambda: forget_after(run.run_folder, run.step))
         if is_branch and (not has_work or run.progress.best_step):
             run.checkpoints.save(wait=True)  # so that this folder holds a whole run of its own
         if not has_work:

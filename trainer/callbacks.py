@@ -15,7 +15,7 @@ from .checkpoint.format import Checkpoint
 from .checkpoint.tensors import Collection, entry_of
 from .config import TrainConfig, better_direction
 from .errors import notify
-from .mistakes import has_hook
+from .mistakes import takes_epoch_ends
 from .model.shards import Shard
 from .progress import is_better
 
@@ -72,7 +72,7 @@ class Hooks:
     def call(self, name: str, *args: Any) -> list[Any]:
         results = []
         for callback in self._callbacks():
-            if name == "on_epoch_end" and not has_hook(callback, name):
+            if name == "on_epoch_end" and not takes_epoch_ends(callback):
                 continue
             hook = getattr(callback, name)
             if getattr(hook, "__module__", None) == __name__:  # ours work on the shards

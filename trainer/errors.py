@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 _is_quiet = False
@@ -42,6 +43,9 @@ def notify(message: str) -> None:
     if os.environ.get("RANK", "0") == "0":
         _bar_class().write(message, file=sys.stdout)
         sys.stdout.flush()
+
+
+notify_once = cache(notify)
 
 
 def progress_bar(**options: Any) -> Any:

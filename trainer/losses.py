@@ -1,13 +1,12 @@
 """From what a loss function returns to a dict of scalars, with the loss under "loss"."""
 
 from collections.abc import Mapping
-from functools import cache
 from typing import Any
 
 import torch
 
 from .data.batching import MicroBatch
-from .errors import TrainerError, notify
+from .errors import TrainerError, notify_once
 from .metrics.window import Ratio
 
 
@@ -29,7 +28,7 @@ def as_scalars(
             f"under each of those names. It has no {missing[0]}."
         )
     if "loss" in returned and "loss" not in micro.terms:
-        _say_once(
+        notify_once(
             'Warning: the "loss" that you return is not used, as the loss is the sum of '
             f"{', '.join(names)}. To give a term a factor, multiply that term."
         )
@@ -49,7 +48,7 @@ def _of_model_output(output: Any, micro: MicroBatch) -> dict[str, Any]:
     if output.loss is None:
         raise TrainerError(f"The {type(output).__name__} has no loss. Pass `labels` to the model.")
     if getattr(getattr(output, "logits", None), "ndim", 0) > 2 and micro.counts_samples:
-        _say_once(
+        notify_once(
             "Warning: this loss looks like a mean over tokens. Unless every sample has as many, "
             "return their number from loss_weight, or the update depends on the micro-batches."
         )
@@ -59,8 +58,3 @@ def _of_model_output(output: Any, micro: MicroBatch) -> dict[str, Any]:
         for name, value in fields.items()
         if name == "loss" or isinstance(value, Ratio | float) or getattr(value, "ndim", 1) == 0
     }
-
-
-@cache
-def _say_once(message: str) -> None:
-    notify(message)

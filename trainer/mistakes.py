@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from .config import TrainConfig, field_default
-from .errors import TrainerError, notify
+from .errors import TrainerError, notify, notify_once
 
 _PORTED = {
     "build_optimizer": "configure_optimizers create_optimizer get_optimizer",
@@ -75,11 +75,15 @@ def check_hook_names(users_class: type, base: type, other_base: type) -> None:
             )
 
 
-def has_hook(callback: Any, name: str) -> bool:
-    """A class that was written before a hook existed may call a helper of that name by itself."""
-    methods = [v for cls in type(callback).__mro__ for k, v in vars(cls).items() if k != name]
-    called = {n for v in methods if inspect.isfunction(v) for n in _names_in(v.__code__)}
-    return hasattr(callback, name) and name not in called
+def takes_epoch_ends(callback: Any) -> bool:
+    """Before it was a hook, a callback could call a helper of that name from `on_step_end`."""
+    code = getattr(callback.on_step_end, "__code__", None)
+    if code and "on_epoch_end" in _names_in(code):
+        notify_once(
+            f"Notice: {type(callback).__name__} calls on_epoch_end itself, so the loop does not."
+        )
+        return False
+    return hasattr(callback, "on_epoch_end")
 
 
 def has_updated_metrics(task: Any, model: nn.Module) -> bool:

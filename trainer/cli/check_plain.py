@@ -18,7 +18,7 @@ from ..data.evaluation import EvalBatches, Outputs, as_metrics
 from ..data.seeding import seed_generators
 from ..data.sources import TrainingData
 from ..metrics.window import MetricWindow
-from ..mistakes import has_hook
+from ..mistakes import takes_epoch_ends
 from ..model.modes import modes_of, set_modes, start_training_mode
 from ..model.precision import LossScaler, prepare_precision
 from ..model.shards import Shard, note_owners
@@ -66,12 +66,10 @@ class PlainLoop:
                 if task.is_finishing:
                     break
 
-    def call(self, hook: str, *args: Any) -> list[Any]:
-        return [
-            getattr(callback, hook)(self.task, *args)
-            for callback in self.task.callbacks
-            if has_hook(callback, hook) or hook != "on_epoch_end"
-        ]
+    def call(self, hook: str, *args: Any) -> None:
+        for callback in self.task.callbacks:
+            if hook != "on_epoch_end" or takes_epoch_ends(callback):
+                getattr(callback, hook)(self.task, *args)
 
     def evaluate(self) -> dict[str, float]:
         task, modes, metrics = self.task, modes_of(self.task.model), {}

@@ -14,6 +14,8 @@ from ..storage import replacing
 from .loggers import RunFolder
 
 FOLDER = "logged"
+Step = int | str
+"""Outside training, the mode stands in for the step."""
 
 
 class Item(NamedTuple):
@@ -21,7 +23,7 @@ class Item(NamedTuple):
     """Of a logger."""
     name: str
     value: Any
-    step: int
+    step: Step
 
 
 class Media:
@@ -37,7 +39,8 @@ class Media:
             return
         if folder.info and not folder.info.get(FOLDER):
             folder.update_info(**{FOLDER: True})  # so that --overwrite knows it for the run's
-        self._unsent.append(write(folder.path, *args))
+        item = write(folder.path, *args)
+        self._unsent += [item] if folder.info else []  # only a training has loggers
         self.send_to(self._send)
 
     def send_to(self, send: Callable[[Item], None] | None) -> None:
@@ -46,20 +49,20 @@ class Media:
             send(self._unsent.pop(0))
 
 
-def write_image(folder: Path, name: str, step: int, image: Any) -> Item:
+def write_image(folder: Path, name: str, step: Step, image: Any) -> Item:
     save = _saver(image)
     with replacing(path := _place(folder, name, step, "png")) as unfinished:
         save(unfinished, format="png")
     return Item("log_image", name, path, step)
 
 
-def write_table(folder: Path, name: str, step: int, table: Any) -> Item:
+def write_table(folder: Path, name: str, step: Step, table: Any) -> Item:
     columns = _columns(table)
     list(written_to(_place(folder, name, step, "csv"), [columns]))
     return Item("log_table", name, columns, step)
 
 
-def write_text(folder: Path, name: str, step: int, text: str) -> Item:
+def write_text(folder: Path, name: str, step: Step, text: str) -> Item:
     if not isinstance(text, str):
         raise TrainerError(f"log_text takes a string, not {type(text).__name__}.")
     with replacing(_place(folder, name, step, "txt")) as unfinished:
@@ -67,21 +70,21 @@ def write_text(folder: Path, name: str, step: int, text: str) -> Item:
     return Item("log_text", name, text, step)
 
 
-def forget_after(folder: Path, step: int) -> None:
+def forget_after(folder: RunFolder, step: int) -> None:
     """A resumed run takes the later steps again."""
-    for path in (folder / FOLDER).rglob("step-*"):
+    for path in (folder.path / FOLDER).rglob("step-*") if folder.info.get(FOLDER) else ():
         if (found := re.fullmatch(r"step-(\d+)\.(png|csv|txt)", path.name)) and int(
             found[1]
         ) > step:
             path.unlink()
 
 
-def _place(folder: Path, name: str, step: int, suffix: str) -> Path:
+def _place(folder: Path, name: str, step: Step, suffix: str) -> Path:
     parts = name.split("/") if isinstance(name, str) else [""]
     if any(not part.strip(".") or not part.isprintable() or len(part) > 60 for part in parts):
         raise TrainerError(f"Cannot log under the name {name!r:.80}. Use one such as eval/samples.")
     (parent := folder.joinpath(FOLDER, *parts)).mkdir(parents=True, exist_ok=True)
-    return parent / f"step-{step:08d}.{suffix}"
+    return parent / (f"{step}.{suffix}" if isinstance(step, str) else f"step-{step:08d}.{suffix}")
 
 
 def _saver(image: Any) -> Callable[..., Any]:
