@@ -103,7 +103,7 @@ def test_the_trial_evaluation_shows_a_slip_at_once_and_changes_nothing():
     mistyped = type("Mistyped", (Toy,), {"eval_step": lambda self, model, batch: batch["lable"]})
     with pytest.raises(KeyError, match="lable"):
         train(mistyped, "slip", sanity_eval_batches=1)
-    assert not Path("slip/metrics.jsonl").exists()
+    assert rows("slip", "train/loss") == []
 
 
 def test_a_time_limit_saves_and_the_same_command_goes_on():
