@@ -11,6 +11,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
+from .backends.deterministic import Conditions, OrderedWindow, deterministic
 from .backends.engine import Engine
 from .callbacks import Callback, CallbackStates, Hooks, callbacks_from_flags
 from .checkpoint.checkpointer import Checkpointer
@@ -157,7 +158,9 @@ class Builder:
             **{name: getattr(task, name) for name in ways if overrides(task, name)},
             has_own_train_batch=run.has_own_step,
         )
-        run.engine = self.engine_class(config, splitting)
+        is_exact = config.deterministic and mode == "train"  # an evaluation is so anyway
+        engine_class = deterministic(self.engine_class) if is_exact else self.engine_class
+        run.engine = engine_class(config, splitting)
         run.world = run.engine.world
 
     def prepare_task(self, weights: Weights | None) -> None:
@@ -240,6 +243,11 @@ class Builder:
         keeps_size = checkpoint and not config.sync_batch_norm  # which wants one on each rank
         saved = checkpoint.settings["micro_batch_size"] if checkpoint and keeps_size else None
         even_share = -(-config.global_batch_size // self.run.world.data_size)
+        if config.deterministic and not (config.micro_batch_size or saved):
+            raise TrainerError(
+                "--deterministic needs a --micro_batch_size, which must not follow from the number "
+                f"of ranks. {even_share} gives each of these one; a smaller one leaves room for more."
+            )
         config.micro_batch_size = config.micro_batch_size or saved or even_share
         if not config.global_batch_tokens:
             config.micro_batch_size = min(config.micro_batch_size, config.global_batch_size)
@@ -281,7 +289,8 @@ class Builder:
         run.lr_schedule = schedules.get("", schedules)
         run.loss_scaler = LossScaler(enabled=config.precision == "fp16")
         flops = task.flops_per_token(run.model)
-        run.metric_window = MetricWindow(run.world, run.training_data.lengths, flops)
+        window: Any = partial(OrderedWindow, run.engine) if config.deterministic else MetricWindow
+        run.metric_window = window(run.world, run.training_data.lengths, flops)
         run.progress = Progress()
         run.callbacks = list(task.build_callbacks())
         for callback in run.callbacks:
@@ -294,6 +303,7 @@ class Builder:
                 )
 
         optimizers = [OptimizerState(masters, k) for k, masters in run.engine.masters.items()]
+        conditions = Conditions(run.engine, run.model_buffers, lambda: run.step)
         run.checkpoints.track(
             run.progress,
             {
@@ -304,6 +314,7 @@ class Builder:
                 "loss_scale": run.loss_scaler,
                 "window": run.metric_window,
                 "callbacks": CallbackStates(lambda: run.callbacks, run.parameter_shards),
+                **({"deterministic": conditions} if config.deterministic else {}),
             },
             self._facts,
             lambda: self.model_state.trained_names,

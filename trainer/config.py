@@ -69,6 +69,8 @@ class TrainConfig:
     """A run's folder, a checkpoint or a safetensors file, from which to take the weights alone."""
     seed: int = 0
     """Decides the initial weights, the order of the samples, augmentation and dropout."""
+    deterministic: bool = _by_name(False)
+    """The same bits on any number of ranks, and across a resume. Needs a `micro_batch_size`."""
     max_epochs: int | None = None
     """Train this many epochs. With `max_steps` too, the first limit reached ends the run."""
     max_steps: int | None = None

@@ -45,8 +45,7 @@ class JointLoss:
         self._outputs = batch.from_all_ranks(own, outputs)
         for tensor in filter(_can_have_gradient, tree_leaves(self._outputs)):
             tensor.requires_grad_()
-        # Every rank computes the loss, so each counts for its share.
-        weight = batch.size / self._run.world.data_size
+        weight = batch.size * self._run.engine.whole_batch_share
         self.micro_batches = [MicroBatch(batch.in_order(self._outputs), WHOLE_BATCH, weight), *own]
 
     def forward(self, loss_fn: Function, encode: Function, micro: MicroBatch, _: bool) -> Any:
@@ -60,13 +59,14 @@ class JointLoss:
             self._buffers.begin_pass()
         outputs = as_outputs(self._forward(encode, micro))
         first = self._outputs[micro.index if micro.weight else min(self._outputs)]
+        share = self._run.engine.whole_batch_share
         total = torch.zeros((), device=self._run.world.device)
         for name, cached in first.items():
             for new, old in zip(tree_leaves(outputs[name]), tree_leaves(cached), strict=False):
                 if not (_can_have_gradient(new) and new.requires_grad and old.grad is not None):
                     continue
                 if micro.weight:
-                    total = total + (new * old.grad.conj()).real.sum() * self._run.world.data_size
+                    total = total + (new * old.grad.conj()).real.sum() / share
                     self._replay_gaps.append(((new - old).norm() / old.norm()).detach())
                 else:
                     total = total + new.real.sum() * 0

@@ -4,12 +4,13 @@ import os
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 
-# A world of one sets these for itself, and they would mislead a job that the caller starts later.
-_VARIABLES = ("GLOO_SOCKET_IFNAME", "RANK", "LOCAL_RANK", "WORLD_SIZE")
+# A run may set these for itself, and they would mislead a job that the caller starts later.
+_VARIABLES = ("GLOO_SOCKET_IFNAME", "RANK", "LOCAL_RANK", "WORLD_SIZE", "CUBLAS_WORKSPACE_CONFIG")
 
 
 @contextmanager
@@ -21,7 +22,8 @@ def keeping_process_state() -> Iterator[None]:
     seed, uses_mkldnn = torch.initial_seed(), torch.backends.mkldnn.enabled
     unset = [name for name in _VARIABLES if name not in os.environ]
     try:
-        yield
+        with _keeping_kernels():
+            yield
     finally:
         for name in unset:
             os.environ.pop(name, None)
@@ -33,3 +35,18 @@ def keeping_process_state() -> Iterator[None]:
             torch.cuda.set_rng_state_all(gpus)
         elif torch.cuda.is_initialized():
             torch.cuda.manual_seed_all(seed)
+
+
+@contextmanager
+def _keeping_kernels() -> Iterator[None]:
+    """What --deterministic sets."""
+    options: Any = torch.utils.deterministic  # type: ignore[attr-defined]
+    modes = torch.get_deterministic_debug_mode(), options.fill_uninitialized_memory
+    threads, benchmarks = torch.get_num_threads(), torch.backends.cudnn.benchmark
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(modes[0])
+        options.fill_uninitialized_memory, torch.backends.cudnn.benchmark = modes[1], benchmarks
+        if threads != torch.get_num_threads():
+            torch.set_num_threads(threads)

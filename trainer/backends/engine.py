@@ -115,6 +115,11 @@ class Engine(ABC):
         """A context for a user's code that may touch parameters while the model is not running."""
         return nullcontext()
 
+    @property
+    def whole_batch_share(self) -> float:
+        """What a rank's gradient counts for, of a loss that every rank computes alike."""
+        return 1 / self.world.data_size
+
     # What they share
 
     def start(
@@ -247,6 +252,9 @@ class Engine(ABC):
             return 0.0
         if self.config.half_weights:
             _multiply((shard.master.grad for shard in stepped), 1 / (self._loss_scale or 1))
+        return self.norm_over_ranks(stepped)
+
+    def norm_over_ranks(self, stepped: list[Shard]) -> float:
         is_split = any(shard.is_piece for shard in stepped)
         own = [_values(shard.master.grad) for shard in stepped if shard.is_primary or not is_split]
         norm = get_total_norm(joined_if_small(own)).item()

@@ -75,7 +75,8 @@ class FSDPEngine(ShardedEngine):
         self._gathered: dict[str, tuple[nn.Parameter, torch.Tensor]] = {}
         """What FSDP puts in each parameter's place as it runs, with its own memory."""
         # One block at a time, so that no device ever holds the whole model.
-        for module, unit in zip([*blocks, self._root], units, strict=True):
+        self._modules = [*blocks, self._root]
+        for module, unit in zip(self._modules, units, strict=True):
             take_initial_weights(unit.parameters().values(), self.world)
             for part in module.modules():
                 if style := styles.pop(part, None):
@@ -128,6 +129,10 @@ class FSDPEngine(ShardedEngine):
         result = StepModule.call(self._root, inside)
         self._reshard()
         return result
+
+    def fsdp_modules(self) -> list[tuple[Any, list[str]]]:
+        """Each with the names of the parameters that it reduces."""
+        return [(m, list(unit.places)) for m, unit in zip(self._modules, self.units, strict=True)]
 
     def _shard_block(self, block: nn.Module, unit: Unit, ignored: set[nn.Parameter]) -> None:
         forward = block.forward

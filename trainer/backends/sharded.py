@@ -212,6 +212,12 @@ class ShardedEngine(Engine):
                 shard.clear_gradient()
         return Status(*status)
 
+    def used_outside_blocks(self) -> list[str]:
+        """The trained weights of which the pass in hand has needed a whole copy."""
+        return [
+            self._names[shard] for shard, (copy, _) in self._borrowed.items() if copy.requires_grad
+        ]
+
     def clear_gradients(self) -> None:
         super().clear_gradients()
         self.usage.used.clear()

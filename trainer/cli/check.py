@@ -17,7 +17,7 @@ from ..errors import TrainerError, notify
 from ..task import Task
 from .check_compare import KNOWN_LIMIT, SAME, Comparison, Row, compare
 from .check_record import Record
-from .check_runs import LEFT_OUT, STEPS, run_cases
+from .check_runs import BITS, LEFT_OUT, STEPS, run_cases
 
 REQUEST = "SAMESTEP_CHECK"
 """Set in the runs' environment, to the folder for their records."""
@@ -40,7 +40,7 @@ def check(trainer: Task) -> None:
         if error := _launch(scratch, []):
             raise TrainerError(f'The run "{_last_started(scratch)}" failed:\n{error}')
         notify(f"Taking them on 2 ranks under {', '.join(engines.values())} ...")
-        _launch_engines(scratch, list(engines))
+        _launch_engines(scratch, [*engines, *BITS])
         load = partial(Record.load, scratch)
         plain = load("plain")
         rows = {each.title: compare(each, load) for each in _comparisons(plain, engines)}
@@ -62,6 +62,7 @@ def _comparisons(plain: Record, engines: dict[str, str]) -> list[Comparison]:
         *([batch_norm] if plain.batch_norms else []),
         Comparison("stop and resume", "resumed", "one"),
         *(Comparison(f"{title}, 2 ranks", name, "one") for name, title in engines.items()),
+        *(Comparison(title, name, "bits") for name, title in BITS.items()),
     ]
 
 
@@ -88,8 +89,8 @@ def _launch(scratch: Path, launcher: list[str]) -> str | None:
         "DS_ACCELERATOR": "cpu",
     }
     environment["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-    if launcher:
-        environment.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 2) // 2)))
+    # In every run, as the bits depend on it.
+    environment.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 2) // 2)))
     command = [sys.executable, *launcher, *sys.argv]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if not done.returncode:

@@ -26,7 +26,7 @@ class Comparison:
 
     @property
     def is_exact(self) -> bool:
-        return self.run in ("again", "resumed")
+        return self.run in ("again", "resumed") or self.reference == "bits"
 
 
 class Gap(NamedTuple):
@@ -136,6 +136,10 @@ def _likely_cause(comparison: Comparison, run: Record, reference: Record, in_tra
         return "the model or training_step has an unseeded generator, or state that outlives a run."
     if comparison.run == "resumed":
         return "the task keeps state from step to step. Return it from task_state or a callback."
+    if comparison.reference == "bits":
+        return (
+            "the program depends on the rank, or rounds differently on a shard than on the whole."
+        )
     if comparison.run == "whole":
         return "a fault in the library, as nothing was split. Please report it."
     if not in_training:

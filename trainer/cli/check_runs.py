@@ -19,7 +19,7 @@ from .check_record import Record, Recorder
 
 STEPS = 3
 LEFT_OUT = (*BACKEND_SETTINGS, "precision", "half_weights", "compile", "warmup", "num_workers")
-LEFT_OUT += ("resume_from", "eval_at_start", "sync_batch_norm")
+LEFT_OUT += ("resume_from", "eval_at_start", "sync_batch_norm", "deterministic")
 """Settings that the runs put back to the library's defaults."""
 _SHORT_RUN = {
     **{"mode": "train", "max_steps": STEPS, "max_epochs": None, "timeout": 120},
@@ -28,6 +28,8 @@ _SHORT_RUN = {
     **{"eval_every": 0, "eval_batch_size": 4, "max_eval_batches": 3},
     **{"eval_every_epochs": None, "sanity_eval_batches": 0, "stop_after_minutes": None},
 }
+BITS = {"ddp-bits": "--deterministic, DDP", "fsdp-bits": "--deterministic, FSDP"}
+_EXACT = {"deterministic": True, "log_layer_norms": False}
 _UNSPLIT = {"micro_batch_tokens": None, "eval_batch_size": 12, "max_eval_batches": 1}
 
 
@@ -41,12 +43,15 @@ def run_cases(trainer: Task, scratch: Path) -> None:
         for name in json.loads((scratch / "engines.json").read_bytes()):
             if name.startswith("zero"):
                 run(name, "deepspeed", zero_stage=int(name[-1]))
+            elif name in BITS:
+                run(name, name.removesuffix("-bits"), **_EXACT)
             else:
                 run(name, name)
         return
     if refusal := run("one", "cpu").refusal:
         raise TrainerError(refusal)
     run("again", "cpu")
+    run("bits", "cpu", **_EXACT)
     run("rounded", "cpu", AddRounding())
     run("resumed", "cpu", stop_at_step=STEPS - 1)
     run("resumed", "cpu")

@@ -147,6 +147,8 @@ def _report(error: Exception, expected: tuple[type[Exception], ...]) -> None:
     elif isinstance(error, FileNotFoundError):
         place = traceback.extract_tb(error.__traceback__)[-1]
         message = f"{text} (at {place.filename}:{place.lineno})"
+    elif "does not have a deterministic implementation" in text:
+        message = f"torch has no deterministic kernel for {text.split()[0]}. See --deterministic."
     elif isinstance(error, torch.distributed.DistError) or "gloo/transport" in text:
         message = f"{_LOST_RANK}\n  ({text.splitlines()[0]})"
     else:

@@ -45,7 +45,7 @@ class MetricWindow:
         self, world: World, lengths: np.ndarray | None, flops_per_token: float | None
     ) -> None:
         self.world, self.lengths, self.flops_per_token = world, lengths, flops_per_token
-        self._passes: list[_Pass] = []
+        self.passes: list[_Pass] = []
         self._kept: list[Value] = []
         self._new_losses: list[torch.Tensor] = []
         self._sums: dict[str, list[float]] = {}
@@ -61,7 +61,7 @@ class MetricWindow:
 
     def begin_step(self, batch: GlobalBatch) -> None:
         self._waited += time.perf_counter() - self._idle_since
-        self._passes = []
+        self.passes = []
         for indices in batch.micro_batches:
             self._work["samples"] += len(indices)
             if self.lengths is not None:
@@ -80,7 +80,7 @@ class MetricWindow:
 
     def begin_pass(self, optimizers: list[str], has_own_name: bool) -> None:
         loss_name = f"{optimizers[0]}/loss" if has_own_name else "loss"
-        self._passes.append(_Pass(list(optimizers), loss_name))
+        self.passes.append(_Pass(list(optimizers), loss_name))
 
     def record(self, result: Any, weight: float) -> torch.Tensor:
         """Note what `training_step` returned, and give back its loss."""
@@ -106,8 +106,8 @@ class MetricWindow:
                 total = total.detach() if is_tensor else total
                 if name == "loss":
                     self._new_losses.append(total)
-                    name = self._passes[-1].loss_name
-                self._passes[-1].values.append((name, total, count, factor))
+                    name = self.passes[-1].loss_name
+                self.passes[-1].values.append((name, total, count, factor))
         # In fp16 the scaled loss itself could overflow.
         return loss.float() if loss.dtype.itemsize < 4 else loss
 
@@ -120,7 +120,7 @@ class MetricWindow:
         """The loss that waits for this update, over all ranks. They must all call this."""
         losses = [
             (float(value) * weight, weight)
-            for each in self._passes
+            for each in self.passes
             if optimizer in each.waits_for or not optimizer
             for name, value, weight, _ in each.values
             if name == each.loss_name
@@ -131,7 +131,7 @@ class MetricWindow:
     def keep_step(self, gradient_norm: float, optimizer: str = "") -> None:
         self._gradient_norms.pop(optimizer, None)
         self._gradient_norms[optimizer] = gradient_norm
-        for each in self._passes:
+        for each in self.passes:
             if optimizer in each.waits_for and not each.is_kept:
                 self._kept += each.values
                 each.is_kept = True
@@ -140,7 +140,7 @@ class MetricWindow:
             self._add_kept()
 
     def drop_step(self, optimizer: str = "") -> None:
-        for each in self._passes:
+        for each in self.passes:
             if optimizer in each.waits_for:
                 each.waits_for.remove(optimizer)
 

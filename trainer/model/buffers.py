@@ -179,6 +179,17 @@ class Buffers(ReleasedNames):
         module.training = module.was_training
 
 
+def versions_of_buffers(model: nn.Module) -> dict[str, tuple[int, int]]:
+    """Each differs once that saved buffer has been changed or replaced."""
+    return {
+        f"{path}.{name}".lstrip("."): (id(buffer), buffer._version)
+        for path, module in model.named_modules()
+        if module._buffers and not _power_vectors(module)
+        for name, buffer in module._buffers.items()
+        if buffer is not None and name not in module._non_persistent_buffers_set
+    }
+
+
 def _power_vectors(module: nn.Module) -> list[tuple[nn.Module, str]]:
     """The buffers of either of torch's spectral norms."""
     if isinstance(module, _SpectralNorm):

@@ -36,8 +36,8 @@ class DeepSpeedEngine(ShardedEngine):
     def join(self) -> World:
         config, stages, splitting = self.config, self.config.pipeline_parallel, self.splitting
         self._settings = EngineSettings(config)
-        self._stage = self._settings.stage
-        self.shards_model = self._stage == 3 or stages > 1
+        self.zero_stage = self._settings.stage
+        self.shards_model = self.zero_stage == 3 or stages > 1
         if stages > 1 and not (splitting.pipeline_layers and splitting.pipeline_loss):
             raise TrainerError(
                 f"{splitting.task_name} does not define pipeline_layers and pipeline_loss, so it "
@@ -50,7 +50,7 @@ class DeepSpeedEngine(ShardedEngine):
             )
         require_divisor("pipeline_parallel", stages, {"ranks": launched_ranks()})
         world = join(config.timeout)
-        if self._stage > 0:
+        if self.zero_stage > 0:
             release_large_tensors(world.device)
         self._deepspeed = internals.import_deepspeed(world)
         if config.half_weights:
@@ -75,13 +75,13 @@ class DeepSpeedEngine(ShardedEngine):
         self._data_group = None
         self._running: Unit | None = None
         self._is_holding_gradients = False
-        self.usage.before_each = self._refuse_stray_gradient if self._stage >= 2 else None
+        self.usage.before_each = self._refuse_stray_gradient if self.zero_stage >= 2 else None
         with internals.groups_timing_out(self.config.timeout):
             if self.config.pipeline_parallel > 1:
                 shards = self._start_pipeline(model, blocks, settings)
             else:
-                shards = self._start_zero(model, blocks if self._stage >= 2 else [], settings)
-        if self._stage > 0:  # it reduces only what was trainable as it started
+                shards = self._start_zero(model, blocks if self.zero_stage >= 2 else [], settings)
+        if self.zero_stage > 0:  # it reduces only what was trainable as it started
             self.unmanaged |= {name for name, shard in shards.items() if not shard.was_trainable}
         return shards
 
@@ -102,7 +102,7 @@ class DeepSpeedEngine(ShardedEngine):
             is_repeated = max(self.usage.arrivals.values(), default=0) > 1
             if is_repeated or "already been reduced" in str(error):
                 raise self.usage.repeated_gradient(
-                    f"ZeRO-{self._stage}", self.latest_name
+                    f"ZeRO-{self.zero_stage}", self.latest_name
                 ) from None
             raise
 
@@ -156,7 +156,7 @@ class DeepSpeedEngine(ShardedEngine):
             take_initial_weights(module.parameters(), self.world)
             if config.half_weights:
                 module.to(DTYPES[config.precision])
-            if self._stage == 3:
+            if self.zero_stage == 3:
                 self._deepspeed.zero.Init(
                     module=module, config_dict_or_path=settings, mem_efficient_linear=False
                 )
@@ -229,7 +229,7 @@ class DeepSpeedEngine(ShardedEngine):
     def _refuse_stray_gradient(self, name: str, _: Any) -> None:
         if not self.is_in_pass:
             raise TrainerError(
-                f"A backward() outside the step reaches {name}, and ZeRO-{self._stage} would take "
+                f"A backward() outside the step reaches {name}, and ZeRO-{self.zero_stage} would take "
                 "it for the step's. Use torch.autograd.grad, or fsdp_train.py."
             )
 
