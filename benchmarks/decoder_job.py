@@ -33,6 +33,7 @@ def decoder_job(
     shape: dict[str, Any],
     samples: int,
     callbacks: list[trainer.Callback],
+    eval_samples: int = 0,
     **settings: Any,
 ) -> trainer.Trainer:
     class_name, own = BACKENDS[backend]
@@ -43,12 +44,17 @@ def decoder_job(
                 return Decoder(**shape)
 
         def build_dataset(self, split: str) -> Any:
-            return random_tokens(samples, shape) if split == "train" else None
+            count = samples if split == "train" else eval_samples
+            return random_tokens(count, shape) if count else None
 
         def build_callbacks(self) -> list[trainer.Callback]:
             return [*super().build_callbacks(), *callbacks]
 
         def training_step(self, model: Any, batch: torch.Tensor) -> torch.Tensor:
             return next_token_loss(model, batch)
+
+        def eval_step(self, model: Any, batch: torch.Tensor) -> dict[str, torch.Tensor]:
+            logits = model(batch[:, :-1]).transpose(1, 2)
+            return {"loss": F.cross_entropy(logits, batch[:, 1:], reduction="none").mean(1)}
 
     return Job(trainer.TrainConfig(**{"max_grad_norm": 1.0, **own, **settings}))

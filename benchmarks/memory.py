@@ -34,14 +34,11 @@ class _Phases(Callback):
         self.peaks["step"] = peak_memory_mb()
 
 
-def _one_step(backend: str, ranks: int, step: int, recompute: bool) -> dict[str, float]:
+def peaks_of_step(backend: str, ranks: int, step: int, own: dict[str, Any]) -> dict[str, float]:
     if "ZeRO" in backend:
         import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: F401  # or the import would count
     phases = _Phases()
-    settings: dict[str, Any] = {
-        "global_batch_size": 2 * ranks,
-        "activation_checkpointing": recompute,
-    }
+    settings: dict[str, Any] = {"global_batch_size": 2 * ranks, **own}
     job = decoder_job(
         backend, LARGE, 100, [phases], output_dir="run", stop_at_step=step, keep_last=1, **settings
     )
@@ -80,11 +77,11 @@ def measure(data: Path, rounds: int) -> list[Table]:
                     on_ranks(
                         ranks,
                         cores_for(ranks),
-                        _one_step,
+                        peaks_of_step,
                         backend,
                         ranks,
                         step,
-                        step == 3,
+                        {"activation_checkpointing": step == 3},
                         folder=Path(scratch),
                     )
                     for step in (1, 2, 3)

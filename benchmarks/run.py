@@ -20,13 +20,15 @@ BENCHMARKS = {
     "reading": "ten times the data (needs beijing_pm25.csv, tiny_shakespeare.txt)",
     "programs": "1,000 generated programs beside a plain loop; writes docs/supported.md",
     "kills": "kill -9 at 100 random moments",
+    "kills_across_backends": "1,000 kills of --deterministic runs, each restarted on other ranks",
+    "deterministic": "what --deterministic costs in time, memory and traffic",
 }
 MODULES = {"programs": "programs.benchmark"}
 RESULTS = Path(__file__).parent / "results"
 
 
 def main() -> None:
-    listing = "\n".join(f"  {name:12} {text}" for name, text in BENCHMARKS.items())
+    listing = "\n".join(f"  {name:22} {text}" for name, text in BENCHMARKS.items())
     parser = argparse.ArgumentParser(epilog=listing, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", help="default: all")
     parser.add_argument(

@@ -11,7 +11,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from .backends.deterministic import Conditions, OrderedWindow, deterministic
+from .backends.deterministic import Conditions, OrderedWindow, default_micro_batch_size, deterministic
 from .backends.engine import Engine
 from .callbacks import Callback, CallbackStates, Hooks, callbacks_from_flags
 from .checkpoint.checkpointer import Checkpointer
@@ -244,10 +244,7 @@ class Builder:
         saved = checkpoint.settings["micro_batch_size"] if checkpoint and keeps_size else None
         even_share = -(-config.global_batch_size // self.run.world.data_size)
         if config.deterministic and not (config.micro_batch_size or saved):
-            raise TrainerError(
-                "--deterministic needs a --micro_batch_size, which must not follow from the number "
-                f"of ranks. {even_share} gives each of these one; a smaller one leaves room for more."
-            )
+            even_share = default_micro_batch_size(config)
         config.micro_batch_size = config.micro_batch_size or saved or even_share
         if not config.global_batch_tokens:
             config.micro_batch_size = min(config.micro_batch_size, config.global_batch_size)

@@ -70,7 +70,7 @@ class TrainConfig:
     seed: int = 0
     """Decides the initial weights, the order of the samples, augmentation and dropout."""
     deterministic: bool = _by_name(False)
-    """The same bits on any number of ranks, and across a resume. Needs a `micro_batch_size`."""
+    """The same bits on any number of ranks, and across a resume, for one `micro_batch_size`."""
     max_epochs: int | None = None
     """Train this many epochs. With `max_steps` too, the first limit reached ends the run."""
     max_steps: int | None = None

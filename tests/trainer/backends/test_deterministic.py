@@ -47,6 +47,7 @@ class SharesAMemory(own_steps.Way):
 PROGRAMS = {
     "noisy": (Toy, NOISY | dict(log_every=3, ema_decay=0.7, skip_loss_spikes=9)),
     "bf16": (Toy, NOISY | dict(precision="bf16", micro_batch_size=3)),
+    "default size": (Toy, NOISY | dict(micro_batch_size=None)),
     "memory": (SharesAMemory, OWN),
     **{
         way.__name__: (way, OWN)
@@ -163,7 +164,6 @@ class Penalises(Toy):
 
 
 REFUSALS = {
-    "needs a --micro_batch_size": ("ddp", Toy, dict(micro_batch_size=None)),
     "with --half_weights": ("ddp", Toy, dict(precision="bf16", half_weights=True)),
     "with --tensor_parallel": ("fsdp", Toy, dict(tensor_parallel=2)),
     "with ZeRO-2": ("zero2", Toy, {}),
