@@ -11,7 +11,12 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from .backends.deterministic import Conditions, OrderedWindow, default_micro_batch_size, deterministic
+from .backends.deterministic import (
+    Conditions,
+    OrderedWindow,
+    default_micro_batch_size,
+    deterministic,
+)
 from .backends.engine import Engine
 from .callbacks import Callback, CallbackStates, Hooks, callbacks_from_flags
 from .checkpoint.checkpointer import Checkpointer

@@ -40,7 +40,7 @@ def keeping_process_state() -> Iterator[None]:
 @contextmanager
 def _keeping_kernels() -> Iterator[None]:
     """What --deterministic sets."""
-    options: Any = torch.utils.deterministic  # type: ignore[attr-defined]
+    options: Any = torch.utils.deterministic
     modes = torch.get_deterministic_debug_mode(), options.fill_uninitialized_memory
     threads, benchmarks = torch.get_num_threads(), torch.backends.cudnn.benchmark
     try:

@@ -107,7 +107,7 @@ class DeterministicEngine(Engine):
         sums = _ReplicatedSums(self._replicated, self.world)
         for micro in micro_batches:
             self.index = micro.index
-            self.backward_one(partial(self._watched, partial(forward, loss_fn, micro, True), micro))
+            self.backward_one(partial(forward, partial(self._watched, micro, loss_fn), micro, True))
             sums.take_gradients(self.add_in_order, self.counts_here())
             self.writes.after_micro_batch(counts=micro.weight > 0)
         sums.finish()
@@ -117,7 +117,7 @@ class DeterministicEngine(Engine):
         self, micro_batches: list[MicroBatch], forward: Callable[[MicroBatch], Any], is_split: bool
     ) -> tuple[list[Any], bool]:
         def watched(micro: MicroBatch) -> Any:
-            return self._watched(partial(forward, micro), micro)
+            return self._watched(micro, forward, micro)
 
         return super().forward_passes(micro_batches, watched, is_split)
 
@@ -128,8 +128,8 @@ class DeterministicEngine(Engine):
         own = [shard.master.grad for shard in stepped if shard.is_primary]
         return exact_norm([g for g in own if g is not None and g.numel()], self.world)
 
-    def _watched(self, forward: Callable[[], Any], micro: MicroBatch) -> Any:
-        before, result = versions_of_buffers(self.model), forward()
+    def _watched(self, micro: MicroBatch, function: Callable[[Any], Any], argument: Any) -> Any:
+        before, result = versions_of_buffers(self.model), function(argument)
         if micro.index != WHOLE_BATCH and micro.weight:
             changed = versions_of_buffers(self.model).items() - before.items()
             self._changed_buffers.update(name for name, _ in changed)
@@ -324,7 +324,7 @@ class OrderedWindow(MetricWindow):
     def _collect(self) -> None:
         recorded, self._recorded = self._recorded, []
         own = [
-            (number, index, [(name, *map(float, numbers)) for name, *numbers in values])
+            (number, index, [(name, float(a), float(b), c) for name, a, b, c in values])
             for number, index, values in recorded
         ]
         everyones = sorted(each for share in self.world.all_gather(own) for each in share)

@@ -52,6 +52,8 @@ class MetricWindow:
         """For each name, the weighted total and the weight, on this rank."""
         self._gradient_norms: dict[str, float] = {}
         """By optimizer, with the latest last."""
+        self._padding: Counter[str] = Counter()
+        """Unlike the work that is timed, this goes on across a resume."""
         self.start_clock()
 
     def start_clock(self) -> None:
@@ -67,7 +69,8 @@ class MetricWindow:
             if self.lengths is not None:
                 lengths = self.lengths[indices]
                 self._work["tokens"] += int(lengths.sum())
-                self._work["padded"] += int(lengths[0]) * len(indices)  # the longest is first
+                # The longest is first.
+                self._padding.update(real=int(lengths.sum()), all=int(lengths[0]) * len(indices))
 
     def end_step(self) -> None:
         self._idle_since = time.perf_counter()
@@ -165,15 +168,16 @@ class MetricWindow:
         for name, norm in self._gradient_norms.items():
             row["grad_norm"] = row[f"{name}/grad_norm".lstrip("/")] = norm
         row["samples_per_second"] = self._work["samples"] / seconds
+        if self._padding["all"]:
+            row["padding_share"] = 1 - self._padding["real"] / self._padding["all"]
         if tokens := self._work["tokens"]:
             row["tokens_per_second"] = tokens / seconds
-            row["padding_share"] = 1 - tokens / self._work["padded"]
             if self.flops_per_token:
                 row["flops_per_second"] = tokens * self.flops_per_token / seconds
         row["data_wait_share"] = max(report[1] for report in reports)
         row["peak_memory_mb"] = max(report[2] for report in reports)
         row["skipped_steps"] = skipped_steps
-        self._sums, self._gradient_norms = {}, {}
+        self._sums, self._gradient_norms, self._padding = {}, {}, Counter()
         self.start_clock()
         return {f"train/{name}": value for name, value in row.items()}
 
@@ -182,11 +186,13 @@ class MetricWindow:
         return {
             "sums": _add_up(self.world.all_gather(self._sums)),
             "grad_norms": list(self._gradient_norms.items()),
+            "padding": dict(self._padding),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         in_format_1 = [] if state.get("grad_norm") is None else [("", state["grad_norm"])]
         self._gradient_norms = dict(state.get("grad_norms", in_format_1))
+        self._padding = Counter(state.get("padding", {}))
         self._sums = _add_up([state["sums"]] if self.world.is_main else [])
 
     def _add_kept(self) -> None:

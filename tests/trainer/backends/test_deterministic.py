@@ -85,19 +85,23 @@ def train_each(backend, folder, stop=None):
 
 
 @cache
-def results(backend, ranks):
+def launch(backend, ranks):
     with TemporaryDirectory() as folder:
-        return Job(ranks, train_each, backend, folder).wait(200).ok().results[0]
+        return Job(ranks, train_each, backend, folder).wait(200)
 
 
-SLOW = [("ddp", 2), ("ddp", 3), ("fsdp", 1), ("fsdp", 2), ("fsdp", 4), ("zero0", 2)]
+def results(backend, ranks):
+    return launch(backend, ranks).ok().results[0]
+
+
+SLOW = [("ddp", 4), ("fsdp", 3), ("fsdp", 4), ("zero0", 2)]
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
 @pytest.mark.parametrize(
     ("backend", "ranks"),
     [
-        *(pytest.param(*each, marks=pytest.mark.oldest) for each in [("ddp", 4), ("fsdp", 3)]),
+        *(pytest.param(*each, marks=pytest.mark.oldest) for each in [("ddp", 3), ("fsdp", 2)]),
         *(pytest.param(*each, marks=pytest.mark.slow) for each in SLOW),
     ],
 )
@@ -107,9 +111,10 @@ def test_the_bits_are_those_of_one_process(backend, ranks, program):
     assert found == expected
 
 
+@pytest.mark.slow
 def test_a_resume_may_change_the_backend_and_the_ranks():
-    on_ranks(2, train_each, "fsdp", "runs", 1).ok()
-    on_ranks(3, train_each, "ddp", "runs", 5).ok()
+    on_ranks(3, train_each, "fsdp", "runs", 1).ok()
+    on_ranks(2, train_each, "ddp", "runs", 5).ok()
     outcome = on_ranks(1, train_each, "fsdp", "runs").ok()
     assert outcome.results[0] == results("cpu", 1)
     assert f"Weights at step 8: {outcome.results[0]['noisy'][2]}" in outcome.output

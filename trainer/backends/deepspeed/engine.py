@@ -229,8 +229,8 @@ class DeepSpeedEngine(ShardedEngine):
     def _refuse_stray_gradient(self, name: str, _: Any) -> None:
         if not self.is_in_pass:
             raise TrainerError(
-                f"A backward() outside the step reaches {name}, and ZeRO-{self.zero_stage} would take "
-                "it for the step's. Use torch.autograd.grad, or fsdp_train.py."
+                f"A backward() outside the step reaches {name}, and ZeRO-{self.zero_stage} would "
+                "take it for the step's. Use torch.autograd.grad, or fsdp_train.py."
             )
 
     def _reset_zero(self) -> None:
