@@ -62,7 +62,7 @@ def _comparisons(plain: Record, engines: dict[str, str]) -> list[Comparison]:
         *([batch_norm] if plain.batch_norms else []),
         Comparison("stop and resume", "resumed", "one"),
         *(Comparison(f"{title}, 2 ranks", name, "one") for name, title in engines.items()),
-        *(Comparison(title, name, "bits") for name, title in BITS.items()),
+        *(Comparison(title, name, "bits") for name, title in BITS.items() if engines),
     ]
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import difflib
 import typing
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -45,7 +46,9 @@ class CommandLine:
         first_look.error = _refuse  # type: ignore[method-assign]
         first_look.add_argument("-c", "--config", nargs="+", action="extend", default=[])
         first_look.add_argument("--local_rank", "--local-rank")  # added by some launchers
-        launch, self.flags = first_look.parse_known_args(argv)
+        # argparse would take an unknown `--name=a b` for one more file.
+        words = [w.split("=", 1) if w.startswith("--") and " " in w else [w] for w in argv]
+        launch, self.flags = first_look.parse_known_args(list(chain(*words)))
         self.files = [(path, read_settings(Path(path))) for path in launch.config]
 
     def peek(self, name: str) -> Any:

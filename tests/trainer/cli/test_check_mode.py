@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import own_steps
 import trainer
 from harness import ROOT, on_ranks, shell
 from tiny_models import make_model, write_reviews, write_sums, write_text
@@ -76,7 +77,7 @@ def verdicts(task, **settings):
 def test_a_sound_trainer_passes_and_no_folder_is_written():
     flags = ["--dropout=0.2", "--augment", "--optimizer=adamw", "--precision=bf16"]
     output = check("pass", *flags).ok().output
-    assert output.count("  same") == 10 and "ZeRO-3, 2 ranks" in output
+    assert output.count("  same") == 12 and "ZeRO-3, 2 ranks" in output
     assert "--precision" in output and "turns dropout off" in output and "Every run" not in output
     assert not Path("real").exists() and not Path("runs").exists()
 
@@ -122,6 +123,11 @@ def test_the_users_own_step_optimizer_and_callbacks_raise_no_false_alarm():
     assert max(gap.size for gap in found["one"].gaps if gap.name == "shift") > 1e-3
     weights = Record.load(Path.cwd(), "plain").tensors
     assert weights[3, "embed.weight", "weight"].max() == 1
+
+
+@pytest.mark.parametrize("way", [own_steps.SimultaneousGan, own_steps.JointForOneOptimizer])
+def test_several_optimizers_and_joint_losses_are_checked(way):
+    assert verdicts(way, global_batch_size=7, max_grad_norm=0.8) == ["same"] * 4
 
 
 class Summed(Toy):
@@ -201,7 +207,7 @@ def test_a_refusal_is_a_row():
 def test_a_crash_leaves_the_other_backends_their_rows():
     mistake = "def prepare_data(self): assert self.config.zero_stage != 2, 'planted'"
     outcome = check(mistake)
-    assert outcome.codes == [1] and outcome.output.count("  same") == 9, outcome.output
+    assert outcome.codes == [1] and outcome.output.count("  same") == 11, outcome.output
     assert "FAILED" in outcome.output and "AssertionError: planted" in outcome.output
 
 
@@ -212,7 +218,7 @@ def test_a_crash_leaves_the_other_backends_their_rows():
         ("loss_weight = trainer.Trainer.loss_weight", ["step 1, parameter", "loss_weight"]),
         (
             "def build_model(self): return Normed()",
-            ["step 1, parameter", "Known limit: BatchNorm", "1 of 11 runs", "same weights"],
+            ["step 1, parameter", "Known limit: BatchNorm", "1 of 13 runs", "same weights"],
         ),
         (
             "def build_dataset(self, split): return Unseeded(toy.make_samples(26))",
@@ -245,4 +251,4 @@ def test_the_shipped_tasks_pass(task):
     outcome = shell(
         "sh", ROOT / "scripts/run_train_ddp.sh", "--mode", "check", "--task", task, *flags[task]()
     )
-    assert outcome.ok().output.count("  same") == 10
+    assert outcome.ok().output.count("  same") == 12

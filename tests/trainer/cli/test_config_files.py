@@ -57,6 +57,10 @@ def test_text_stays_as_it_was_written(word):
     assert read("", "--name", word).name == word
 
 
+def test_a_flag_after_the_files_may_hold_a_space():
+    assert read("", "--name=a b=c").name == "a b=c"
+
+
 def test_numbers_are_decimal_and_the_rest_reads_as_yaml():
     config = read(
         "max_steps: 010\nseed: 09\nlearning_rate: 1.0e-3\ntimeout: 10:00\ncompile: yes\n"
