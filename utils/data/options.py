@@ -29,7 +29,7 @@ class ReadOptions:
     missing_values: list[str] = field(default_factory=list)
     """Values that stand for a gap, such as -999. In numbers, NA, null and the like always do."""
     cache_dir: str | None = None
-    """Where prepared data is kept. Unset: SAMESTEP_CACHE, or cache/ in the project."""
+    """For prepared data. Unset: SAMESTEP_CACHE, cache/ in a clone, or ~/.cache/samestep."""
 
 
 def reading_settings(options: ReadOptions) -> dict[str, Any]:
