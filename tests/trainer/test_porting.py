@@ -10,7 +10,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import IterableDataset
 
 import trainer
-from harness import difference, rows, saved_steps, series, weights
+from harness import difference, on_ranks, rows, saved_steps, series, weights
 from toy import NOISY, Net, Toy, build, collate, fit, make_samples, mean_loss, plain_loop
 from trainer.cli import build_trainer
 from trainer.metrics.loggers import LOGGERS
@@ -207,3 +207,17 @@ def test_lightnings_scheduler_keys(capsys):
 def test_another_trainers_flag_gets_a_hint(flag, hint):
     with pytest.raises(trainer.TrainerError, match=hint):
         build_trainer(type("Mine", (Toy, trainer.CPUTrainer), {}), None, [flag, "2"])
+
+
+def process_groups_after_each_run(backend):
+    counts = []
+    for number in range(2):
+        build(backend, output_dir=str(number), max_steps=1).fit()
+        counts.append(len(torch.distributed.distributed_c10d._world.pg_map))
+    return counts
+
+
+@pytest.mark.parametrize("backend", ["fsdp", "zero2"])
+def test_a_sweep_piles_up_no_process_groups(backend):
+    first, second = on_ranks(2, process_groups_after_each_run, backend).ok().results[0]
+    assert second == first

@@ -3,10 +3,11 @@
 import copy
 import dataclasses
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, cast
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
@@ -52,11 +53,8 @@ class FSDPEngine(ShardedEngine):
             shard_size = max(1, world.local_size // split)
         require_divisor("shard_size", shard_size, {"data-parallel ranks": data_size})
         with loopback_if_alone():
-            self._mesh = init_device_mesh(
-                world.device.type,
-                (data_size // shard_size, shard_size, split),
-                mesh_dim_names=("replicate", "shard", "tensor"),
-            )
+            shape = (data_size // shard_size, shard_size, split)
+            self._mesh = _device_mesh(world.device.type, shape, dist.group.WORLD)
         set_timeout(self._mesh.get_all_groups(), config.timeout)
         data_rank, tensor_rank = divmod(world.rank, split)
         return dataclasses.replace(
@@ -296,3 +294,9 @@ class _MeshShard(Shard):
                 "master of it. Leave it trainable there, and freeze it in a callback's on_start."
             )
         super().unfreeze()
+
+
+@lru_cache(maxsize=1)
+def _device_mesh(device_type: str, shape: tuple[int, ...], default_group: Any) -> DeviceMesh:
+    """A sweep's runs share one, as each new mesh would leave threads and sockets behind."""
+    return init_device_mesh(device_type, shape, mesh_dim_names=("replicate", "shard", "tensor"))
