@@ -1,5 +1,6 @@
 """`Trainer`: what you call. task.py has what you override, and loop.py the training loop."""
 
+import copy
 import inspect
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -14,6 +15,7 @@ from torch import nn
 from . import cli
 from .backends.engine import Engine
 from .build import Builder
+from .callbacks import MovingAverage
 from .config import TrainConfig, with_setting
 from .data.evaluation import Outputs
 from .errors import quietly
@@ -102,6 +104,9 @@ class Trainer(Task):
     def fit(self) -> dict[str, float]:
         """Train, or continue the run in `output_dir`. Returns the latest value of each metric."""
         run, builder = self.__run, self.__builder()
+        if run.around_inference and run.config == run.around_inference[1]:
+            run.config = run.around_inference[0]
+        run.around_inference = None
         loss_weight = self.loss_weight if overrides(self, "loss_weight") else None
 
         def watched_train_batch(step: Step) -> None:
@@ -214,6 +219,8 @@ class Trainer(Task):
         run = self.__run
         if run.world.is_main:
             step = run.step if run.config.mode == "train" else run.config.mode
+            if any(isinstance(each, MovingAverage) and each.is_in_model for each in run.callbacks):
+                name = f"ema/{name}"
             run.media.log(write, run.run_folder, name, step, value)
 
     @contextmanager
@@ -229,6 +236,9 @@ class Trainer(Task):
         finally:
             if is_path or is_baseline:
                 run.config = config
+            elif config.init_from and not hasattr(run, "progress"):
+                first = run.around_inference[0] if run.around_inference else config
+                run.around_inference = (first, copy.copy(run.config))
 
     def __builder(self) -> Builder:
         return Builder(self, self.__run, self.backend, self.engine_class())

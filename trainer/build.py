@@ -48,7 +48,7 @@ from .model.sync_batch_norm import SyncBatchNorm
 from .optim.optimizers import check_optimizers
 from .optim.schedulers import Schedule
 from .progress import Progress
-from .resuming import check_best, has_work_left
+from .resuming import check_best, has_work_left, is_finished_by_callback
 from .run import Run
 from .settings import inherit, peek_saved, report_inherited, weights_source
 from .summary import print_summary
@@ -304,7 +304,10 @@ class Builder:
                     "out. Return [*super().build_callbacks(), ...]."
                 )
 
-        optimizers = [OptimizerState(masters, k) for k, masters in run.engine.masters.items()]
+        optimizers = {
+            name: OptimizerState(masters, name, partial(lambda k: run.optimizers.get(k), name))
+            for name, masters in run.engine.masters.items()
+        }
         conditions = Conditions(run.engine, run.model_buffers, lambda: run.step)
         run.checkpoints.track(
             run.progress,
@@ -312,7 +315,7 @@ class Builder:
                 "model": self.model_state,
                 "forward_writes": run.engine.writes,
                 **{stored_name("schedule", name): each for name, each in schedules.items()},
-                **{optimizer.label: optimizer for optimizer in optimizers},
+                **{optimizer.label: optimizer for optimizer in optimizers.values()},
                 "loss_scale": run.loss_scaler,
                 "window": run.metric_window,
                 "callbacks": CallbackStates(lambda: run.callbacks, run.parameter_shards),
@@ -328,9 +331,13 @@ class Builder:
             run.checkpoints.restore(checkpoint)
             run.step, run.epoch = run.progress.step, run.progress.epoch
             check_best(run, checkpoint, self._eval_fingerprints)
-        self.hooks.call("on_start")
-        for optimizer in optimizers:
+        with self.model_state.starting():
+            self.hooks.call("on_start")
+        for name, optimizer in optimizers.items():
             optimizer.restore_added_groups()
+            if optimizer.was_replaced:
+                schedules[name].let_go()
+        run.run_folder.is_on_trial = any([config.monitor, *(s.monitor for s in schedules.values())])
 
     def _facts(self) -> dict[str, Any]:
         names, settings = self.model_state.names, stored_settings(self.run.config)
@@ -343,6 +350,7 @@ class Builder:
             "task": self.task.task_state(),
             "tied": {alias: name for alias, name in names.aliases.items() if alias != name},
             "base_fingerprint": names.base_fingerprint,
+            "finished_by_callback": is_finished_by_callback(self.run),
             "run_id": self.run.run_folder.info["id"],
         }
 
@@ -363,6 +371,7 @@ class Builder:
         notify(f"Weights: {weights.path}")
         self._inherit_settings(weights)
         run.run_folder = RunFolder.for_results(config, run.world)
+        run.world.on_main(run.run_folder.note_early_results)
         run.checkpoints = Checkpointer(run.run_folder.path / "checkpoints", config, run.world)
         return weights
 
@@ -392,3 +401,7 @@ class Builder:
             if not weights.shapes("ema"):
                 raise TrainerError(f"--use_ema: {weights.path} was trained without --ema_decay.")
             self.model_state.load_weights(weights, "ema")
+        elif self.run.config.use_ema and weights.stored_settings.get("use_ema") is False:
+            raise TrainerError(
+                f"--use_ema: {weights.path} holds the plain weights. Give the run's folder."
+            )

@@ -218,6 +218,8 @@ class SkipLossSpikes(Callback):
 class MovingAverage(Callback):
     """An exponential moving average of the trained weights, sharded as they are."""
 
+    is_in_model = False
+
     def __init__(self, decay: float) -> None:
         self.decay = decay
         self.average: dict[str, torch.Tensor] = {}
@@ -238,7 +240,9 @@ class MovingAverage(Callback):
 
     def on_evaluate(self, trainer: Trainer, metrics: dict[str, float]) -> None:
         self._swap(trainer)
+        self.is_in_model = True
         averaged = trainer.run_evaluation()
+        self.is_in_model = False
         self._swap(trainer)
         metrics.update({k.replace("eval/", "eval/ema/", 1): v for k, v in averaged.items()})
 

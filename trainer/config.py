@@ -54,6 +54,13 @@ class TrainConfig:
         mark_given(config, given)
         return config
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """To set a number back to its default, as a sweep may, is to choose it."""
+        old, default = vars(self).get(name), getattr(type(self), name, None)
+        if all(isinstance(x, int | float) for x in (old, value)) and old != value == default:
+            mark_given(self, _given(self) | {name}.difference(LAUNCH_SETTINGS))
+        super().__setattr__(name, value)
+
     # Run
     task: str | None = None
     """Which of the entry script's tasks to run."""

@@ -25,6 +25,11 @@ def write_final_model(run: Run, task: Task, model: ModelState) -> None:
         return
     if run.progress.skipped_steps == run.progress.step:
         raise TrainerError("Every step was skipped, so the weights are untrained.")
+    for name in (name for name, schedule in run.schedules.items() if not schedule.updates):
+        notify(
+            f"Warning: step.update({name and repr(name)}) was never applied in this run, so that "
+            "optimizer has trained nothing, or has done so without clipping and the bad-step guard."
+        )
     lasting = {name: value for name, value in settings.items() if name not in MACHINE_SETTINGS}
     facts: dict[str, Any] = {"task": task.task_state(), "settings": lasting}
     with run.engine.at_rest():

@@ -45,7 +45,11 @@ def _without_their_partners(run: Run, backend: str) -> Iterator[tuple[str, objec
     yield "compile_backend", not config.compile, "--compile is off"
     yield "wandb_project", "wandb" not in config.loggers, "wandb is not among the --loggers"
     uses_blocks = config.compile or config.activation_checkpointing or backend not in ("cpu", "ddp")
-    yield "blocks", not uses_blocks, "nothing is sharded, compiled or checkpointed"
+    yield (
+        "blocks",
+        not (uses_blocks or config.deterministic),
+        "nothing is sharded, compiled or checkpointed",
+    )
 
 
 def _never_reached(run: Run) -> Iterator[tuple[str, object, str]]:

@@ -36,7 +36,8 @@ class Loop:
         if step_end := progress.before_evaluation:  # the last launch got no further
             run.epoch = progress.epoch - step_end["ends_epoch"]
             run.is_finishing |= step_end["finishes"]
-            if self._end_step(step_end["updated"], step_end["ends_epoch"], True, Status()):
+            updated, ends_epoch = step_end["updated"], step_end["ends_epoch"]
+            if self._end_step(updated, ends_epoch, evaluates=True, status=Status()):
                 return
 
         batches = run.training_data.global_batches(progress, config.micro_batch_size)
@@ -63,13 +64,13 @@ class Loop:
                 run.metric_window.end_step()
 
     def _end_step(
-        self, updated: list[str], ends_epoch: bool, evaluation_is_due: bool, status: Status
+        self, updated: list[str], ends_epoch: bool, evaluates: bool, status: Status
     ) -> bool:
         """Evaluate, advance the schedules and save. Returns whether this launch ends here."""
         run, progress, signalled = self.run, self.run.progress, status.signalled
         is_last = run.step == run.config.stop_at_step or status.time_is_up
         must_save = status.save_is_overdue or run.checkpoints.is_due(ends_epoch)
-        if progress.before_evaluation or (run.eval_sets and (evaluation_is_due or run.is_complete)):
+        if progress.before_evaluation or (run.eval_sets and (evaluates or run.is_complete)):
             step_end = {"updated": updated, "ends_epoch": ends_epoch, "finishes": run.is_finishing}
             save_first = must_save or is_last or signalled or run.is_complete
             with run.metric_window.paused():

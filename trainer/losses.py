@@ -27,6 +27,12 @@ def as_scalars(
             f"loss_weight counts {', '.join(micro.terms)}, so the loss must be a dict with a mean "
             f"under each of those names. It has no {missing[0]}."
         )
+    for name, value in returned.items() if missing else ():
+        if name not in (*micro.terms, "loss") and getattr(value, "requires_grad", False):
+            notify_once(
+                f"Warning: {name} is only logged, as loss_weight does not count it. It counts "
+                f"{missing[0]}, which this loss does not return."
+            )
     if "loss" in returned and "loss" not in micro.terms:
         notify_once(
             'Warning: the "loss" that you return is not used, as the loss is the sum of '

@@ -17,6 +17,7 @@ def check_monitors(run: Run, metrics: dict[str, float]) -> None:
             if not schedule.has_warned:
                 notify(f"Warning: {fault} Until it is, its scheduler is not stepped.")
                 schedule.has_warned = True
+    run.run_folder.is_on_trial &= "train/loss" not in run.progress.metrics
 
 
 def _fault(monitor: str | None, known: dict[str, float]) -> str | None:

@@ -43,10 +43,12 @@ def _keeping_kernels() -> Iterator[None]:
     options: Any = torch.utils.deterministic
     modes = torch.get_deterministic_debug_mode(), options.fill_uninitialized_memory
     threads, benchmarks = torch.get_num_threads(), torch.backends.cudnn.benchmark
+    fast_attention = torch.backends.mha.get_fastpath_enabled()
     try:
         yield
     finally:
         torch.set_deterministic_debug_mode(modes[0])
         options.fill_uninitialized_memory, torch.backends.cudnn.benchmark = modes[1], benchmarks
+        torch.backends.mha.set_fastpath_enabled(fast_attention)
         if threads != torch.get_num_threads():
             torch.set_num_threads(threads)

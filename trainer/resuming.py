@@ -1,11 +1,12 @@
 """What a checkpoint means for this launch: whether a step is left, and whether its best stands."""
 
+from pathlib import Path
 from typing import Any
 
 from .callbacks import EarlyStopping
 from .checkpoint.fingerprints import refuse
 from .checkpoint.format import Checkpoint, folder_name
-from .checkpoint.search import as_fault
+from .checkpoint.search import as_fault, is_same_path
 from .config import TrainConfig, better_direction
 from .errors import TrainerError, notify
 from .run import Run
@@ -14,6 +15,9 @@ from .settings import changes_since
 
 def has_work_left(run: Run, checkpoint: Checkpoint | None) -> bool:
     """Whether there is a step to take, or an evaluation to make up for."""
+    if checkpoint and checkpoint.state.get("finished_by_callback"):
+        limits = ("max_epochs", "max_steps")
+        run.is_finishing |= all(checkpoint.settings[k] == getattr(run.config, k) for k in limits)
     is_complete = checkpoint is not None and run.is_complete
     if checkpoint and is_complete:
         _refuse_shorter_run(run, checkpoint)
@@ -22,7 +26,7 @@ def has_work_left(run: Run, checkpoint: Checkpoint | None) -> bool:
     if checkpoint and is_complete:
         _refuse_other_settings(run, checkpoint)
         notify(f"This run has already finished, at step {run.step}.")
-        if not run.is_finishing:
+        if not run.is_finishing or is_finished_by_callback(run):
             notify(
                 "To extend it, raise --max_epochs or --max_steps. To start afresh, add --overwrite."
             )
@@ -31,6 +35,12 @@ def has_work_left(run: Run, checkpoint: Checkpoint | None) -> bool:
         notify(f"The run is at step {run.step}. Drop --stop_at_step to go on.")
         return False
     return True
+
+
+def is_finished_by_callback(run: Run) -> bool:
+    """Not by early stopping, which decides anew on each launch, so that its patience may grow."""
+    stoppers = [each for each in run.callbacks if isinstance(each, EarlyStopping)]
+    return run.is_finishing and not any(each.waited >= each.patience for each in stoppers)
 
 
 def check_best(run: Run, checkpoint: Checkpoint, eval_sets: dict[str, Any]) -> None:
@@ -81,7 +91,15 @@ def _refuse_other_settings(run: Run, checkpoint: Checkpoint) -> None:
     stored = dict(checkpoint.stored_settings)
     if run.config.monitor_mode is None:  # format 1 stored the direction that it had guessed
         stored.pop("monitor_mode", None)
-    if changes := changes_since(stored, run.config):
+    changes, before, now = (
+        changes_since(stored, run.config),
+        stored.get("train_data"),
+        run.config.train_data,
+    )
+    is_verified = hasattr(run.train_fetcher.dataset, "fingerprint") or Path(now or "").is_file()
+    if before and now and before != now and not (is_verified or is_same_path(before, now)):
+        changes.append(f"train_data {before} -> {now}")
+    if changes:
         raise TrainerError(
             f"{checkpoint.path} ends a run that has already finished, with other settings: "
             f"{', '.join(changes)}. Give each set of settings its own --output_dir, or add "

@@ -60,6 +60,9 @@ class Run:
         self.updating_optimizer = ""
         self.launched_at = time.monotonic()
         self.media = Media()
+        self.callbacks = []
+        self.around_inference: tuple[Any, Any] | None = None
+        """The config before and after scoring `init_from`, whose settings no training inherits."""
 
     @property
     def optimizers(self) -> Mapping[str, torch.optim.Optimizer]:

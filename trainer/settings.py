@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from .checkpoint.format import settings_beside
+from .checkpoint.overwrite import is_unsettled, read_info
 from .checkpoint.search import Weights, is_same_path, peek_weights
 from .config import (
     BACKEND_SETTINGS,
@@ -64,7 +65,9 @@ def weights_source(setting: Lookup) -> Path | None:
         # A training command names the weights that it began from, and not its result.
         own = peek_weights(Path(folder).expanduser(), prefer_best=False)
         began = own.stored_settings if own else settings_beside(Path(folder).expanduser())
-        if any(is_same_path(setting(n), began.get(n)) for n in ("init_from", "resume_from")):
+        sources = [began.get("init_from"), began.get("resume_from")]
+        sources += [read_info(Path(folder).expanduser()).get("began_from")]  # from any directory
+        if any(is_same_path(named, source) for source in filter(None, sources)):
             named = None
     return Path(named or folder).expanduser() if named or folder else None
 
@@ -75,7 +78,7 @@ def is_untrained(config: TrainConfig) -> bool:
         return False
     folder = Path(config.output_dir or "").expanduser()
     has_weights = any(folder.glob("checkpoints/*step-*")) or peek_weights(folder, True)
-    return config.overwrite or not (config.output_dir and has_weights)
+    return config.overwrite or not (config.output_dir and (has_weights or is_unsettled(folder)))
 
 
 def peek_saved(setting: Lookup) -> Weights | None:

@@ -14,7 +14,7 @@ from .checkpoint.fingerprints import fingerprint_dataset
 from .data.batching import MicroBatch, to_device
 from .data.loaded_batch import LoadedBatch
 from .data.seeding import seed_generators
-from .errors import TrainerError
+from .errors import TrainerError, notify_once
 from .joint_loss import JointLoss
 from .losses import as_scalars
 from .model.precision import autocast
@@ -30,6 +30,7 @@ class _SoFar:
 
     passes: int = 0
     updates: int = 0
+    calls: int = 0
     waiting: dict[str, str | None] = field(default_factory=dict)
     """The optimizers that have had a backward pass, each with any reason to drop its update."""
     updated: list[str] = field(default_factory=list)
@@ -47,15 +48,26 @@ class Step:
     def __init__(self, run: Run, hooks: Hooks, batch: LoadedBatch) -> None:
         self._run, self._hooks, self._batch, self._so_far = run, hooks, batch, _SoFar()
         run.model_buffers.remember()
+        self._seed_own_code()
 
     def backward(self, loss_fn: ModelFunction, optimizer: str | None = None) -> None:
         """Add the gradient of `loss_fn(model, batch)`, weighted over all micro-batches and ranks.
 
         `loss_fn` returns what `training_step` would.
         """
+        if not callable(loss_fn):
+            raise TrainerError(
+                "step.backward takes a function, which it calls on each micro-batch: "
+                f"step.backward(self.training_step). It got a {type(loss_fn).__name__}."
+            )
         with self._call("backward", optimizer) as names:
             micro_batches, total = self._batch.by_loss_weight()
             losses: list[bool] = []
+            if self._batch.has_idle_samples and self._run.config.sync_batch_norm:
+                notify_once(
+                    "Warning: a micro-batch whose loss_weight is 0 does not run, so BatchNorm's "
+                    "statistics lack its samples, and the step depends on the number of ranks."
+                )
 
             def forward(function: Any, micro: MicroBatch, is_loss: bool) -> Any:
                 result = self._forward(function, micro)
@@ -113,7 +125,8 @@ class Step:
     def with_samples(self, samples: Iterable[Any]) -> "Step":
         """This step, over other samples, such as generated ones. Every rank passes the same."""
         samples, other = list(samples), copy.copy(self)
-        with self._call(f"with_samples({fingerprint_dataset(samples, None)['sha256'][:8]})"):
+        contents = [getattr(sample, "__dict__", None) or sample for sample in samples]
+        with self._call(f"with_samples({fingerprint_dataset(contents, None)['sha256'][:8]})"):
             size, number = self._run.config.micro_batch_size, self._so_far.passes
             other._batch = self._batch.of_other_samples(samples, size, number)
         return other
@@ -137,6 +150,9 @@ class Step:
                 status = run.engine.exchange_status(self._own_status())
             finite = so_far.gradients_were_finite
             overflowed = bool(finite) and run.loss_scaler.update(all(finite))
+            for name in [k for k, v in so_far.dropped.items() if v == NO_TARGETS and self.updated]:
+                notify_once(f"Notice: the optimizer {name} rests in steps without targets for it.")
+                del so_far.dropped[name]
             if not so_far.dropped:
                 run.progress.bad_steps_in_a_row = 0
             else:
@@ -218,6 +234,12 @@ class Step:
         run, number = self._run, (count,) if count else ()
         seed_generators(run.config.seed, label, run.step, *place, *number, device=run.world.device)
 
+    def _seed_own_code(self) -> None:
+        """So that what `train_batch` draws between its calls is the same on every rank."""
+        if self._run.has_own_step:
+            self._seed("train_batch", count=self._so_far.calls)
+            self._so_far.calls += 1
+
     @contextmanager
     def _call(self, method: str, optimizer: str | None = None) -> Iterator[list[str]]:
         """Checks a call of the user's, and gives the names of the optimizers that it is for."""
@@ -234,6 +256,7 @@ class Step:
                     f"There is no optimizer {optimizer!r:.40}. build_optimizer returned {known}."
                 )
             yield list(run.optimizers) if optimizer is None else [optimizer]
+            self._seed_own_code()
 
     def _own_status(self) -> Status:
         run = self._run

@@ -26,7 +26,7 @@ library, and once on every backend. `cpu` is one process, and the others are 2 r
 | crashed | Any other exception, a hang, or ranks that disagree |
 
 The generator leaves out BatchNorm, dropout, half precision and losses that couple samples, which
-are [known limits](../README.md#four-promises), and combinations that PyTorch itself cannot run.
+are [known limits](../README.md#promises), and combinations that PyTorch itself cannot run.
 This command runs one program, and shrinks it if it fails:
 
 ```sh

@@ -8,7 +8,7 @@ import torch
 
 from harness import series
 from tasks import TASKS
-from toy import Config, Toy, build, fit
+from toy import Config, Toy, build, fit, make_samples
 from trainer import Callback, TrainerError
 from trainer.mistakes import check_config_class, check_hook_names
 from trainer.task import Task
@@ -87,8 +87,11 @@ def test_the_shipped_tasks_get_no_warning(capsys):
 
 @pytest.mark.quick
 def test_a_dataset_is_not_taken_for_keep():
-    with pytest.raises(TrainerError, match="not a list"):
-        build("cpu").predict([{"x": 1}])
+    class Predicts(Toy):
+        def predict_step(self, model, batch):
+            return {"id": batch["id"]}
+
+    assert build("cpu", Predicts).predict(make_samples(3))["id"].tolist() == [0, 1, 2]
 
 
 class CountsByItself(Toy):

@@ -254,3 +254,29 @@ def test_a_run_says_when_batch_norm_depends_on_the_layout():
     assert "BatchNorm" not in on_ranks(2, train, "ddp", WithTorchsOwnLayer).ok().output
     expected = in_a_plain_loop(own_steps.SyncsBatchNorm)
     assert difference("run", expected) < 1e-5 < difference("a", expected)
+
+
+class HasARareTask(own_steps.Gan):
+    def loss_weight(self, batch):
+        return {"critic": len(batch["id"]), "generator": 0}
+
+    def train_batch(self, step):
+        step.backward(lambda *given: {"critic": self.critic_loss(*given)}, "critic")
+        step.backward(lambda *given: {"generator": self.generator_loss(*given)}, "generator")
+        step.update()
+
+
+class MisspellsATerm(own_steps.TwoDenominators):
+    def train_batch(self, step):
+        terms = self.training_step
+        step.backward(
+            lambda *given: dict(zip(["common", "rar"], terms(*given).values(), strict=True))
+        )
+        step.update()
+
+
+@pytest.mark.quick
+def test_what_is_left_untrained_is_named():
+    output = fit("cpu", 1, "a", HasARareTask, max_steps=3, max_bad_steps=2).ok().output
+    assert "step.update('generator') was never applied" in output
+    assert "rar is only logged" in fit("cpu", 1, "b", MisspellsATerm).ok().output

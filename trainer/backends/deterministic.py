@@ -22,7 +22,7 @@ from ..data.batching import WHOLE_BATCH, MicroBatch, assign_to_rank
 from ..errors import TrainerError, notify
 from ..metrics.window import MetricWindow
 from ..model.attached import Hook
-from ..model.buffers import Buffers, versions_of_buffers
+from ..model.buffers import Buffers, noting_changed_buffers
 from ..model.shards import Shard, sparse_parameters
 from ..world import World
 from .engine import Engine, Forward, Optimizers, Status
@@ -65,6 +65,7 @@ class DeterministicEngine(Engine):
         torch.set_deterministic_debug_mode("error")
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         torch.backends.cudnn.benchmark = False
+        torch.backends.mha.set_fastpath_enabled(False)  # under FSDP, torch would not take it
         self.index = 0
         """Of the micro-batch in hand."""
         self._changed_buffers: set[str] = set()
@@ -79,6 +80,8 @@ class DeterministicEngine(Engine):
             for group in (optimizer.defaults, *optimizer.param_groups):
                 if group.get("fused"):  # such a kernel rounds a tensor's last elements otherwise
                     group["fused"] = None
+        for weight in model.parameters():  # FSDP's strides, by which a convolution picks a kernel
+            weight.data = weight.data.reshape(-1).view(weight.shape)
         self.model, self.block_count = model, len(blocks)
         shards = super().start(model, blocks, optimizers)
         self._replicated = [shard.parameter for shard in shards.values() if not shard.is_piece]
@@ -129,11 +132,10 @@ class DeterministicEngine(Engine):
         return exact_norm([g for g in own if g is not None and g.numel()], self.world)
 
     def _watched(self, micro: MicroBatch, function: Callable[[Any], Any], argument: Any) -> Any:
-        before, result = versions_of_buffers(self.model), function(argument)
-        if micro.index != WHOLE_BATCH and micro.weight:
-            changed = versions_of_buffers(self.model).items() - before.items()
-            self._changed_buffers.update(name for name, _ in changed)
-        return result
+        if micro.index == WHOLE_BATCH or not micro.weight:
+            return function(argument)
+        with noting_changed_buffers(self.model, self._changed_buffers):
+            return function(argument)
 
     def _refuse_changed_buffers(self) -> None:
         if any(self.world.max([bool(self._changed_buffers)])):

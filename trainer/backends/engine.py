@@ -62,6 +62,8 @@ class Engine(ABC):
         self.is_in_micro_batch = False
         """Whether the model is running, forward or backward, on this rank's part of a batch."""
         self._earlier: dict[Shard, torch.Tensor] = {}
+        self._others: set[Shard] = set()
+        """Those of the optimizers that the pass in hand is not for."""
         self._is_plain = True
         """Whether the pass in hand is just what a plain loop's would be."""
         self._idle: set[str] = set()
@@ -148,7 +150,7 @@ class Engine(ABC):
             }
             if self._earlier or self._loss_scale is not None:
                 self.clear_gradients()
-            self._others: set[Shard] = set()
+            self._others = set()
             if len(names) < len(optimizers):
                 self.masters.follow(optimizers)
                 self._others = {*self.shards.values()} - {*self.masters[names[0]].held}

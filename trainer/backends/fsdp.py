@@ -116,6 +116,12 @@ class FSDPEngine(ShardedEngine):
         if any(parameter.grad is not None for parameter, _ in self._gathered.values()):
             # FSDP has left one of them unreduced.
             raise self.usage.repeated_gradient("FSDP", self.latest_name)
+        for name, shard in self.shards.items():
+            if shard.built is not shard.parameter and shard.built.grad is not None:
+                raise TrainerError(
+                    f"The step uses {name} through a reference from before FSDP replaced it. Look "
+                    "it up on its module each time, or use ddp_train.py."
+                )
         self._reshard()  # a frozen block that needs no backward pass is still gathered
 
     def take_reduced_gradients(self) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.overrides import _pop_mode_temporarily
+from torch.utils._pytree import tree_map_only
 
 from ..config import TrainConfig
 from ..errors import TrainerError, notify
@@ -54,6 +55,8 @@ class ShardedEngine(Engine):
         self._is_model_running = False
         """In that, or in an evaluation."""
         self._zeros: dict[Unit, torch.Tensor] = {}
+        self._ran_without_graph: set[Unit] = set()
+        """In the last forward pass. A reentrant checkpoint runs them again during the backward."""
         self._checksums: list[tuple[list[str], torch.Tensor, torch.Tensor]] = []
         self._written: set[str] = set()
         self._passes = 0
@@ -119,7 +122,11 @@ class ShardedEngine(Engine):
         """A unit's forward pass, for which the engine has gathered its parameters."""
         parameters, is_training = unit.parameters(), self._is_in_forward
         self.latest_name = min(parameters, default=self.latest_name)
-        needs_zeros = is_training and torch.is_grad_enabled() and unit not in self._zeros
+        is_recomputed = self.is_in_pass and not is_training and unit in self._ran_without_graph
+        is_first = is_recomputed or (is_training and unit not in self._zeros)
+        needs_zeros = is_first and torch.is_grad_enabled()
+        if is_training and not torch.is_grad_enabled():
+            self._ran_without_graph.add(unit)
         place_in_order = _next_place_in_backward() if needs_zeros else 0
         is_a_copy = is_training and self.shards_model
         with self.note_forward_writes(parameters) if is_a_copy else nullcontext():
@@ -131,10 +138,14 @@ class ShardedEngine(Engine):
             n: p for n, p in parameters.items() if p.requires_grad and n not in self.unmanaged
         }
         if needs_zeros and trained:
-            self._zeros[unit] = zero = _ZeroGradients.apply(
-                self.usage, [*trained], *trained.values()
-            )
+            zero = _ZeroGradients.apply(self.usage, [*trained], *trained.values())
             zero.grad_fn._set_sequence_nr(place_in_order)
+            if is_recomputed:
+                output = tree_map_only(
+                    torch.Tensor, lambda x: x + zero.to(x.dtype) if x.requires_grad else x, output
+                )
+            else:
+                self._zeros[unit] = zero
         if (
             self.shards_model
             and self._is_model_running
@@ -162,12 +173,13 @@ class ShardedEngine(Engine):
 
     def root_forward(self, compute_loss: Callable[[], torch.Tensor]) -> torch.Tensor:
         """A micro-batch's loss, from which every called unit's parameters get a gradient."""
-        self._is_in_forward = True
+        self._is_in_forward, self._ran_without_graph = True, set()
         try:
             loss = self.run_unit(self.units[-1], self._lending_to, compute_loss)
         finally:
             self._is_in_forward = False
         zeros, self._zeros = self._zeros, {}
+        self._ran_without_graph -= zeros.keys()
         self._order.note(0)
         return sum(zeros.values(), start=loss)
 

@@ -47,13 +47,13 @@ class Checkpointer:
         facts: Callable[[], dict[str, Any]],
         trained_names: Callable[[], set[str]],
         at_rest: Callable[[], AbstractContextManager],
-        on_saved: Callable[[bool], None],
+        on_saved: Callable[[], None],
     ) -> None:
         """Each part is stored under its name, and restored in this order.
 
         `facts` are stored beside them, and read from a `Checkpoint` by whoever needs them.
         `at_rest` is entered to save: inside it, every weight must be in its shard.
-        Rank 0 calls `on_saved` after each save, with whether the step still awaits its evaluation.
+        Rank 0 calls `on_saved` after each save.
         """
         self.progress, self.parts = progress, {"progress": progress, **parts}
         self._facts, self._trained_names, self._at_rest = facts, trained_names, at_rest
@@ -99,10 +99,7 @@ class Checkpointer:
             files = assign_files(collections, self.world.size)[self.world.rank]
             tensors = own_tensors(collections, files)
             spared = {progress.best_step, *progress.permanent_steps}
-            saved = partial(self._on_saved, bool(progress.before_evaluation))
-            write = partial(
-                self._write, progress.step, state, files, spared, self._trained_names(), saved
-            )
+            write = partial(self._write, progress.step, state, files, spared, self._trained_names())
             if config.background_save and not wait:
                 self._writing = self._writer.submit(write, self._host_copies.take(tensors))
             else:
@@ -129,7 +126,6 @@ class Checkpointer:
         layouts: dict[str, Layout],
         spared: set[int | None],
         trained_names: set[str],
-        on_saved: Callable[[], None],
         tensors: Iterable[tuple[str, torch.Tensor]],
     ) -> None:
         destination = self.root / folder_name(step)
@@ -160,7 +156,7 @@ class Checkpointer:
             for old in list_steps(self.root)[: -self.config.keep_last or 0]:
                 if old not in spared:
                     remove(self.root / folder_name(old))
-            on_saved()
+            self._on_saved()
 
         try:
             self.world.on_main(partial(unfinished.mkdir, parents=True, exist_ok=True), "save")

@@ -1,6 +1,7 @@
 """The model's part of a checkpoint: weights and buffers by their names, and what is frozen."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import safetensors
@@ -76,6 +77,19 @@ class ModelState:
         self.model, self.names, self.shards, self.buffers = model, names, shards, buffers
         self._built_trainable = {name: shard.was_trainable for name, shard in shards.items()}
         self._built_modes = modes_of(model)
+        self._set_at_start: list[str] = []
+        """The parameters that `on_start` has frozen or unfrozen, in this launch or an earlier."""
+
+    @contextmanager
+    def starting(self) -> Iterator[None]:
+        """What `on_start` did as the run began must not undo, on a resume, what came later."""
+        before = {name: shard.parameter.requires_grad for name, shard in self.shards.items()}
+        yield
+        for name, shard in self.shards.items():
+            if name in self._set_at_start:
+                shard.parameter.requires_grad_(before[name])
+            elif shard.parameter.requires_grad != before[name]:
+                self._set_at_start.append(name)
 
     @property
     def trained_names(self) -> set[str]:
@@ -122,6 +136,7 @@ class ModelState:
         """Only what the run has changed, so that an edit of `build_model` still takes effect."""
         built = self._built_trainable
         return {
+            "set_at_start": self._set_at_start,
             "unfrozen": [name for name in built if self.shards[name].was_trainable > built[name]],
             "frozen": [
                 name
@@ -134,6 +149,7 @@ class ModelState:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._set_at_start = list(state["set_at_start"])
         """This comes before the weights, as an unfrozen parameter may need a wider master."""
         for name in state["unfrozen"]:
             self.shards[name].parameter.requires_grad_(True)

@@ -1,5 +1,6 @@
 """State that an optimizer keeps outside `state`: a counter, slow weights, or an inner optimizer."""
 
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ _TORCHS_OWN = ("defaults", "state", "param_groups", "_opt_called")
 def attributes_of(optimizer: Optimizer) -> dict[str, Any]:
     """Those that can hold state, and are not just other names for torch's own."""
     shared = (optimizer.defaults, optimizer.state, optimizer.param_groups)
-    kinds = (int, float, list, tuple, dict, torch.Tensor, Optimizer)
+    kinds = (int, float, list, tuple, deque, dict, torch.Tensor, Optimizer)
     return {
         name: value
         for name, value in vars(optimizer).items()
@@ -35,6 +36,8 @@ def pack(value: Any, name_of: Callable[[Any], str | None], files: list[torch.Ten
             "$optimizer",
             pack([dict(value.state), groups, attributes_of(value)], name_of, files),
         )
+    if isinstance(value, deque):
+        return ("$deque", pack(list(value), name_of, files), value.maxlen)
     if isinstance(value, dict):
         return {
             pack(key, name_of, files): pack(item, name_of, files) for key, item in value.items()
@@ -54,6 +57,8 @@ def unpack(
             return parameter(name)
         case ("$file", int(place), bool(is_on_cpu)):
             return file(place, is_on_cpu)
+        case ("$deque", items, length):
+            return deque(unpack(items, None, parameter, file), length)
         case ("$optimizer", [state, groups, attributes]):
             built.state.update(unpack(state, None, parameter, file))
             for group, values in zip(built.param_groups, groups, strict=False):
@@ -69,9 +74,9 @@ def unpack(
             return filled
         case list() | tuple():
             olds = built if isinstance(built, list | tuple) else ()
-            items = (
+            parts = (
                 unpack(item, olds[place] if place < len(olds) else None, parameter, file)
                 for place, item in enumerate(packed)
             )
-            return type(packed)(items)
+            return type(packed)(parts)
     return packed

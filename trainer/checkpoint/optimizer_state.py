@@ -1,7 +1,8 @@
 """The optimizer's part of a checkpoint, keyed by parameter name so that any backend can load it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import torch
@@ -34,16 +35,26 @@ def check_same_optimizers(checkpoint: Checkpoint, optimizers: Mapping[str, Any])
             ", ".join(f"{kind} as {name}" if name else kind for name, kind in each.items())
             for each in (saved, built)
         )
-        raise refuse(checkpoint, f"the optimizer was {before} and is now {now}")
+        raise refuse(
+            checkpoint,
+            f"the optimizer was {before} and is now {now} (if the run changed it by itself, let "
+            "build_optimizer return the later one)",
+        )
 
 
 class OptimizerState:
-    def __init__(self, masters: Masters, name: str = "") -> None:
-        self.masters, self.shards = masters, masters.shards
+    def __init__(
+        self, masters: Masters, name: str = "", current: Callable[[], Any] = lambda: None
+    ) -> None:
+        """`current` gives the optimizer that the trainer has now, which a callback may replace."""
+        self.masters, self.shards, self._current = masters, masters.shards, current
+        self._built_optimizer, self._built_members = self.optimizer, self._members()
+        self.was_replaced = False
         self.label = stored_name("optimizer", name)
         self._files: list[torch.Tensor] = []
         self._built = [_encoded(values) for values in self._running_values()]
         self._saved_groups: list[dict[str, Any]] = []
+        self._saved_members: dict[int, list[str]] = {}
         self._waiting: dict[str, dict[str, Any]] = {}
         """The saved state of their parameters, kept apart from any that a new group is given."""
 
@@ -65,7 +76,8 @@ class OptimizerState:
         return collections
 
     def state_dict(self) -> dict[str, Any]:
-        self.masters.follow_optimizer()
+        self.masters.follow_optimizer(self._current())
+        self.was_replaced |= self.optimizer is not self._built_optimizer
         scalars = {
             name: {
                 kind: value.cpu().clone() if isinstance(value, torch.Tensor) else value
@@ -89,6 +101,8 @@ class OptimizerState:
                 f"{type(self.optimizer).__name__} keeps tensors outside its `state`, which cannot "
                 "be saved while they are sharded. Move them there, or drop `elementwise = True`."
             )
+        groups = [] if self.was_replaced else groups
+        members = self._members()[: len(groups)]
         added = [
             {**group, "params": self.masters.names_in(group)}
             for group in self.optimizer.param_groups[len(groups) :]
@@ -100,6 +114,8 @@ class OptimizerState:
             "attributes": attributes,
             "groups": groups,
             "added_groups": added,
+            "members": {n: new for n, new in enumerate(members) if new != self._built_members[n]},
+            "was_replaced": self.was_replaced,
             "unused_get_zeros": self.masters.unused_get_zeros,
         }
 
@@ -118,6 +134,8 @@ class OptimizerState:
         for group, values in zip(optimizer.param_groups, state.get("groups", ()), strict=False):
             group.update(values)
         self._saved_groups = state.get("added_groups", [])
+        self._saved_members = state.get("members", {})
+        self.was_replaced = state.get("was_replaced", False)
 
     def load_tensors(self, checkpoint: Checkpoint) -> None:
         for collection in checkpoint.collections():
@@ -137,13 +155,19 @@ class OptimizerState:
 
         attributes = checkpoint.state[self.label].get("attributes", {})
         unpack(attributes, vars(self.optimizer), parameter, file)
-        for name in (name for group in self._saved_groups for name in group["params"]):
+        late = [*(group["params"] for group in self._saved_groups), *self._saved_members.values()]
+        for name in chain(*late):
             if state := self.optimizer.state.pop(self.shards[name].parameter, None):
                 self._waiting[name] = state
 
     def restore_added_groups(self) -> None:
         """After the callbacks have started, as one of them may add these again by itself."""
-        self.masters.follow_optimizer()
+        self.masters.follow_optimizer(self._current())
+        if self.was_replaced:
+            self.optimizer.param_groups.clear()
+        for number, names in self._saved_members.items():
+            parameters = [self.shards[name].parameter for name in names]
+            self.optimizer.param_groups[number]["params"][:] = parameters
         groups = {tuple(self.masters.names_in(g)): g for g in self.optimizer.param_groups}
         for saved in self._saved_groups:
             values = {key: value for key, value in saved.items() if key != "params"}
@@ -155,6 +179,9 @@ class OptimizerState:
         self.masters.follow_optimizer()
         for name, state in self._waiting.items():
             self.optimizer.state[self.shards[name].parameter] = state
+
+    def _members(self) -> list[list[str]]:
+        return [self.masters.names_in(group) for group in self.optimizer.param_groups]
 
     def _state_of(self, name: str) -> dict[str, Any]:
         return self.optimizer.state.get(self.shards[name].parameter, {})

@@ -34,6 +34,9 @@ from ..world import World, is_restart
 from . import metrics_file, overwrite
 from .overwrite import OWN_NAMES, holds_a_run, read_info
 
+_BASELINE_MARK = ".baseline"
+_RESULTS = ("eval.json", "predictions.csv", "predictions.png")
+
 
 class FalseStart(TrainerError):
     """A wrong setting that shows only after some steps. It must not cost an overwritten run."""
@@ -45,7 +48,8 @@ class RunFolder:
         self.info: dict[str, Any] = {}
         """The content of run.json."""
         self._unwritten_settings: dict[str, Any] | None = None
-        self._has_saved = False
+        self.is_on_trial = False
+        """Whether a `FalseStart` may yet show, for which an overwritten run is kept."""
 
     @classmethod
     def claim(cls, config: TrainConfig, world: World, cleanup: ExitStack) -> "RunFolder":
@@ -68,6 +72,10 @@ class RunFolder:
     def begin(self, config: TrainConfig, step: int, awaits_evaluation: bool = False) -> None:
         """Describe this launch, and forget the metrics that it will log again."""
         self.update_info(command=sys.argv, versions=_versions(), git_commit=_git_commit())
+        if (source := config.init_from or config.resume_from) and "began_from" not in self.info:
+            self.update_info(began_from=str(Path(source).expanduser().resolve()))
+        if older := [name for name in _RESULTS if (self.path / name).exists()]:
+            notify(f"Notice: {' and '.join(older)} in {self.path} will describe earlier weights.")
         # Without output_dir, so that `-c config.yaml` starts a new run and does not touch this one.
         self._unwritten_settings = stored_settings(config) | {"output_dir": None}
         if not any(self.path.glob("checkpoints/step-*")):
@@ -79,11 +87,15 @@ class RunFolder:
                 )
         metrics_file.truncate(self.path / "metrics.jsonl", step, awaits_evaluation)
 
-    def note_saved(self, awaits_evaluation: bool) -> None:
+    def note_saved(self) -> None:
         self._write_settings()
-        if self._has_saved or not awaits_evaluation:  # the first may yet show a `FalseStart`
+        if not self.is_on_trial:
             overwrite.drop_old_run(self.path)
-        self._has_saved = True
+
+    def note_early_results(self) -> None:
+        """If a training begins here later, it must know these for a baseline of its own."""
+        if not holds_a_run(self.path):
+            (self.path / _BASELINE_MARK).touch()
 
     def finish(self, marker: dict[str, Any], export: Callable[[Path], None]) -> None:
         """After model.safetensors. `marker` tells it from that of an earlier end of the run."""
@@ -117,7 +129,9 @@ class RunFolder:
                 delete(leftover)
         self.info = read_info(self.path)
         if not holds_a_run(self.path):
+            self._move_baseline()
             self._refuse_others_files()
+            cleanup.callback(self._give_up_if_never_begun)
         elif config.overwrite and not _restarts(self.info.get("launch"), launch):
             self._replace_run(config, launch, cleanup)
         elif (self.path / "model.safetensors").exists() and not any(
@@ -132,6 +146,22 @@ class RunFolder:
         if not self.info:
             self.update_info(id=secrets.token_hex(6), launch=launch, exported=False)
         return self.info
+
+    def _move_baseline(self) -> None:
+        if not (self.path / _BASELINE_MARK).exists():
+            return
+        for path in filter(Path.exists, (self.path / name for name in _RESULTS)):
+            (self.path / "baseline").mkdir(exist_ok=True)
+            path.replace(self.path / "baseline" / path.name)
+            notify(f"Notice: {path.name}, from before this training, is now in baseline/.")
+        (self.path / _BASELINE_MARK).unlink()
+
+    def _give_up_if_never_begun(self) -> None:
+        """Or what a user puts here before the next launch would be taken for the run's."""
+        paths = overwrite.written_by_run(self.path)
+        if "command" not in self.info and {path.name for path in paths} <= {"task", "run.json"}:
+            for path in paths:
+                delete(path)
 
     def _refuse_others_files(self) -> None:
         paths = [self.path / name for name in OWN_NAMES if (self.path / name).exists()]

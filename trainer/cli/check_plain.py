@@ -48,6 +48,8 @@ class PlainLoop:
                 return loop.evaluate()
 
             def gather(self, outputs: Iterable[Any], on_cpu: bool = True) -> Outputs:
+                outputs = list(outputs)
+                loop.note_evaluation_draws()
                 return loop.eval_batches.gather(outputs, on_cpu)
 
         self.task: Any = Plain(config)
@@ -76,11 +78,11 @@ class PlainLoop:
         task.model.eval()
         for name, dataset in task.eval_sets.items():
             self.eval_batches = EvalBatches(dataset, task.collator, self.config, task.world, "eval")
+            self._has_looked_for_draws = False
             with torch.no_grad():
                 result = task.eval_loop(task.model, self.eval_batches)
             metrics.update(as_metrics(result, f"eval/{name}/" if name else "eval/"))
-            if self._evaluation_drew():
-                self.draws.add("the evaluation")
+            self.note_evaluation_draws()
         set_modes(task.model, modes)
         return metrics
 
@@ -170,11 +172,14 @@ class PlainLoop:
         with noting_draws(self.draws, "the collator"):
             return fetcher.collate(samples)
 
-    def _evaluation_drew(self) -> bool:
+    def note_evaluation_draws(self) -> None:
         """The batches seed the generators, so see whether they have moved since the last did."""
-        after = generator_states()
+        if self._has_looked_for_draws:
+            return
+        after, self._has_looked_for_draws = generator_states(), True
         seed_generators(self.config.seed, "eval", "step", len(self.eval_batches.rows) - 1)
-        return generator_states() != after
+        if generator_states() != after:
+            self.draws.add("the evaluation")
 
 
 def _step_scheduler(scheduler: Any, monitor: str | None, metrics: dict[str, float]) -> None:

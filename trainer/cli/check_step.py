@@ -13,23 +13,34 @@ from torch import nn
 from ..data.batching import WHOLE_BATCH
 from ..data.seeding import seed_generators
 from ..optim.optimizers import by_name
-from ..task import overrides
+from ..task import has_own_step, overrides
 
 ModelFunction = Callable[[Any, Any], Any]
+
+
+def _then_seeding(call: Callable[..., Any]) -> Any:
+    def seeding(step: "PlainStep", *args: Any, **kwargs: Any) -> Any:
+        result = call(step, *args, **kwargs)
+        step._seed_own_code()
+        return result
+
+    return seeding
 
 
 class PlainStep:
     def __init__(self, task: Any, batch: Any, draws: set[str]) -> None:
         self._task, self._batch, self._draws = task, batch, draws
         self.applied: list[str] = []
-        self._counts = {"passes": 0, "updates": 0}
+        self._counts = {"passes": 0, "updates": 0, "calls": 0}
         self._is_finite: dict[str, bool] = {}
         """For each optimizer whose gradients wait: whether their losses were."""
+        self._seed_own_code()
 
     @property
     def updated(self) -> bool:
         return bool(self.applied)
 
+    @_then_seeding
     def backward(self, loss_fn: ModelFunction, optimizer: str | None = None) -> None:
         task = self._task
         weight = task.loss_weight(self._batch) if overrides(task, "loss_weight") else 1
@@ -43,18 +54,21 @@ class PlainStep:
             result = sum(terms)
         self._backward(result, optimizer)
 
+    @_then_seeding
     def backward_joint(
         self, encode: ModelFunction, loss_fn: ModelFunction, optimizer: str | None = None
     ) -> None:
         outputs = self._forward(encode, self._batch, 0)
         self._backward(self._forward(loss_fn, outputs, WHOLE_BATCH), optimizer)
 
+    @_then_seeding
     def gather(self, function: ModelFunction) -> Any:
         with torch.no_grad():
             outputs = self._forward(function, self._batch, 0)
         self._counts["passes"] += 1
         return outputs
 
+    @_then_seeding
     def with_samples(self, samples: Iterable[Any]) -> "PlainStep":
         other, task = copy.copy(self), self._task
         seed_generators(task.config.seed, f"samples {self._counts['passes']}", task.step, 0)
@@ -62,6 +76,7 @@ class PlainStep:
             other._batch = task.collator(list(samples))
         return other
 
+    @_then_seeding
     def update(self, optimizer: str | None = None) -> bool:
         names = [name for name in self._names(optimizer) if name in self._is_finite]
         return any(list(map(self._update, names)))
@@ -111,6 +126,11 @@ class PlainStep:
 
     def _held(self, name: str) -> list[nn.Parameter]:
         return [p for g in by_name(self._task.optimizer)[name].param_groups for p in g["params"]]
+
+    def _seed_own_code(self) -> None:
+        if has_own_step(self._task):
+            self._seed("train_batch", count=self._counts["calls"])
+            self._counts["calls"] += 1
 
     def _seed(self, label: str, *place: int, count: int) -> None:
         number = [count] if count else []

@@ -104,6 +104,8 @@ class EvalBatches:
                 f"self.gather takes exactly one output for each batch, but got {len(kept)} "
                 f"after {len(self.rows)} batches. To evaluate fewer, set --max_eval_batches."
             )
+        # Each rank has drawn for other batches, and a metric may draw next.
+        seed_generators(self.config.seed, self.split, "metrics", device=self.world.device)
         return to_device(self._merge(list(zip(self.rows, kept, strict=True))), device)
 
     def gather_latest(self, output: Mapping[str, Any]) -> Outputs:

@@ -38,6 +38,8 @@ class LoadedBatch:
         self.loss_weight = loss_weight
         self.size = sum(map(len, batch.micro_batches))
         self.is_split = len(batch.micro_batches) > 1 or world.size > 1
+        self.has_idle_samples = False
+        """Whether a micro-batch of any rank's has no weight, and so does not run."""
         self._weighted: tuple[list[MicroBatch], float] | None = None
 
     def by_loss_weight(self) -> tuple[list[MicroBatch], float]:
@@ -87,9 +89,34 @@ class LoadedBatch:
         return joined.get(_BARE, joined)
 
     def _with_weights(self, loss_weight: LossWeight | None) -> tuple[list[MicroBatch], float]:
-        return weighted_micro_batches(
-            self.batch, self.loaded, loss_weight, self.fetcher, self.world
-        )
+        weights: list[float] = [len(items) for items in self.batch.micro_batches]
+        terms: list[Any] = [None] * len(weights)
+        if loss_weight is not None and weights:
+            weights, terms = _all_weights(len(weights), self.loaded, loss_weight, self.world)
+            self.has_idle_samples = any(weights) and not all(weights)
+        if not any(weights):
+            return [], 0
+        return self._own_micro_batches(weights, terms, loss_weight is None), sum(weights)
+
+    def _own_micro_batches(
+        self, weights: list[float], terms: list[Any], counts_samples: bool
+    ) -> list[MicroBatch]:
+        """Padding included."""
+        batch, loaded, world, micro_batches = self.batch, self.loaded, self.world, []
+        for index in assign_to_rank(len(weights), world.data_rank, world.data_size):
+            if index in loaded and weights[index] > 0:
+                source, weight, samples = index, weights[index], loaded[index]
+            else:
+                # Zero times NaN is NaN, so even padding needs targets.
+                usable = [i for i, weight in enumerate(weights) if weight > 0]
+                source, weight = ([i for i in usable if i in loaded] or usable)[-1], 0
+                if source in loaded:
+                    samples = copy.deepcopy(loaded[source])
+                else:
+                    items = batch.micro_batches[source]
+                    samples = self.fetcher.fetch(batch.step, batch.epoch, source, items)
+            micro_batches.append(MicroBatch(samples, index, weight, terms[source], counts_samples))
+        return micro_batches
 
 
 def as_outputs(result: Any) -> Any:
@@ -97,37 +124,9 @@ def as_outputs(result: Any) -> Any:
     return {_BARE: result} if isinstance(result, torch.Tensor | list) else result
 
 
-def weighted_micro_batches(
-    batch: GlobalBatch,
-    loaded: dict[int, Any],
-    loss_weight: LossWeight | None,
-    fetcher: Fetcher,
-    world: World,
-) -> tuple[list[MicroBatch], float]:
-    """This rank's micro-batches, padding included, and the whole step's weight."""
-    weights: list[float] = [len(items) for items in batch.micro_batches]
-    terms: list[Any] = [None] * len(weights)
-    if loss_weight is not None and weights:
-        weights, terms = _all_weights(len(weights), loaded, loss_weight, world)
-    total = sum(weights)
-    if total == 0:
-        return [], 0
-
-    micro_batches, counts_samples = [], loss_weight is None
-    for index in assign_to_rank(len(weights), world.data_rank, world.data_size):
-        if index in loaded and weights[index] > 0:
-            source, weight, samples = index, weights[index], loaded[index]
-        else:
-            # Zero times NaN is NaN, so even padding needs targets.
-            usable = [i for i, weight in enumerate(weights) if weight > 0]
-            source, weight = ([i for i in usable if i in loaded] or usable)[-1], 0
-            if source in loaded:
-                samples = copy.deepcopy(loaded[source])
-            else:
-                items = batch.micro_batches[source]
-                samples = fetcher.fetch(batch.step, batch.epoch, source, items)
-        micro_batches.append(MicroBatch(samples, index, weight, terms[source], counts_samples))
-    return micro_batches, total
+def weighted_micro_batches(*parts: Any) -> tuple[list[MicroBatch], float]:
+    """Takes `LoadedBatch`'s arguments. The release had this as `batching.weigh`."""
+    return LoadedBatch(*parts).by_loss_weight()
 
 
 def _all_weights(

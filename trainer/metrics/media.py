@@ -38,6 +38,7 @@ class Media:
         if self.is_muted:
             return
         if folder.info and not folder.info.get(FOLDER):
+            _refuse_others_files(folder.path / FOLDER)
             folder.update_info(**{FOLDER: True})  # so that --overwrite knows it for the run's
         item = write(folder.path, *args)
         self._unsent += [item] if folder.info else []  # only a training has loggers
@@ -79,6 +80,12 @@ def forget_after(folder: RunFolder, step: int) -> None:
             path.unlink()
 
 
+def _refuse_others_files(folder: Path) -> None:
+    for path in filter(Path.is_file, folder.rglob("*")):
+        if not re.fullmatch(r"(step-\d+|eval|predict)\.(png|csv|txt)", path.name):
+            raise TrainerError(f"The run logs into {folder}, but {path} is not its own. Move it.")
+
+
 def _place(folder: Path, name: str, step: Step, suffix: str) -> Path:
     parts = name.split("/") if isinstance(name, str) else [""]
     if any(not part.strip(".") or not part.isprintable() or len(part) > 60 for part in parts):
@@ -92,6 +99,8 @@ def _saver(image: Any) -> Callable[..., Any]:
 
     if hasattr(image, "savefig"):
         return image.savefig
+    if isinstance(image, Image.Image) and image.mode[0] in "IF":  # more than 8 bits
+        image = np.asarray(image, np.float64)
     if isinstance(image, Image.Image):
         return (image if image.mode in ("L", "RGB", "RGBA") else image.convert("RGB")).save
     return Image.fromarray(_pixels(image)).save
@@ -130,6 +139,8 @@ def _columns(table: Any) -> dict[str, list[Any]]:
     if isinstance(table, list | tuple) and all(isinstance(row, Mapping) for row in table):
         names = dict.fromkeys(name for row in table for name in row)
         table = {name: [row.get(name) for row in table] for name in names}
+    if hasattr(table, "reset_index") and (any(table.index.names) or table.index.dtype.kind != "i"):
+        table = table.reset_index()  # its rows' labels
     try:
         columns = {str(name): _as_list(column) for name, column in table.items()}
     except (AttributeError, TypeError):

@@ -2,8 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -91,18 +90,24 @@ def _recomputed(module: nn.Module, forward: Any, *args: Any, **kwargs: Any) -> A
         partial(forward, **kwargs),
         *args,
         use_reentrant=False,
-        context_fn=lambda: (nullcontext(), _buffers_unchanged(module)),
+        context_fn=lambda: (nullcontext(), _BuffersUnchanged(module)),
     )
 
 
-@contextmanager
-def _buffers_unchanged(module: nn.Module) -> Iterator[None]:
-    """The second pass works on copies, or BatchNorm would count each batch twice."""
-    originals = [(part, dict(part._buffers)) for part in module.modules() if part._buffers]
-    for part, buffers in originals:
-        part._buffers.update({name: b.clone() for name, b in buffers.items() if b is not None})
-    try:
-        yield
-    finally:
-        for part, buffers in originals:
+class _BuffersUnchanged:
+    """The second pass works on copies, or BatchNorm would count each batch twice.
+
+    A class, because a gradient penalty enters it again.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+    def __enter__(self) -> None:
+        self._originals = [(m, dict(m._buffers)) for m in self.module.modules() if m._buffers]
+        for part, buffers in self._originals:
+            part._buffers.update({name: b.clone() for name, b in buffers.items() if b is not None})
+
+    def __exit__(self, *_: object) -> None:
+        for part, buffers in self._originals:
             part._buffers.update(buffers)

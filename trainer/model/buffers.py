@@ -3,6 +3,8 @@
 A buffer may be set late, replaced or resized at any time, so each is looked up anew.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -30,6 +32,7 @@ class Buffers(ReleasedNames):
         self._kept: Snapshot = {}
         self._before_padding: Snapshot | None = None
         self._has_noticed: set[str] = set()
+        self._steps_seen = 0
         for module in model.modules():
             for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
                 setattr(module, name, buffer.to(world.device))
@@ -151,11 +154,14 @@ class Buffers(ReleasedNames):
             self._modules[owner]._buffers[name] = buffers.get(path)
 
     def _notice_changes(self, buffers: dict[str, torch.Tensor]) -> None:
+        self._steps_seen += 1
         for name, buffer in buffers.items() if "changes" not in self._has_noticed else ():
-            before, version, _ = self._before_step.get(name, (None, 0, None))
+            before, version, values = self._before_step.get(name, (None, 0, None))
             module = self._modules[name.rpartition(".")[0]]
             is_statistic = isinstance(module, _BATCH_NORMS) or any(_power_vectors(module))
-            if (buffer is not before or buffer._version != version) and not is_statistic:
+            has_changed = buffer is not before or buffer._version != version
+            has_changed |= self._steps_seen <= 3 and _differs(buffer, values)  # which takes time
+            if has_changed and not is_statistic:
                 self._notice(
                     "changes",
                     f"the forward pass changes the buffer {name}. That happens once for each "
@@ -179,15 +185,31 @@ class Buffers(ReleasedNames):
         module.training = module.was_training
 
 
-def versions_of_buffers(model: nn.Module) -> dict[str, tuple[int, int]]:
-    """Each differs once that saved buffer has been changed or replaced."""
-    return {
-        f"{path}.{name}".lstrip("."): (id(buffer), buffer._version)
-        for path, module in model.named_modules()
-        if module._buffers and not _power_vectors(module)
+@contextmanager
+def noting_changed_buffers(model: nn.Module, names: set[str]) -> Iterator[None]:
+    """An unsaved buffer that is replaced does not count: that is how a cache grows."""
+    owners = {k: m for k, m in model.named_modules() if m._buffers and not _power_vectors(m)}
+    before = {
+        (path, name): (buffer, buffer.detach().clone())
+        for path, module in owners.items()
         for name, buffer in module._buffers.items()
-        if buffer is not None and name not in module._non_persistent_buffers_set
+        if buffer is not None
     }
+    yield
+    for path, module in owners.items():
+        for name, buffer in module._buffers.items():
+            old, values = before.get((path, name), (None, None))
+            counts = buffer is old or name not in module._non_persistent_buffers_set
+            if counts and buffer is not None and _differs(buffer, values):
+                names.add(f"{path}.{name}".lstrip("."))
+
+
+def _differs(buffer: torch.Tensor, values: torch.Tensor | None) -> bool:
+    """By value, as a write through `.data` leaves no other trace."""
+    if values is None or (buffer.shape, buffer.dtype) != (values.shape, values.dtype):
+        return True
+    is_dense = buffer.layout == torch.strided
+    return is_dense and not torch.allclose(buffer, values, rtol=0, atol=0, equal_nan=True)
 
 
 def _power_vectors(module: nn.Module) -> list[tuple[nn.Module, str]]:

@@ -45,12 +45,17 @@ def step_fused_adamw(optimizer: Any) -> bool:
 
 def _is_observed(optimizer: Any) -> bool:
     """By hooks, by the profiler, or by a `step` of its own other than a scheduler's."""
-    own_step = vars(optimizer).get("step")
     return bool(
         optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
         or _global_optimizer_pre_hooks
         or _global_optimizer_post_hooks
         or torch.autograd._profiler_enabled()
-        or (own_step and not getattr(own_step, "_wrapped_by_lr_sched", False))
+        or has_wrapped_step(optimizer)
     )
+
+
+def has_wrapped_step(optimizer: Any) -> bool:
+    """By other code than a scheduler's, which wraps the class's own function."""
+    step = vars(optimizer).get("step")
+    return step is not None and getattr(step, "__wrapped__", None) is not type(optimizer).step

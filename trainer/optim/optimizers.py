@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from ..config import TrainConfig
 from ..errors import TrainerError
-from .fused import step_fused_adamw
+from .fused import has_wrapped_step, step_fused_adamw
 
 _ELEMENTWISE = {
     *("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "ASGD"),
@@ -125,4 +125,5 @@ def is_elementwise(optimizer: Optimizer) -> bool:
         step.__module__.startswith(("torch.optim.", "deepspeed."))
         and step.__qualname__.partition(".")[0] in _ELEMENTWISE
         and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+        and not has_wrapped_step(optimizer)
     )

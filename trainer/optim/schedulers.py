@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 from ..config import TrainConfig, better_direction
-from ..errors import TrainerError, notify
+from ..errors import TrainerError, notify, notify_once
 
 
 def scheduler_from_flags(
@@ -51,7 +51,9 @@ def named_scheduler(optimizer: Optimizer, total_steps: int | None, config: Train
     else:
         decay = arguments.get("decay", 0.2)
         curve = _warm_then_decay(name, warmup, total, floor, decay * total if decay < 1 else decay)
-    return OneCurve(optimizer, curve)
+    scheduler = OneCurve(optimizer, curve)
+    scheduler.rests_from = max(1, warmup) if name == "constant" else math.inf
+    return scheduler
 
 
 def _warm_then_decay(
@@ -91,7 +93,12 @@ def _cosine(start: float, end: float, done: float) -> float:
 class OneCurve(LambdaLR):
     """One curve for every parameter group, also for a group that is added during the run."""
 
+    rests_from = math.inf
+    """From this step on it leaves the rates alone, as a loop without a scheduler would."""
+
     def get_lr(self) -> list[Any]:
+        if self.last_epoch >= self.rests_from:
+            return [group["lr"] for group in self.optimizer.param_groups]
         factor = self.lr_lambdas[0](self.last_epoch)
         added = self.optimizer.param_groups[len(self.base_lrs) :]
         peaks = [*self.base_lrs, *(group.setdefault("initial_lr", group["lr"]) for group in added)]
@@ -140,6 +147,10 @@ class Schedule:
         self._scheduler_steps = 0
         self._edits: dict[int, tuple[int, float]] = {}
         """By group, the last rate that other code set, and the scheduler's steps until then."""
+
+    def let_go(self) -> None:
+        """For an optimizer that stands in for a later one, which the scheduler never drove."""
+        self.scheduler, self._warmup = None, 0
 
     def named_rate(self) -> dict[str, float]:
         return {f"train/{self.name}": self._rates()[0]} if self.name else {}
@@ -210,6 +221,14 @@ class Schedule:
         for group, (rate, scheduled) in enumerate(zip(rates, self._scheduled_rates, strict=False)):
             if rate != scheduled:
                 self._edits[group] = (self._scheduler_steps, rate)
+                if (
+                    isinstance(self.scheduler, OneCurve)
+                    and self.scheduler.rests_from > self.updates + 1
+                ):
+                    notify_once(
+                        "Warning: the learning rate was set by hand, but --scheduler or --warmup "
+                        "sets it anew after each step."
+                    )
         self._scheduled_rates = rates
 
     def _repeat_edits(self) -> None:

@@ -44,7 +44,44 @@ class SharesAMemory(own_steps.Way):
         return (x.mean(1) - batch["y"]).square().mean()
 
 
+class Draws(own_steps.Way):
+    """In `train_batch` and for a metric. Its layers are those for which torch picks a kernel."""
+
+    def build_dataset(self, split):
+        return super().build_dataset("train")
+
+    def build_model(self):
+        image = [nn.Unflatten(1, (2, 2, 2)), nn.Conv2d(2, 4, 2, padding=1), nn.Flatten(2)]
+        attention = nn.TransformerEncoderLayer(9, 3, 4, batch_first=True)
+        model = nn.Sequential(own_steps.tower(3, 8), *image, attention, nn.Flatten())
+        return model.to(memory_format=torch.channels_last)
+
+    def eval_step(self, model, batch):
+        return {"loss": (model(batch["x"])[:, 0] - batch["y"]).square()}
+
+    def compute_metrics(self, outputs):
+        return {"loss": outputs["loss"].mean() + torch.rand(())}
+
+    def train_batch(self, step):
+        for _ in range(2):
+            share = torch.rand(())
+            step.backward(lambda *given, s=share: s * self.eval_step(*given)["loss"].mean())
+        step.update()
+
+
+class AveragesThroughData(own_steps.TwoDenominators):
+    def build_model(self):
+        model = super().build_model()
+        model.register_buffer("mean", torch.zeros(()), persistent=False)
+        return model
+
+    def training_step(self, model, batch):
+        model.mean.data.lerp_(batch["y"].mean(), 0.1)
+        return super().training_step(model, batch)
+
+
 PROGRAMS = {
+    "draws": (Draws, OWN),
     "noisy": (Toy, NOISY | dict(log_every=3, ema_decay=0.7, skip_loss_spikes=9)),
     "bf16": (Toy, NOISY | dict(precision="bf16", micro_batch_size=3)),
     "default size": (Toy, NOISY | dict(micro_batch_size=None)),
@@ -177,6 +214,7 @@ REFUSALS = {
         own_steps.SyncsBatchNorm,
         dict(micro_batch_size=32),
     ),
+    "with the buffer mean": ("ddp", AveragesThroughData, {}),
     "with blocks.0.linear.weight under FSDP": ("fsdp", Penalises, {}),
 }
 

@@ -135,6 +135,9 @@ class Life:
         except TrainerError as error:
             assert self.alpha is None and "no checkpoint" in str(error)
             return
+        if "baseline" in output.getvalue():
+            assert self.alpha is None
+            return
         named = re.search(r"Weights: (\S+)", output.getvalue())[1]
         state = json.loads(Path(named, "state.json").read_text())
         self.adopt(state["settings"]["alpha"])

@@ -214,7 +214,7 @@ class DropsCallbacks(Toy):
         (ReturnsALoader, {}, "build_collator"),
         (ShardsByItself, {}, "different train datasets"),
         (OptimizesACopy, {}, "not the model's"),
-        (HasTwoOptimizers, {}, "Several optimizers"),
+        (HasTwoOptimizers, {}, "For several optimizers"),
         (ReturnsNothing, {}, "must return the loss"),
         (DropsCallbacks, {"ema_decay": 0.9}, "MovingAverage"),
     ],

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from benchmarks.programs.compare import BACKENDS, Block, Network, Program
 from benchmarks.programs.optimizers import OPTIMIZERS
+from trainer import TrainConfig, named_scheduler
 
 GATHERING = ("fsdp", "zero3")
 
@@ -614,6 +615,83 @@ class SharesMemory(Program):
         model = Network()
         model.blocks[1].linear.weight.data = model.blocks[0].linear.weight.data
         return model
+
+
+class SetsTheRateByHand(Program):
+    def scheduler(self, optimizer):
+        return named_scheduler(optimizer, self.steps, TrainConfig())  # the default
+
+    def after_step(self, model, optimizer, step):
+        if step == 2:
+            optimizer.param_groups[0]["lr"] *= 0.1
+        assert step < 2 or optimizer.param_groups[0]["lr"] < 0.01
+
+
+class AppendsToAGroup(GainsAGroup):
+    def after_step(self, model, optimizer, step):
+        if step == 2:
+            model.blocks[1].requires_grad_(True)
+            optimizer.param_groups[0]["params"].extend(model.blocks[1].parameters())
+
+
+class WrapsTheStep(Program):
+    def optimizer(self, model):
+        optimizer = super().optimizer(model)
+        plain_step = optimizer.step
+
+        def step():
+            for weight in optimizer.param_groups[0]["params"]:
+                weight.grad /= weight.grad.norm()
+            plain_step()
+
+        optimizer.step = step
+        return optimizer
+
+
+class KeepsAReference(Program):
+    refused_by, words = ("fsdp",), "last.weight through a reference"
+
+    def model(self):
+        model = Network()
+        self.decayed = [model.last.weight]
+        return model
+
+    def loss(self, model, batch, step):
+        return super().loss(model, batch, step) + sum(w.square().sum() for w in self.decayed)
+
+
+class SwapsDataAndBack(Program):
+    refused_by, words = ("zero1", "zero2"), "last.weight was given other `.data`"
+    stop_at = None
+
+    def after_step(self, model, optimizer, step):
+        weight = model.last.weight
+        if step == 2:
+            self.backup, weight.data = weight.data, torch.ones(1, 5)
+        if step == 4:
+            weight.data = self.backup
+
+
+class ReentersSeldomWeights(LeavesWeightsUnused):
+    class Reenters(Network):
+        def forward(self, x):
+            x = self.first(x)
+            for block in self.blocks:
+                x = checkpoint(block, x, use_reentrant=True) if self.training else block(x)
+            return self.last(x)[:, 0]
+
+    def model(self):
+        return self.Reenters(Seldom)
+
+
+class PenalisesARecomputedGradient(Program):
+    refused_by, words = GATHERING, "a gradient of its own"
+    flags = {"activation_checkpointing": True}
+
+    def loss(self, model, batch, step):
+        x = batch["x"].requires_grad_()
+        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        return super().loss(model, batch, step) + slope.square().mean()
 
 
 PROGRAMS = {

@@ -31,8 +31,8 @@ def test_a_sample_is_right_or_refused(ranks):
 def test_shrinking_finds_the_small_case_of_a_planted_fault(monkeypatch, tmp_path):
     update = Engine.update
 
-    def forgets_to_clip_after_a_resume(self, clip):
-        update(self, clip if self.config.stop_at_step or not was_stopped() else 1.0)
+    def forgets_to_clip_after_a_resume(self, name, clip):
+        update(self, name, clip if self.config.stop_at_step or not was_stopped() else 1.0)
 
     def was_stopped():
         return any(folders[-1].glob("checkpoints/step-*"))

@@ -1,6 +1,7 @@
 """DeepSpeed partitions, gathers and reduces. The optimizer then steps our shards, as elsewhere."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -75,6 +76,7 @@ class DeepSpeedEngine(ShardedEngine):
         self._data_group = None
         self._running: Unit | None = None
         self._is_holding_gradients = False
+        self._users_of_buffer = math.inf
         self.usage.before_each = self._refuse_stray_gradient if self.zero_stage >= 2 else None
         with internals.groups_timing_out(self.config.timeout):
             if self.config.pipeline_parallel > 1:
@@ -225,6 +227,19 @@ class DeepSpeedEngine(ShardedEngine):
         whole.grad, parameter.grad = parameter.grad, None
         average_gradients([whole], self._data_group)
         shard.set_gradient(shard.select(whole.grad).clone())  # type: ignore[arg-type]
+
+    def _follow_weights(self) -> None:
+        """A weight that has moved is copied back, over memory that nobody may still count on."""
+        flat = {k: s for k, s in self.shards.items() if isinstance(s, internals.WholeInModelShard)}
+        first, moved = next(iter(flat.values()), None), [k for k in flat if flat[k].has_moved]
+        if first and moved and first.users_of_buffer() + len(moved) > self._users_of_buffer:
+            raise TrainerError(
+                f"{moved[0]} was given other `.data` while its old data is kept, and "
+                f"ZeRO-{self.zero_stage} would write over that. Keep a `.clone()`, or use "
+                "ddp_train.py."
+            )
+        super()._follow_weights()
+        self._users_of_buffer = first.users_of_buffer() if first else 0
 
     def _refuse_stray_gradient(self, name: str, _: Any) -> None:
         if not self.is_in_pass:

@@ -114,8 +114,15 @@ class WholeInModelShard(FlatShard):
     def model_copy(self) -> torch.Tensor:
         return self.select(self._memory)
 
+    @property
+    def has_moved(self) -> bool:
+        return self.parameter.data_ptr() != self._memory.data_ptr()
+
+    def users_of_buffer(self) -> int:
+        return torch._C._storage_Use_Count(self._memory.untyped_storage()._cdata)
+
     def follow_model(self) -> None:
-        if self.parameter.data_ptr() != self._memory.data_ptr():
+        if self.has_moved:
             # Through `.data = ...`, or by a recurrent layer that flattens its weights.
             self.parameter.data = self._memory.copy_(self.parameter.data)
         super().follow_model()
