@@ -1,8 +1,11 @@
 """Write per-sample outputs as a CSV file that is safe to open in a spreadsheet."""
 
+import codecs
 import csv
 import json
 import re
+import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +16,9 @@ import torch
 from ..errors import TrainerError
 from ..storage import replacing
 from .evaluation import Outputs
+
+_NO_FORMULA = re.compile(r"[+-]([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?%?|[+-]+")
+"""A signed number, or signs alone, leave a spreadsheet nothing to run."""
 
 
 def with_same_columns(batches: Iterable[Outputs]) -> Iterator[Outputs]:
@@ -27,14 +33,22 @@ def with_same_columns(batches: Iterable[Outputs]) -> Iterator[Outputs]:
 
 def written_to(path: Path, batches: Iterable[Outputs]) -> Iterator[Outputs]:
     """Pass the batches on, and write each as it goes by. The file appears after the last."""
-    with replacing(path) as unfinished, unfinished.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.writer(file)
+    with (
+        replacing(path) as unfinished,
+        tempfile.TemporaryFile("w+", newline="", encoding="utf-8", dir=path.parent) as file,
+    ):
+        writer, is_ascii = csv.writer(file), True
         for number, outputs in enumerate(batches):
-            if number == 0:
-                writer.writerow(map(as_cell, outputs))
             cells = (map(as_cell, _rows(values)) for values in outputs.values())
-            writer.writerows(zip(*cells, strict=True))
+            rows = [tuple(map(as_cell, outputs))] * (number == 0) + list(zip(*cells, strict=True))
+            is_ascii = is_ascii and all("".join(row).isascii() for row in rows)
+            writer.writerows(rows)
             yield outputs
+        file.seek(0)
+        with unfinished.open("wb") as whole:
+            # Excel needs the mark to see UTF-8. Some programs trip over it, so ASCII goes without.
+            whole.write(b"" if is_ascii else codecs.BOM_UTF8)
+            shutil.copyfileobj(file.buffer, whole)
 
 
 def _rows(values: Any) -> Any:
@@ -49,5 +63,5 @@ def as_cell(value: Any) -> str:
         return json.dumps(value, ensure_ascii=False, default=lambda array: array.tolist())
     text = "" if value is None else str(value)
     is_formula = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
-    is_number = isinstance(value, int | float | np.number) or re.fullmatch(r"-\d+(\.\d+)?", text)
+    is_number = isinstance(value, int | float | np.number) or _NO_FORMULA.fullmatch(text)
     return f"'{text}" if is_formula and not is_number else text

@@ -112,7 +112,7 @@ def test_predictions_come_once_and_in_order(backend, ranks):
     trained = fit("cpu", 1, "run", Predicts).ok().results[0]
     settings = dict(output_dir="run", eval_batch_size=3)
     returned = on_ranks(ranks, call, "predict", backend, Predicts, **settings).ok().results[-1]
-    with open("run/predictions.csv", newline="", encoding="utf-8") as file:
+    with open("run/predictions.csv", newline="", encoding="utf-8-sig") as file:
         written = list(csv.DictReader(file))
     assert [int(row["id"]) for row in written] == returned["id"].tolist() == list(range(7))
     assert written[2]["text"] == '\'=SUM(2),\n"é"' and returned["scores"].shape == (7, 2)
@@ -138,7 +138,8 @@ def test_one_object_trains_evaluates_and_predicts_from_python():
         ("-1", "-1"),
         ("-1+A1", "'-1+A1"),
         (" @x", "' @x"),
-        ("+1", "'+1"),
+        ("+1", "+1"),
+        ("+1+A1", "'+1+A1"),
         (None, ""),
         (torch.tensor([1, 2]), "[1, 2]"),
     ],
