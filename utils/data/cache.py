@@ -75,7 +75,8 @@ def _fill(folder: Path, unfinished: Path, build: Callable[[Path], dict[str, Any]
     try:
         unfinished.mkdir()
         result = build(unfinished)
-        sizes = {path.name: path.stat().st_size for path in unfinished.iterdir()}
+        files = (path for path in unfinished.rglob("*") if path.is_file())
+        sizes = {str(path.relative_to(unfinished)): path.stat().st_size for path in files}
         (unfinished / "entry.json").write_text(json.dumps({"sizes": sizes, "result": result}))
         if folder.exists() and not _is_whole(folder):
             _delete(folder)

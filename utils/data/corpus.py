@@ -1,5 +1,6 @@
 """Tokenize a corpus of any size into one file, in flat memory."""
 
+import itertools
 import os
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -13,10 +14,13 @@ from tqdm import tqdm
 from .cache import cached
 from .grid import plain_name
 from .labelled_text import find_text_column
+from .leaks import warn_of_shared
+from .limits import MAX_LINE, require_within
 from .options import DataError, ReadOptions
+from .records import parquet_errors
 from .sources import content_key, resolve, suffix_of
 from .tables import read_table
-from .text_files import json_lines, open_text
+from .text_files import json_lines, lines_of, open_bytes, open_text
 from .tokenizers import Tokenizer
 
 _CHUNK = 2**18  # characters in one worker's hands
@@ -24,26 +28,30 @@ Piece = tuple[str, bool]
 """Some text, and whether a document ends with it."""
 
 
-def read_pieces(source: str, options: ReadOptions, column: str | None) -> Iterator[Piece]:
-    paths = resolve(source, options)
+def read_pieces(
+    source: str, options: ReadOptions, column: str | None, notes: list[str] | None = None
+) -> Iterator[Piece]:
+    paths, notes = resolve(source, options), [] if notes is None else notes
     for path in paths:
         suffix = suffix_of(path)
         if suffix in (".jsonl", ".ndjson"):
-            with open_text(path, options.encoding) as file:
-                for line, record in json_lines(path, file):
+            with open_text(path, options.encoding, notes) as file:
+                for line, record in json_lines(path, lines_of(path, file)):
                     yield _field(record, column or "text", f"{path}, line {line}"), True
         elif suffix == ".parquet":
             import pyarrow.parquet
 
-            for batch in pyarrow.parquet.ParquetFile(path).iter_batches(256):
-                yield from (
-                    (_field(r, column or "text", str(path)), True) for r in batch.to_pylist()
-                )
+            with open_bytes(path) as file, parquet_errors(path):
+                for batch in pyarrow.parquet.ParquetFile(file).iter_batches(32):
+                    for record in batch.to_pylist():
+                        yield _field(record, column or "text", str(path)), True
         elif suffix in (".csv", ".tsv", ".json", ".xlsx"):
             table = read_table(str(path), options, [column or "text"])
-            yield from ((text, True) for text in table.text(find_text_column(table, column)))
+            found = find_text_column(table, column)
+            notes += [f"the text of {path.name} is in {found} (--text_column)", *table.notes]
+            yield from ((_field(text, found, str(path)), True) for text in table.text(found))
         else:
-            with open_text(path, options.encoding) as file:
+            with open_text(path, options.encoding, notes) as file:
                 while text := file.read(_CHUNK) + file.readline(_CHUNK):
                     yield text, False
             yield "", len(paths) > 1
@@ -55,6 +63,7 @@ def _field(record: Any, column: str, place: str) -> str:
         if name == column or plain_name(name) == plain_name(column):
             if not isinstance(value, str | None):
                 raise DataError(f'{place}: "{name}" is not text.')
+            require_within(place, len(value or ""), MAX_LINE, "characters in a document")
             return value or ""
     raise DataError(f'{place} has no "{column}" (--text_column). It has: {", ".join(fields)}.')
 
@@ -113,10 +122,11 @@ def tokenize(
 
     def build(folder: Path) -> dict[str, Any]:
         counts = {"tokens": 0, "documents": 0, "unknown": 0}
+        notes: list[str] = []
         bar = tqdm(desc="tokenizing", unit=" tokens", unit_scale=True, disable=None, leave=False)
         with bar, (folder / "tokens.bin").open("wb") as file:
             for tokens, documents, unknown in _in_parallel(
-                encode, _chunks(source, options, column)
+                encode, _chunks(read_pieces(source, options, column, notes))
             ):
                 file.write(tokens.tobytes())
                 for name, count in zip(counts, (len(tokens), documents, unknown), strict=True):
@@ -124,17 +134,38 @@ def tokenize(
                 bar.update(len(tokens))
         if counts["tokens"] < 2:
             raise DataError(f"{source} is empty: it has no text.")
-        return counts
+        return {**counts, "notes": notes}
 
     key = [content_key(source, options), column, tokenizer.fingerprint]
     folder, counts = cached(options, "corpus", key, build)
     return Tokens(folder / "tokens.bin", dtype, 0, counts["tokens"]), counts
 
 
-def _chunks(source: str, options: ReadOptions, column: str | None) -> Iterator[list[Piece]]:
+def shared_lines(
+    training: list[str], evaluation: str, options: ReadOptions, column: str | None
+) -> list[str]:
+    """A warning if both have the same lines. Short ones, such as headings, come twice anyway."""
+
+    def long_lines(source: str) -> Iterator[int]:
+        for text, _ in read_pieces(source, options, column):
+            yield from (hash(line.strip()) for line in text.split("\n") if len(line) >= 40)
+
+    def build(folder: Path) -> dict[str, Any]:
+        unseen = set(itertools.islice(long_lines(evaluation), 2**20))
+        total = len(unseen)
+        for source in training:
+            unseen.difference_update(long_lines(source))
+        return {"shared": total - len(unseen), "total": total}
+
+    key = [[content_key(source, options) for source in (*training, evaluation)], column]
+    found = cached(options, "shared", key, build)[1]
+    return warn_of_shared(found["shared"], found["total"], "long evaluation lines")
+
+
+def _chunks(pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
     chunk: list[Piece] = []
     size = 0
-    for piece in read_pieces(source, options, column):
+    for piece in pieces:
         chunk.append(piece)
         size += len(piece[0]) + 1
         if size >= _CHUNK:

@@ -1,104 +1,184 @@
-"""CSV and its kin: find the delimiter and the quoting, and let pandas read the cells."""
+"""CSV and its kin, as a grid of text. The csv module splits the fields."""
 
 import csv
 import io
 import itertools
 import re
+import sys
 from collections import Counter
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
-from .options import DataError
+from .grid import is_value
+from .limits import MAX_CELLS, MAX_LINE, require_shape, require_within
+from .options import DataError, ReadOptions
 
 _DELIMITERS = "\t;|,"  # of two that fit equally the first wins, as a comma may be a decimal sign
+_ONE_COLUMN = "\x1f"
+Rows = dict[int, tuple[str, ...]]
+"""The fields of each row, by its first line."""
 
 
-def read_cells(path: Path, text: str, delimiter: str | None) -> tuple[pd.DataFrame, str]:
+def read_cells(
+    path: Path,
+    text: str,
+    delimiter: str | None,
+    multiline: bool | None = None,
+    notes: list[str] | None = None,
+) -> tuple[pd.DataFrame, str]:
     """Every cell as text, indexed by line number, and the delimiter. An absent cell is None."""
-    csv.field_size_limit(2**31 - 1)
+    notes = [] if notes is None else notes
     if declared := re.match(r'"?sep=(.)"?\n', text):  # Excel's own hint
         delimiter, text = delimiter or declared[1], text[declared.end() - 1 :]
     delimiter = "\t" if delimiter in ("tab", "\\t") else delimiter
     if delimiter is None:
         delimiter = "\t" if ".tsv" in path.suffixes and "\t" in text else _guess_delimiter(text)
-    if len(delimiter) != 1:
+        notes += [f"fields are separated by {delimiter} (--delimiter)"] * (delimiter in ";|")
+    if len(delimiter) != 1 or delimiter in '"\r\n':
         raise DataError(f"--delimiter takes one character or 'tab', not {delimiter!r}.")
+    require_within(path, text.count(delimiter) + text.count("\n"), MAX_CELLS, "cells")
 
-    quoting: int = csv.QUOTE_MINIMAL
-    lines, widths, problem = _measure(text, delimiter, quoting)
-    if '"' in text:
-        # Quotes are plain text if they break the table, and the table is whole without them.
-        bare_lines, bare_widths, _ = _measure(text, delimiter, csv.QUOTE_NONE)
-        table_widths = list(itertools.dropwhile(lambda width: width < 2, filter(None, bare_widths)))
-        is_whole = len(set(table_widths)) == 1 or (problem and not table_widths)
-        if is_whole and (problem or len(bare_lines) > len(lines)):
-            quoting, lines, widths, problem = csv.QUOTE_NONE, bare_lines, bare_widths, None
-    if problem:
-        raise DataError(
-            f"{path}, line {problem}: a quote is not closed, or stands inside a quoted field. "
-            'Write a quote within a field as "", or check --delimiter.'
+    rows, odd_lines = _split(text, delimiter, multiline is not False)
+    if multiline is None and len(rows) < text.rstrip("\n").count("\n") + 1:
+        # A stray quote that opens and one that closes may have swallowed the rows between them.
+        single, single_odd_lines = _split(text, delimiter, False)
+        is_doubtful = odd_lines or delimiter == "\t" or not _is_whole(rows)
+        if _is_whole(single) and (is_doubtful or _are_rows(single, rows)):
+            rows, odd_lines = single, single_odd_lines
+
+    width = _usual_width(rows)[0]
+    comments = [n for n, row in rows.items() if row and row[0][:1] == "#" and len(row) != width]
+    _leave_out(rows, comments if width > 1 else [], notes)
+    for line in odd_lines:
+        if line in rows and len(rows[line]) != width:
+            raise DataError(
+                f"{path}, line {line}: a quote is not closed, or stands inside a quoted field. "
+                'Write a quote within a field as "", or check --delimiter.'
+            )
+    if odd_lines:
+        notes.append(
+            f"in {len(odd_lines)} fields an odd quote is text, the first on line {odd_lines[0]} "
+            "(--multiline)"
         )
-    cells = pd.read_csv(
-        io.BytesIO(text.encode()),
-        sep=delimiter,
-        names=range(max(widths)),
-        index_col=False,
-        dtype=str,
-        na_filter=False,
-        skip_blank_lines=False,
-        skipinitialspace=delimiter != " ",
-        quoting=quoting,
+    return _as_grid(path, rows), delimiter
+
+
+def _split(text: str, delimiter: str, multiline: bool) -> tuple[Rows, list[int]]:
+    """The rows, and the lines with a quote that is text but is not written as CSV asks."""
+    odd_lines: list[int] = []
+    counted = 0
+
+    def requote(field: re.Match[str]) -> str:
+        nonlocal counted
+        if field["right"]:
+            return field[0]
+        odd_lines.append(text.count("\n", counted, field.start()) + (odd_lines or [1])[-1])
+        counted = field.start()
+        content = field["inner"].replace('""', '"') if field["inner"] else field["bare"]
+        return '"' + content.replace('"', '""') + '"'
+
+    end = re.escape(delimiter) + r"\n"
+    inside, closed = '[^"]*' if multiline else r'[^"\n]*', rf'"(?= *(?:[{end}]|\Z))'
+    lone = rf'(?<![{end}])"(?! *(?:[{end}]|\Z))'
+    fields = (
+        rf'(?<![^{end}]) *(?:(?P<right>"{inside}(?:""{inside})*{closed})'
+        rf'|"(?![^{end}]*{closed})(?P<inner>[^"\n]*(?:{lone}[^"\n]*)+){closed}'
+        rf'|(?P<bare>"[^{end}]*))'
     )
-    cells.index = lines
-    for column in cells:
-        if quoting == csv.QUOTE_NONE:
-            is_quoted = cells[column].str.fullmatch(r'"(?:[^"]|"")*"')
-            unquoted = cells[column].str[1:-1].str.replace('""', '"')
-            cells[column] = cells[column].mask(is_quoted, unquoted)
-        cells[column] = cells[column].where(np.asarray(widths) > column)
-    return cells, delimiter
-
-
-def _measure(text: str, delimiter: str, quoting: int) -> tuple[list[int], list[int], int | None]:
-    """Each row's first line and number of fields, and the line at which the quoting fails."""
-    # Spaces between a closing quote and the delimiter are harmless, but not to the strict reader.
-    text = re.sub(f'" +(?=[{re.escape(delimiter)}\n])', '"', text)
+    csv.field_size_limit(max(MAX_LINE, len(text)))
     reader = csv.reader(
-        io.StringIO(text),
+        io.StringIO(re.sub(fields, requote, text) if '"' in text else text),
         delimiter=delimiter,
-        quoting=quoting,  # type: ignore[arg-type]
-        strict=True,
         skipinitialspace=delimiter != " ",
     )
-    lines, widths, line = [], [], 1
-    try:
-        for row in reader:
-            lines.append(line)
-            widths.append(len(row))
-            line = reader.line_num + 1
-    except csv.Error:
-        return lines, widths, line
-    return lines, widths, None
+    rows, line = {}, 1
+    for row in reader:
+        rows[line], line = tuple(map(sys.intern, row)), reader.line_num + 1
+    return rows, odd_lines
+
+
+def _widths(rows: Rows) -> list[int]:
+    filled = [row for row in rows.values() if row]
+    return [len(row) for row in filled if row[0][:2] != "# "] or list(map(len, filled))
+
+
+def _is_whole(rows: Rows) -> bool:
+    return len(set(itertools.dropwhile(lambda width: width < 2, _widths(rows)))) == 1
+
+
+def _are_rows(single: Rows, rows: Rows) -> bool:
+    """Whether the lines inside quotes have a column of numbers, or of the other rows' labels."""
+    inside = [row for line, row in single.items() if row and row != rows.get(line)]
+    seen = {cell for row in rows.values() for cell in row}
+    columns = zip(*inside, strict=False)
+    return any(all(cell in seen or is_value(cell) for cell in column) for column in columns)
+
+
+def _usual_width(rows: Rows) -> tuple[int, float]:
+    """The commonest number of fields above one, and the share of the rows that have it."""
+    counts = Counter(_widths(rows))
+    width = max(counts.keys() - {1}, key=lambda width: (counts[width], width), default=1)
+    return width, counts[width] / counts.total() if width > 1 else 0
 
 
 def _guess_delimiter(text: str) -> str:
-    sample = text[: 2**18]
+    sample = re.sub(r"\A(?:#.*\n|\n)+(?=.*\n.)", "", text[: 2**18])
+    fits = {
+        delimiter: max(_usual_width(_split(sample, delimiter, way)[0])[1] for way in (True, False))
+        for delimiter in _DELIMITERS
+        if delimiter in sample
+    }
+    best = max(fits, key=lambda delimiter: fits[delimiter], default=_ONE_COLUMN)
+    in_first_line = best in sample.lstrip().partition("\n")[0]
+    return best if in_first_line or fits.get(best, 0) >= 0.5 else _ONE_COLUMN
 
-    def fit(delimiter: str) -> float:
-        """The share of rows that it splits into the usual number of fields."""
-        best = 0.0
-        for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE):
-            _, widths, _ = _measure(sample, delimiter, quoting)
-            counts = Counter(filter(None, widths))
-            usual = max((count for width, count in counts.items() if width > 1), default=0)
-            best = max(best, usual / max(1, counts.total()))
-        return best
 
-    fits = {delimiter: fit(delimiter) for delimiter in _DELIMITERS}
-    first_line = sample.lstrip().partition("\n")[0]
-    best = max(fits, key=lambda delimiter: fits[delimiter])
-    if fits[best] < 0.5 and best not in first_line:
-        return "\x1f"  # one column
-    return best
+def read_aligned(
+    path: Path, text: str, options: ReadOptions, notes: list[str]
+) -> pd.DataFrame | None:
+    """Columns that spaces set apart. None unless there are several, with many numbers in them."""
+    sample = re.sub(r"(?m)^ *#.*", "", text[: 2**16]).strip()
+    words = sample.split()[-500:]
+    if " " not in sample or sum(map(is_value, words)) <= len(words) / 5:
+        return None
+    # Commas within the values are no delimiter, if the header has none and spaces do the work.
+    is_padded = sample.count("  ") > sample.count("\n") and not re.search(r"\A.*,|, | ,", sample)
+    if _guess_delimiter(text) not in (_ONE_COLUMN, "," * is_padded):
+        return None
+    lines = dict(enumerate(text.split("\n"), 1))
+    lines = {n: line for n, line in lines.items() if line.strip() and n > (options.skip_rows or 0)}
+    comments = [n for n, line in lines.items() if re.match(r" *[#%]|[-= ]+$", line)]
+    body = {n: lines[n] for n in sorted(lines.keys() - set(comments))}
+    fields = csv.reader(map(str.strip, body.values()), delimiter=" ", skipinitialspace=True)
+    rows = dict(zip(body, map(tuple, fields), strict=False))
+    width, share = _usual_width(rows)
+    if share < 1 or len(rows) < len(body):  # a cell is blank, or has a space in it
+        if sum("  " in line.strip() for line in body.values()) <= len(body) / 2:
+            return None
+        require_shape(path, len(body), max(map(len, body.values())))
+        content = io.StringIO("\n".join(body.values()))
+        cells = pd.read_fwf(content, infer_nrows=len(body), header=None, dtype=str, na_filter=False)
+        rows, width = dict(zip(body, map(tuple, cells.to_numpy()), strict=True)), cells.shape[1]
+    first = next(iter(rows))
+    names = tuple(lines.get(first - 1, "").lstrip("#% ").split())
+    if len(names) == width and any(map(is_value, rows[first])) and not any(map(is_value, names)):
+        rows = {first - 1: names, **rows}  # as numpy.savetxt writes a header
+        comments.remove(first - 1)
+    _leave_out(rows, comments, notes)
+    notes.append("columns are set apart by spaces (--delimiter)")
+    return _as_grid(path, rows)
+
+
+def _leave_out(rows: Rows, comments: list[int], notes: list[str]) -> None:
+    for line in comments:
+        rows.pop(line, None)
+    if comments:
+        notes.append(f"left out {len(comments)} comment lines, the first on line {comments[0]}")
+
+
+def _as_grid(path: Path, rows: Rows) -> pd.DataFrame:
+    width = max(map(len, rows.values()), default=0)
+    require_shape(path, len(rows), width)
+    padded = [row + (None,) * (width - len(row)) for row in rows.values()]
+    return pd.DataFrame(padded, list(rows), dtype=object)

@@ -2,14 +2,22 @@
 
 import re
 import unicodedata
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from .dates import match_date
 from .options import DataError, ReadOptions
 
-_LOOKS_LIKE_A_VALUE = re.compile(r"[-+−$€£(]?\.?\d[\d\s.,:/'TZ+eE%)-]*")
+GAPS = {
+    *("", "na", "n/a", "n.a.", "nan", "nat", "null", "none", "nil", "missing", "<na>", "\\n"),
+    *("-", "--", "–", "—", "?", ".", "#n/a", "#div/0!", "#value!", "#num!", "#ref!"),
+}
+_NUMERIC = re.compile(r"[-+−$€£(]?\.?\d[\d\s.,:/'TZ+eE%€)-]*")
+_TOTAL = re.compile(r"((grand )?tota+l[se]?|sum(me|a)?|gesamt):?")
 
 
 def plain_name(name: Any) -> str:
@@ -21,77 +29,186 @@ def plain_name(name: Any) -> str:
     )
 
 
+def is_value(cell: str) -> bool:
+    """Whether it is a number or a date, rather than a name or a text."""
+    return bool(_NUMERIC.fullmatch(cell) or (re.search(r"\d", cell) and match_date(cell)))
+
+
+def _holds_values(column: np.ndarray) -> bool:
+    filled = [cell for cell in column if cell.lower() not in GAPS]
+    return bool(filled) and all(map(is_value, filled))
+
+
 def find_table(
-    path: Path, cells: pd.DataFrame, expected: set[str], options: ReadOptions, notes: list[str]
+    path: Path,
+    cells: pd.DataFrame,
+    expected: set[str],
+    options: ReadOptions,
+    notes: list[str],
+    keep_empty_rows: bool = False,
 ) -> pd.DataFrame:
     """The rows below the title and above the footnotes, under their columns' names."""
-    cells = cells.iloc[options.skip_rows or 0 :].apply(lambda column: column.str.strip())
-    is_filled = cells.fillna("") != ""
-    has_content = is_filled.any(axis=1)
-    if blank := int((~has_content).sum()):
-        notes.append(f"left out {blank} blank rows")
-    cells, counts = cells[has_content], is_filled.sum(axis=1)[has_content].to_numpy()
-    if cells.empty:
+    cells = cells[cells.index > (options.skip_rows or 0)]
+    is_present = cells.notna().to_numpy()
+    grid = np.frompyfunc(str.strip, 1, 1)(np.where(is_present, cells.to_numpy(object), ""))
+    is_row = (grid != "").any(axis=1)
+    if not is_row.any():
         raise DataError(f"{path} is empty: it has no rows of data.")
+    grid, lines, widths = grid[is_row], cells.index[is_row], is_present[is_row].sum(axis=1)
 
-    usual = int(pd.Series(counts[:1000]).median())
-    top = [[plain_name(cell) for cell in row] for row in cells.head(50).fillna("").to_numpy()]
-    wide = [row for row in range(len(top)) if counts[row] > usual / 2] or [0]
-    named = [row for row in wide if expected & set(top[row])]
-    first = 0 if options.skip_rows is not None else (named or wide)[0]
-    if first:
-        notes.append(f"left out {first} rows above the table (--skip_rows)")
-    end = len(cells)
-    while counts[first] > 2 and end > first + 2 and counts[end - 1] == 1 and len(cells) - end < 5:
-        if _LOOKS_LIKE_A_VALUE.fullmatch("".join(cells.iloc[end - 1].fillna(""))):
+    first, has_header = _find_first_row(path, grid, expected, options)
+    above, start, names = first, first, [str(number) for number in range(grid.shape[1])]
+    if has_header:
+        above, start, names = _read_header(grid, first, expected)
+        if start - above > 1 or not expected & set(map(plain_name, names)):
+            place = " to ".join(dict.fromkeys(map(str, lines[[above, start - 1]])))
+            notes.append(f"took line {place} as the header: {', '.join(names):.80} (--header)")
+    else:
+        notes.append("no header, so the columns are called 0, 1, 2 ... (--header)")
+    if above:
+        notes.append(f"left out {above} rows above the table (--skip_rows)")
+    if options.skip_footer is None:
+        is_input = [plain_name(name) in expected for name in names]
+        end = _find_end(grid, start, is_input, np.diff(lines, prepend=0) > 1)
+    else:
+        end = max(start, len(grid) - max(0, options.skip_footer))
+    if end < len(grid):
+        notes.append(
+            f"left out {len(grid) - end} rows of totals or notes, from line {lines[end]} "
+            f'("{"".join(grid[end]):.30}"; --skip_footer)'
+        )
+
+    width = widths[first]
+    if (too_long := (grid[start:end, width:] != "").any(axis=1)).any():
+        raise DataError(
+            f"{path}, line {lines[start + too_long.argmax()]}, has more fields than the {width} on "
+            f"line {lines[first]}. Quote the field, or set --delimiter or --skip_rows."
+        )
+    used = np.flatnonzero((grid[first:end] != "").any(axis=0))
+    if not has_header and any(n.isdigit() and len(used) <= int(n) < width for n in expected):
+        used = np.arange(width)  # a numbered column that is empty in this file keeps its place
+    if (is_short := widths[start:end] <= used[-1]).any():
+        line = lines[start + is_short.argmax()]
+        notes.append(f"{is_short.sum()} rows end early, the first on line {line}")
+    names = [(names[c] or f"unnamed {n}") if has_header else str(n) for n, c in enumerate(used)]
+    counts = Counter(map(plain_name, names))
+    if twice := [name for name in names if counts[plain_name(name)] > 1]:
+        raise DataError(
+            f'{path}, line {lines[first]}: two columns are called "{twice[0]}". Rename one.'
+        )
+
+    is_repeat = (grid[start:end] == grid[first]).all(axis=1) & has_header
+    if is_repeat.any():
+        notes.append(f"left out {is_repeat.sum()} repeats of the header")
+    kept = start + np.flatnonzero(~is_repeat)
+    frame = pd.DataFrame(grid[np.ix_(kept, used)], lines[kept], names, dtype=str)
+    blank = cells.index[~is_row]
+    if keep_empty_rows or width == 1:  # "" is how a table of one column writes a gap
+        has_fields = is_present[~is_row].any(axis=1)
+        is_gap = has_fields & (blank > lines[max(first, start - 1)]) & (blank < lines[end - 1])
+        frame, blank = (
+            frame.reindex(frame.index.union(blank[is_gap]), fill_value=""),
+            blank[~is_gap],
+        )
+    if len(blank):
+        notes.append(f"left out {len(blank)} blank rows")
+    return frame
+
+
+def _find_first_row(
+    path: Path, grid: np.ndarray, expected: set[str], options: ReadOptions
+) -> tuple[int, bool]:
+    """The header or else the first row of data, and whether it is a header."""
+    counts = (grid[:1000] != "").sum(axis=1)
+    numbered = {name for name in expected if name.isdigit() and int(name) < grid.shape[1]}
+    top = range(1 if options.skip_rows is not None else min(100, len(grid)))
+    wide = [row for row in top if counts[row] > int(np.median(counts)) / 2] or [0]
+    matches = {row: len((expected - numbered) & set(map(plain_name, grid[row]))) for row in wide}
+    for row in sorted(filter(matches.get, wide), key=lambda row: (-matches[row], -counts[row])):
+        is_among_data = row and counts[row - 1] == counts[row] and _recurs(grid[row:1000])
+        if not is_among_data:
+            return row, options.header is not False
+
+    first, has_header = wide[0], options.header
+    if has_header is None:
+        cells = [cell for cell in grid[first] if cell]
+        is_numbering = cells == [str(number) for number in range(len(cells))]
+        below = list(grid[first + 1 : first + 9].flat)
+        is_unlike = not all(map(str.isdigit if len(cells) > 2 else is_value, filter(None, below)))
+        if is_numbering and is_unlike and len(cells) > 1:  # as pandas names columns
+            problem = f'"{", ".join(cells):.20}" may be names or data'
+            raise DataError(f"{path}: {problem}. Set --header true or false.")
+        # Names are short, are not numbers or dates, and do not come again in their column.
+        is_data = any(is_value(cell) or len(cell.split()) > 8 for cell in cells)
+        has_header = not (is_data or numbered == expected != set() or _recurs(grid[first:1000]))
+    while not has_header and first and _holds_values(grid[first - 1]):
+        first -= 1  # a row with many gaps is no title
+    return first, has_header
+
+
+def _recurs(rows: np.ndarray) -> bool:
+    """Whether a cell of the first row comes again below it, other than in a copy of that row."""
+    has_values = [any(map(is_value, row)) for row in rows[1:3]]
+    is_same = rows[2 if has_values == [False, True] else 1 :] == rows[0]  # names of two rows
+    return bool((is_same[~is_same.all(axis=1)] & (rows[0] != "")).any())
+
+
+def _read_header(grid: np.ndarray, first: int, expected: set[str]) -> tuple[int, int, list[str]]:
+    """The header's first row, the data's first row, and the names."""
+    start = first + 1
+    for row in range(first + 1, min(first + 4, len(grid) - 1)):  # units, or the names in groups
+        words = [c for c, cell in enumerate(grid[row]) if cell.lower() not in GAPS]
+        if grid.shape[1] == 1 or any(map(is_value, grid[row])) or (grid[row] == grid[first]).all():
+            break
+        if any(_holds_values(grid[row + 1 : row + 100, column]) for column in words):
+            start = row + 1
+    names, plain = list(grid[first]), list(map(plain_name, grid[first]))
+    counts, has_data = Counter(plain), (grid[start:1000] != "").any(axis=0)
+    is_vague = [(counts[n] > 1 or not n) and has_data[c] for c, n in enumerate(plain)]
+    repeats = any(count > 1 for name, count in counts.items() if name)
+    above = first
+    while above > max(0, first - 2):
+        row = grid[above - 1]
+        is_title = (row != "").sum() == 1 and (row[0] or not repeats)
+        if is_title or any(is_value(cell) and not cell.isdigit() for cell in row):
+            break
+        above -= 1
+
+    levels = (
+        pd.DataFrame(grid[above:start]).where(lambda level: level != "", None).to_numpy(copy=True)
+    )
+    for level in levels[:-1]:  # a group's name stands over the first of its columns only
+        for column in range(1, len(level)):
+            level[column] = level[column - 1] if pd.isna(level[column]) else level[column]
+    joined = [" ".join(dict.fromkeys(filter(pd.notna, column))) for column in levels.T]
+    found = [len(expected & set(map(plain_name, each))) for each in (joined, names)]
+    if found[0] > found[1] or (any(is_vague) and not found[1] and (repeats or start > first + 1)):
+        return above, start, joined
+    if not any(is_vague) or (
+        above == first - 1 and not repeats and not grid[above, is_vague].all()
+    ):
+        return first, start, names
+    return above, start, list(np.where(is_vague, joined, names).tolist())
+
+
+def _find_end(grid: np.ndarray, start: int, is_input: list[bool], is_apart: np.ndarray) -> int:
+    """Where totals and footnotes begin. Text in a column that the task reads is data."""
+    end, is_wide = len(grid), (grid[max(0, start - 1) : start + 9] != "").any(axis=0).sum() > 2
+    while end > start + 1 and grid.shape[1] > 1:
+        row = grid[end - 1]
+        filled = np.flatnonzero(row != "")
+        column = next((c for c in filled if _TOTAL.fullmatch(plain_name(row[c]))), filled[0])
+        cell, sample = row[column], grid[start : min(end - 1, start + 100), column]
+        is_total = _TOTAL.fullmatch(plain_name(cell))
+        if is_value(cell) or cell.lower() in GAPS:
+            break
+        if sum(map(is_value, sample)) > len(sample) / 2:  # text under numbers or dates
+            is_note = is_total or not any(map(is_value, row))
+        else:
+            is_new = cell not in grid[start : end - 1, column] and len(grid) - end < 20
+            may_be = not is_input[column] or (is_wide and is_apart[max(start, end - 5) : end].any())
+            is_note = is_new and may_be and (is_total or (is_wide and len(filled) == 1))
+        if not is_note:
             break
         end -= 1
-    if counts[first] > 2 and re.fullmatch(
-        r"((grand )?tota+l[se]?|sum(me|a)?|gesamt):?", plain_name(cells.iat[end - 1, 0])
-    ):
-        end -= 1
-    if end < len(cells):
-        notes.append(
-            f"left out {len(cells) - end} rows of totals or notes, from line {cells.index[end]}"
-        )
-    cells = cells.iloc[first:end]
-
-    width = int(cells.iloc[0].notna().sum())
-    if (too_long := (cells.iloc[:, width:].fillna("") != "").any(axis=1)).any():
-        raise DataError(
-            f"{path}, line {too_long.idxmax()}, has more fields than the {width} on line "
-            f"{cells.index[0]}. Quote the field, or set --delimiter or --skip_rows."
-        )
-    cells = cells.loc[:, (cells.fillna("") != "").any()]
-    if (is_short := cells.isna().any(axis=1)).any():
-        notes.append(f"{is_short.sum()} rows end early, the first on line {is_short.idxmax()}")
-    cells = cells.fillna("")
-
-    has_header = options.header
-    if has_header is None:
-        has_header = first in named or _looks_like_a_header(cells)
-    if not has_header:
-        notes.append("no header, so the columns are called 0, 1, 2 ... (--header)")
-        return cells.set_axis([str(number) for number in range(cells.shape[1])], axis=1)
-    names = [name or f"unnamed {number}" for number, name in enumerate(cells.iloc[0])]
-    plain = [plain_name(name) for name in names]
-    if twice := [name for name, key in zip(names, plain, strict=True) if plain.count(key) > 1]:
-        raise DataError(
-            f'{path}, line {cells.index[0]}: two columns are called "{twice[0]}". Rename one.'
-        )
-    is_header = (cells == cells.iloc[0]).all(axis=1)
-    if is_header.sum() > 1:
-        notes.append(f"left out {is_header.sum() - 1} repeats of the header")
-    return cells[~is_header].set_axis(names, axis=1)
-
-
-def _looks_like_a_header(cells: pd.DataFrame) -> bool:
-    """Names are short, are not numbers or dates, and do not come again in their column."""
-    first, below = cells.iloc[0], cells.iloc[1:1000]
-    below = below[~(below == first).all(axis=1)]
-    return not any(
-        _LOOKS_LIKE_A_VALUE.fullmatch(name)
-        or len(name.split()) > 8
-        or (name and (below[column] == name).any())
-        for column, name in first.items()
-    )
+    return end

@@ -91,6 +91,6 @@ class PadToLongest:
         return {
             "input_ids": tokens,
             "attention_mask": (torch.arange(tokens.shape[1]) < lengths[:, None]).long(),
-            "label": torch.tensor([sample["label"] for sample in samples]),
+            "label": torch.tensor(np.array([sample["label"] for sample in samples])),
             "row": torch.tensor([sample["row"] for sample in samples]),
         }

@@ -1,12 +1,14 @@
 """A table as time series: each column's role, and the rows in time order."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import reduce
 
 import numpy as np
 import pandas as pd
 
 from .grid import plain_name
 from .options import DataError
+from .series_keys import are_few, find_series, key_columns
 from .tables import Table
 from .time_columns import read_time, recognise_time
 from .values import read_numbers
@@ -19,10 +21,13 @@ class Roles:
     target: str
     time: list[str]
     series: str | None
+    """One column, or several with commas between them."""
     numbers: list[str]
     """The numeric features, the target first."""
     categories: list[str]
     has_decimal_commas: bool = False
+    formats: dict[str, str] = field(default_factory=dict)
+    """How the training file wrote its dates and numbers."""
 
 
 def assign_roles(
@@ -31,14 +36,14 @@ def assign_roles(
     """Check the columns that the user named, and work out the rest."""
     target = table.column(target, "--target_column")
     features = [table.column(name, "--feature_columns") for name in features]
-    series = series and table.column(series, "--series_column")
-    recognised, tells_time = recognise_time(table, {target, series or target})
-    if time == ["none"]:
-        time = []
-    else:
-        time = [table.column(name, "--time_column") for name in time] or recognised
-    if time and not series:
-        series = _find_series(table, time, {target, *time, *tells_time})
+    keys = key_columns(table, series, "--series_column")
+    time = [name if time == ["none"] else table.column(name, "--time_column") for name in time]
+    recognised, tells_time = recognise_time(table, {target, *keys}, choose=not time)
+    time = [] if time == ["none"] else time or recognised
+    if time and not keys:
+        series = find_series(table, read_time(table, time), {target, *time, *tells_time})
+        keys = key_columns(table, series, "--series_column")
+    series = ",".join(keys) or None
     roles = Roles(target, time, series, [target], [])
 
     unused = []
@@ -47,7 +52,7 @@ def assign_roles(
             continue
         if not features and (column in time or column in tells_time):
             unused += [] if column in time else [f"{column} (time or row number)"]
-        elif column != series and (numbers := read_numbers(table, column)) is not None:
+        elif column not in keys and (numbers := read_numbers(table, column)) is not None:
             if np.isnan(numbers).all() and not features:
                 unused.append(f"{column} (empty)")
             else:
@@ -67,55 +72,61 @@ def assign_roles(
     return roles
 
 
-def _find_series(table: Table, time_columns: list[str], spared: set[str]) -> str | None:
-    """Times that come again mean several series, told apart by a column with few values."""
-    time = read_time(table, time_columns)
-    repeats = time.duplicated() & time.notna()
-    if repeats.mean() < 0.02 or repeats.sum() < 3:  # a clock change, or a row given twice
-        return None
-    counts = {c: table.text(c).nunique() for c in table.frame if c not in spared}
-    for column in sorted(counts, key=lambda column: counts[column]):
-        pairs = pd.DataFrame({"time": time, "series": table.text(column).str.lower()})
-        if counts[column] <= 2 * time.value_counts().max() and pairs.duplicated().mean() < 0.02:
-            return column
-    raise table.error(
-        time_columns[0],
-        repeats,
-        "is a time that came before. If there are several series, set --series_column. If the "
-        "time takes more columns, set --time_column; to keep the file's order, --time_column none.",
-    )
-
-
 def tidy(table: Table, roles: Roles) -> pd.DataFrame:
     """The typed rows, series by series, oldest first. Features are n0, n1 ... and c0, c1 ..."""
     flag = "which the run was trained with"
     table.has_decimal_commas |= roles.has_decimal_commas
+    table.formats = roles.formats | table.formats
     time = None
     if roles.time:
         time = read_time(table, [table.column(name, flag) for name in roles.time])
         table.drop(time.isna(), "without a time")
         time = time.dropna()
-    rows = pd.DataFrame({"row": np.arange(1, len(table.frame) + 1)})
-    rows["series"] = table.keys(table.column(roles.series, flag)).to_numpy() if roles.series else ""
+    keys = [table.keys(column) for column in key_columns(table, roles.series, flag)]
+    columns = {
+        "row": np.arange(1, len(table.frame) + 1),
+        "series": reduce(lambda left, right: left + " / " + right, keys).to_numpy() if keys else "",
+    }
     for number, name in enumerate(roles.numbers):
-        rows[f"n{number}"] = read_numbers(table, table.column(name, flag), required=True)
+        columns[f"n{number}"] = read_numbers(table, table.column(name, flag), required=True)
     for number, name in enumerate(roles.categories):
         text = table.keys(table.column(name, flag))
-        rows[f"c{number}"] = text.mask(text.isin(table.options.missing_values), "").to_numpy()
-    roles.has_decimal_commas = table.has_decimal_commas
+        columns[f"c{number}"] = text.mask(text.isin(table.options.missing_values), "").to_numpy()
+    roles.has_decimal_commas, roles.formats = table.has_decimal_commas, table.formats
     if time is None:
-        return rows.sort_values(["series", "row"], ignore_index=True)
+        return pd.DataFrame(columns).sort_values(["series", "row"], ignore_index=True)
 
-    rows["time"] = time.to_numpy()
+    rows = pd.DataFrame({**columns, "time": time.to_numpy()})
+    _report_repeats(table, table.column(roles.time[0], flag), rows)
     is_backwards = time.iloc[0] > time.iloc[-1]
     rows = rows.sort_values(["series", "time", "row"], ascending=[True, True, not is_backwards])
     steps = rows.groupby("series")["time"].diff().dropna()
-    zero = steps * 0
-    if repeated := int((steps == zero).sum()):
-        table.notes.append(f"{repeated} rows repeat the time of the row before, and are kept")
     if len(steps) and (jumps := int((steps > steps.median() * 1.5).sum())):
         table.notes.append(f"time jumps ahead at {jumps} rows; a window counts rows, not time")
     return rows.reset_index(drop=True)
+
+
+def _report_repeats(table: Table, column: str, rows: pd.DataFrame) -> None:
+    repeats = rows.duplicated(["series", "time"])
+    each = repeats.groupby(rows["series"]).agg(["sum", "mean"])
+    if not are_few(repeats) or ((each["sum"] >= 3) & (each["mean"] > 0.25)).any():
+        raise table.error(
+            column,
+            repeats,
+            "is a time that came before in its series. Name all the columns that tell the series "
+            "apart, as in --series_column store,item. If the time takes more columns, set "
+            "--time_column; to keep the file's order, --time_column none.",
+        )
+    if repeats.any():
+        table.notes.append(
+            f"{repeats.sum()} rows repeat the time of the row before, and are kept, the first on "
+            f"line {table.frame.index[repeats.argmax()][1]}"
+        )
+
+
+def is_future(rows: pd.DataFrame) -> np.ndarray:
+    """The rows after the last known target of their series."""
+    return rows.groupby("series")["n0"].bfill().isna().to_numpy()
 
 
 def describe(rows: pd.DataFrame, roles: Roles) -> list[str]:
@@ -124,8 +135,10 @@ def describe(rows: pd.DataFrame, roles: Roles) -> list[str]:
     time = "the order of the rows"
     if roles.time:
         time = f"{', '.join(roles.time)}, from {rows['time'].min()} to {rows['time'].max()}"
+    future = is_future(rows).sum()
     return [
         f"{len(rows)} rows"
+        + (f", {future} of them after the last known target" if future else "")
         + (f", {rows['series'].nunique()} series by {roles.series}" if roles.series else ""),
         f"target: {roles.target}, mean {rows['n0'].mean():.6g}",
         f"time: {time}",

@@ -8,11 +8,14 @@ import re
 import shutil
 import urllib.error
 import urllib.request
+import zipfile
+import zlib
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
 
 from .cache import cache_root, cached, digest, file_digest, write_then_rename
+from .limits import MAX_BYTES, require_within
 from .options import DataError, ReadOptions, reading_settings
 
 SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".txt")
@@ -32,24 +35,64 @@ def needs_datasets(source: str) -> bool:
     )
 
 
-def resolve(source: str, options: ReadOptions, refresh: bool = False) -> list[Path]:
+def resolve(
+    source: str, options: ReadOptions, refresh: bool = False, notes: list[str] | None = None
+) -> list[Path]:
     """The source's files, in order. `refresh` asks a URL's server whether its file has changed."""
-    path = Path(source).expanduser()
+    path, notes = Path(source).expanduser(), [] if notes is None else notes
     if urlparse(source).scheme in ("http", "https"):
-        return [_download(source, options, refresh)]
-    if needs_datasets(source):
-        return [_from_datasets(source, options)]
-    if path.is_file():
-        return [path]
-    if path.is_dir():
-        files = [file for file in path.iterdir() if suffix_of(file) in SUFFIXES]
+        files = [_download(source, options, refresh)]
+    elif needs_datasets(source):
+        files = [_from_datasets(source, options)]
+    elif path.is_file():
+        files = [path]
+    elif path.is_dir():
+        inside = [entry for entry in path.iterdir() if _is_visible(entry.name)]
+        files = [file for file in inside if file.is_file() and suffix_of(file) in SUFFIXES]
+        everything = f"To read all that it holds, give the glob '{path}/**/*'"
+        notes += _left_out(path, set(inside) - set(files), f". {everything}")
     else:
-        files = [Path(name) for name in glob.glob(str(path), recursive=True)]
-    files = [file for file in files if file.is_file() and not file.name.startswith((".", "~$"))]
+        matches = map(Path, glob.glob(str(path), recursive=True))
+        files = [file for file in matches if file.is_file() and _is_visible(file.name)]
+    files = [member for file in files for member in _unzipped(file, options, notes)]
     if not files:
-        raise DataError(f"There is no data file at {source} (from {Path.cwd()}).")
+        problem = f"There is no data file at {source} (from {Path.cwd()})"
+        raise DataError("; ".join([problem, *notes]) + ".")
     # Numbers count as numbers, so that part10 comes after part9.
     return sorted(files, key=lambda file: re.sub(r"\d+", lambda n: n[0].zfill(20), str(file)))
+
+
+def _is_visible(name: str) -> bool:
+    return not name.startswith((".", "~$"))
+
+
+def _left_out(folder: Path, paths: set[Path], remedy: str = "") -> list[str]:
+    names = sorted(f"{path.relative_to(folder)}{'/' * path.is_dir()}" for path in paths)
+    listed = ", ".join(names[:8]) + " ..." * (len(names) > 8)
+    return [f"left out {len(names)} files or folders: {listed}{remedy}"] if names else []
+
+
+def _unzipped(path: Path, options: ReadOptions, notes: list[str]) -> list[Path]:
+    """The data files in a zip archive, unpacked into the cache. Any other file is itself."""
+    if path.suffix.lower() != ".zip":
+        return [path]
+
+    def build(folder: Path) -> dict[str, Any]:
+        try:
+            with zipfile.ZipFile(path) as archive:
+                size = sum(member.file_size for member in archive.infolist())
+                require_within(path, size, MAX_BYTES, "bytes when unpacked")
+                archive.extractall(folder / path.name)
+        except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError, OSError) as error:
+            raise DataError(f"{path} cannot be unzipped: {error}") from None
+        return {}
+
+    folder = cached(options, "zip", [path.name, file_digest(path)], build)[0] / path.name
+    members = {file for file in folder.rglob("*") if file.is_file() and _is_visible(file.name)}
+    data = {file for file in members if not re.match("(?i)read_?me|licen[cs]e", file.name)}
+    data = {file for file in data if len(data) == 1 or suffix_of(file) in (*SUFFIXES, ".md")}
+    notes += _left_out(folder, members - data)
+    return list(data)
 
 
 def content_key(source: str, options: ReadOptions) -> list[Any]:

@@ -1,25 +1,22 @@
 """Read any supported file into a table of named columns, with its line numbers."""
 
 import difflib
-import io
-import json
 import re
-import zipfile
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from .delimited import read_cells
+from .delimited import read_aligned, read_cells
 from .grid import find_table, plain_name
+from .limits import MAX_BYTES, MAX_LINE, MAX_ROWS, require_shape, require_within
 from .options import DataError, ReadOptions
+from .records import read_json, read_parquet
 from .sources import resolve, suffix_of
-from .text_files import detect_encoding, json_lines, open_bytes, open_text
-
-MAX_BYTES = 2**30
-MAX_WORKBOOK_BYTES = 2**26
+from .text_files import open_bytes, open_text
+from .workbooks import read_workbook
 
 
 @dataclass
@@ -33,9 +30,23 @@ class Table:
     delimiter: str | None = None
     has_decimal_commas: bool = False
     """Whether it, or the table that a run was trained on, has shown that it uses them."""
+    decimal_styles: set[str] | None = None
+    """The decimal signs that its columns show, once a column has needed to ask."""
+    formats: dict[str, str] = field(default_factory=dict)
+    """How columns turned out to be written. A run's own settle what a later file leaves open."""
+
+    def note(self, line: str) -> None:
+        if line not in self.notes:
+            self.notes.append(line)
+
+    def scratch_copy(self) -> "Table":
+        """For trying a reading that may not be kept."""
+        return replace(self, notes=[], formats=dict(self.formats))
 
     def find(self, *names: str) -> str | None:
         """The column that bears the first of these names, in any case and spacing."""
+        if names and names[0] in self.frame:
+            return names[0]
         columns = {plain_name(column): column for column in self.frame}
         return next((columns[plain_name(n)] for n in names if plain_name(n) in columns), None)
 
@@ -64,10 +75,10 @@ class Table:
         )
         usual = {key.casefold(): key for key in reversed(spellings)}
         merged = {key: usual[key.casefold()] for key in spellings if usual[key.casefold()] != key}
-        note = f"in {column}, these differ from others only in letter case: {', '.join(merged)}"
-        if merged and note not in self.notes:
-            self.notes.append(note)
-        return text.replace(merged) if merged else text
+        if not merged:
+            return text
+        self.note(f"in {column}, these differ from others only in letter case: {', '.join(merged)}")
+        return text.map(lambda key: merged.get(key, key))
 
     def error(self, column: str, where: Any, problem: str) -> DataError:
         """An error about the first cell that the mask `where` marks."""
@@ -86,19 +97,25 @@ class Table:
             raise DataError(f"{self.source} has no usable rows: {'; '.join(self.notes)}.")
 
 
-def read_table(source: str, options: ReadOptions, expected: Iterable[str | None] = ()) -> Table:
-    """`expected` names columns that should be there, which helps to find the header."""
+def read_table(
+    source: str,
+    options: ReadOptions,
+    expected: Iterable[str | None] = (),
+    keep_empty_rows: bool = False,
+) -> Table:
+    """`expected` names columns that should be there, which helps to find the header.
+
+    With `keep_empty_rows`, a row of empty fields between others is an input too.
+    """
     paths = resolve(source, options)
-    if sum(map(_unpacked_size, paths)) > MAX_BYTES:
-        raise DataError(
-            f"{source} holds more than the {MAX_BYTES >> 20} MiB that a table may, as it is read "
-            "into memory. Use fewer rows or columns, or stream it with an IterableDataset."
-        )
+    require_within(source, sum(map(_unpacked_size, paths)), MAX_BYTES, "bytes when unpacked")
     table = Table(source, pd.DataFrame(), options)
-    names = {plain_name(name) for name in expected if name and not name.isdigit()}
+    names, rows = {plain_name(name) for name in expected if name}, 0
     frames: dict[str, pd.DataFrame] = {}
     for path in paths:
-        frame = _read_file(path, table, names)
+        frame = _read_file(path, table, names, keep_empty_rows)
+        rows += len(frame)
+        require_shape(source, rows, frame.shape[1])
         first = next(iter(frames.values()), frame)
         spelling = {plain_name(column): column for column in first}
         if set(map(plain_name, frame)) != set(spelling):
@@ -108,7 +125,7 @@ def read_table(source: str, options: ReadOptions, expected: Iterable[str | None]
         frames[source if len(paths) == 1 else str(path)] = frame.rename(
             columns=lambda column, spelling=spelling: spelling[plain_name(column)]
         )
-    table.frame = pd.concat(frames)
+    table.frame, table.notes = pd.concat(frames), list(dict.fromkeys(table.notes))
     if table.frame.empty:
         raise DataError(f"{source} is empty: it has no rows of data.")
     return table
@@ -124,124 +141,50 @@ def _unpacked_size(path: Path) -> int:
         return size
 
 
-def _read_file(path: Path, table: Table, expected: set[str]) -> pd.DataFrame:
-    options, suffix = table.options, suffix_of(path)
+def _read_file(path: Path, table: Table, expected: set[str], keep_empty_rows: bool) -> pd.DataFrame:
+    options, notes, suffix = table.options, table.notes, suffix_of(path)
     with open_bytes(path) as file:
         magic = file.read(4)
     if magic == b"PAR1":
-        return _read_parquet(path)
+        return read_parquet(path)
     if magic == b"PK\x03\x04":
-        return find_table(path, _read_workbook(path, options), expected, options, table.notes)
+        cells = read_workbook(path, options, notes)
+        return find_table(path, cells, expected, options, notes, keep_empty_rows)
 
-    encoding = options.encoding or detect_encoding(path)
-    if encoding == "cp1252" and not options.encoding:
-        table.notes.append("not UTF-8, so read as Windows-1252 (--encoding)")
-    with open_text(path, encoding) as file:
+    with open_text(path, options.encoding, notes) as file:
         text = file.read().replace("\ufeff", "").replace("\0", "").rstrip("\x1a")
-    if not text.strip():
+    if not text or text.isspace():
         raise DataError(f"{path} is empty.")
+    require_within(path, text.count("\n"), MAX_ROWS, "rows")
     is_json = suffix not in (".csv", ".tsv") and re.match(r'\s*(\[\s*)?\{\s*"', text)
     if is_json or suffix in (".json", ".jsonl", ".ndjson"):
-        return _read_json(path, text)
-    if suffix == ".txt" and not options.delimiter and not _is_a_table(text, expected):
+        return read_json(path, text)
+    require_within(path, _longest_line(text), MAX_LINE, "characters in a line")
+
+    may_be_aligned = not (options.delimiter or expected & {"text", "prompt"})
+    is_lines = suffix == ".txt" and not options.delimiter and not _is_a_table(text, expected)
+    cells = read_aligned(path, text, options, notes) if may_be_aligned else None
+    if cells is None and is_lines:
         lines = pd.Series(text.split("\n"))
         return pd.DataFrame(
             {"text": lines.set_axis(lines.index + 1)[lambda line: line.str.strip() != ""]}
         )
-    cells, table.delimiter = read_cells(path, text, options.delimiter)
-    return find_table(path, cells, expected, options, table.notes)
+    if cells is None:
+        cells, table.delimiter = read_cells(path, text, options.delimiter, options.multiline, notes)
+    return find_table(path, cells, expected, options, notes, keep_empty_rows)
+
+
+def _longest_line(text: str) -> int:
+    """Exact only for a line that is over the limit, which must cover one of these places."""
+    places = range(0, len(text), MAX_LINE)
+    ends = ((text.rfind("\n", 0, place), text.find("\n", place)) for place in places)
+    return max((end if end >= 0 else len(text)) - start - 1 for start, end in ends)
 
 
 def _is_a_table(text: str, expected: set[str]) -> bool:
     """Prose has commas too, so a .txt file needs tabs, or a header that names a known column."""
-    lines = [line for line in text[: 2**16].split("\n")[:20] if line.strip()]
+    lines = [line for line in text[: 2**16].split("\n") if line.strip()]
+    lines = [line for line in lines if not line.startswith("# ")][:20] or [""]
     has_tabs = sum("\t" in line.strip() for line in lines) > len(lines) / 2
-    return has_tabs or bool(
-        expected & {plain_name(c.strip('" ')) for c in re.split("[,;|]", lines[0])}
-    )
-
-
-def _read_parquet(path: Path) -> pd.DataFrame:
-    import pyarrow.parquet
-
-    try:
-        with open_bytes(path) as file:
-            arrow = pyarrow.parquet.read_table(io.BytesIO(file.read()))
-    except pyarrow.ArrowException as error:
-        raise DataError(f"{path} is not a whole Parquet file: {error}") from None
-    frame = arrow.to_pandas(ignore_metadata=True)
-    for column in arrow.schema:
-        if pyarrow.types.is_nested(column.type):
-            frame[column.name] = pd.Series(arrow[column.name].to_pylist(), dtype=object)
-    return frame.set_axis(range(1, len(frame) + 1))
-
-
-def _read_workbook(path: Path, options: ReadOptions) -> pd.DataFrame:
-    if path.stat().st_size > MAX_WORKBOOK_BYTES:
-        raise DataError(
-            f"{path} is over {MAX_WORKBOOK_BYTES >> 20} MiB. Save it as CSV or Parquet."
-        )
-    try:
-        with open_bytes(path) as file:
-            sheets = pd.read_excel(
-                io.BytesIO(file.read()),
-                None,
-                header=None,
-                dtype=str,
-                na_filter=False,
-                engine="openpyxl",
-            )
-    except (ValueError, KeyError, zipfile.BadZipFile) as error:
-        raise DataError(f"{path} is not a readable xlsx workbook ({error}).") from None
-    filled = {name: sheet for name, sheet in sheets.items() if not sheet.empty}
-    if options.sheet:
-        chosen = [
-            sheet for name, sheet in filled.items() if plain_name(name) == plain_name(options.sheet)
-        ]
-    else:  # a cover or a note is no table
-        chosen = [sheet for sheet in filled.values() if min(sheet.shape) > 1] or list(
-            filled.values()
-        )
-    if len(chosen) != 1:
-        raise DataError(
-            f"{path} has data in these sheets: {', '.join(filled)}. Set --sheet to one."
-        )
-    return chosen[0].set_axis(chosen[0].index + 1)
-
-
-def _read_json(path: Path, text: str) -> pd.DataFrame:
-    """JSON Lines, a list of records, an object around one such list, or an object of columns."""
-    numbered: Sequence[tuple[int, Any]]
-    try:
-        whole = json.loads(text, strict=False)
-    except json.JSONDecodeError as error:
-        if suffix_of(path) == ".json" and error.msg != "Extra data":
-            raise DataError(
-                f"{path}, line {error.lineno}, is not valid JSON: {error.msg}."
-            ) from None
-        numbered = list(json_lines(path, text.split("\n")))
-    else:
-        if isinstance(whole, dict) and suffix_of(path) == ".json":
-            whole = _records_in(whole)
-        numbered = list(enumerate(whole if isinstance(whole, list) else [whole], 1))
-    spellings: dict[str, str] = {}
-    records = []
-    for number, record in numbered:
-        if not isinstance(record, dict | str):
-            raise DataError(f"{path}, record {number}: expected an object with named fields.")
-        fields = record.items() if isinstance(record, dict) else [("text", record)]
-        records.append({spellings.setdefault(plain_name(k), k.strip()): v for k, v in fields})
-    return pd.DataFrame(records, index=[number for number, _ in numbered], dtype=object)
-
-
-def _records_in(whole: dict[str, Any]) -> Any:
-    if isinstance(whole.get("columns"), list) and isinstance(whole.get("data"), list):
-        return [dict(zip(whole["columns"], row, strict=False)) for row in whole["data"]]
-    lists = [value for value in whole.values() if isinstance(value, list) and value]
-    of_records = [value for value in lists if isinstance(value[0], dict)]
-    if len(of_records) == 1 and "messages" not in whole:
-        return of_records[0]
-    sizes = {len(value) if isinstance(value, list | dict) else None for value in whole.values()}
-    if len(sizes) == 1 and None not in sizes and not of_records:
-        return pd.DataFrame(whole, dtype=object).to_dict("records")
-    return whole
+    names = {plain_name(cell.strip('" ')) for cell in re.split("[,;|]", lines[0])}
+    return has_tabs or any(not name.isdigit() for name in expected & names)

@@ -5,118 +5,272 @@ import re
 import numpy as np
 import pandas as pd
 
+from .dates import MONTH_NAME, MONTHS, count_turns
 from .grid import plain_name
 from .options import DataError
 from .tables import Table
-from .values import looks_like, read_numbers, read_times
+from .times import add_clock, compact_dates, looks_like, read_times, times_from_numbers
+from .values import is_gap, read_numbers
 
 _PARTS = ("year", "month", "day", "hour", "minute", "second")
+_PART_NAMES = {
+    "year": ("year|yr|yyyy|(fiscal|calendar|iso) year|fy|date|jahr|año|année", 2200),
+    "quarter": ("quarter|qtr|q|quartal|trimestre", 4),
+    "month": ("month( (no|num|number))?|mon?|mnth|mth|mm|monat|mes|mois", 12),
+    "week": ("(iso |epi )?week( (no|num|number|of year))?|weekofyear|wk|kw|woche", 53),
+    "day": ("day( of (month|year))?|dayofyear|dom|doy|dd|dy|tag|día|jour", 366),
+    "hour": ("hour( (of day|ending))?|hrs?|hh?|he|hhmm|time|stunde|hora|heure", 240000),
+    "minute": ("minute|min|mi|mn", 59),
+    "second": ("second|sec|ss", 60),
+}
+"""Each part's usual names, and its highest value."""
+_PART_VALUES = {"month": rf"(?:{MONTH_NAME})\.?|m\d\d", "quarter": r"q[1-4]", "week": r"w\d\d?"}
 _TIME_NAMES = (
     r"(.* )?(date|datetime|timestamp|unix|unixtime)( .*)?|(unix )?time|ts|t|epoch|period|step"
 )
 _COUNTER_NAMES = r"no\.?|nr|#|id|row|row (id|number)|index|idx|unnamed:? \d+|index level 0"
 
 
-def recognise_time(table: Table, spared: set[str]) -> tuple[list[str], list[str]]:
-    """The columns to take the time from, and all that tell the time or merely count the rows."""
-    columns = [column for column in table.frame if column not in spared]
-    dates = [column for column in columns if looks_like(table, column, "date")]
-    clocks = [column for column in columns if looks_like(table, column, "clock")]
-    parts = [found for part in _PARTS if (found := table.find(part)) in columns and found]
-    parts = [part for part in parts if part not in dates + clocks]
-    stamps, counters = [], []
-    for column in columns:
-        if column in dates + clocks + parts:
-            continue
-        numbers = pd.to_numeric(table.text(column), errors="coerce").to_numpy(np.float64)
-        name, steps = plain_name(column), np.diff(numbers)
-        if len(steps) < 2 or np.isnan(numbers).mean() > 0.5:
-            continue
-        never_turns = max((steps >= 0).mean(), (steps <= 0).mean()) > 0.9 and steps.any()
-        is_unix = never_turns and any(1e9 < np.nanmin(numbers) / unit < 2.2e9 for unit in (1, 1e3))
-        if is_unix or (re.fullmatch(_TIME_NAMES, name) and (never_turns or "date" in name)):
-            stamps.append(column)
-        elif (
-            (np.abs(steps) == 1).all()
-            and abs(steps.sum()) == len(steps)
-            or re.fullmatch(_COUNTER_NAMES, name)
-            and len(np.unique(numbers)) == len(numbers)
-        ):
-            counters.append(column)
+def names_a_time(column: str) -> bool:
+    words = "year|quarter|month|week|day|hour|minute|period|interval|time ?slot|datum|fecha|yyyymm"
+    return re.fullmatch(rf"{_TIME_NAMES}|(\w* ?)({words})", plain_name(column)) is not None
 
-    chosen: list[str] = []
-    if dates:
-        chosen = dates[:1]
-        if not table.text(dates[0]).str.contains(r"[1-9]\d?:\d\d").any():
-            chosen += clocks[:1] or [p for p in parts if plain_name(p) in _PARTS[3:]]
-    elif parts and plain_name(parts[0]) == "year":
-        chosen = parts
-    elif stamps:
-        chosen = stamps[:1] + clocks[:1]
-    else:
-        parts = []  # an hour or a month by itself is an ordinary feature
-    return chosen, dates + clocks + parts + stamps + counters
+
+def recognise_time(
+    table: Table, spared: set[str], choose: bool = True
+) -> tuple[list[str], list[str]]:
+    """The columns to take the time from, and all that tell the time or merely count the rows."""
+    kinds: dict[str, list[str]] = {"date": [], "clock": [], "stamp": [], "counter": [], "": []}
+    for column in table.frame:
+        if column not in spared:
+            kinds[_kind_of(table, column)].append(column)
+    dates, clocks, stamps, counters, rest = kinds.values()
+    # Under its own name a part always counts. Under another, only if it tells rows apart.
+    certain = [column for part in _PARTS for column in rest if plain_name(column) == part]
+    parts: dict[str | None, str] = {}
+    for column in certain + stamps + counters + rest:
+        parts.setdefault(_part_of(table, column), column)
+
+    def refined(columns: list[str], *units: str) -> list[str]:
+        for unit in units:
+            found = clocks[0] if unit == "hour" and clocks else parts.get(unit)
+            if found in (None, *columns):
+                continue
+            if found in certain + clocks or _tells_apart(table, columns, found):
+                columns = [*columns, found]
+                if found in clocks:
+                    break
+        return columns
+
+    candidates = []
+    for column in dates:
+        has_clock = table.text(column).str.contains(r"[1-9]\d?:\d\d").any()
+        candidates.append([column] if has_clock else refined([column], *_PARTS[3:]))
+    if year := parts.get("year"):
+        ways = [refined([year], *units) for units in (_PARTS[1:], ["week"], ["quarter"])]
+        candidates += [way for way in ways if len(way) > 1 or year in certain]
+    for column in stamps:
+        if not any(column in candidate for candidate in candidates):
+            is_day = compact_dates(_plain_numbers(table, column)) is not None
+            candidates.append(refined([column], *_PARTS[3:]) if is_day else [column, *clocks[:1]])
+    if not candidates:  # an hour or a month by itself is an ordinary feature
+        _report_unread_time(table, rest if choose else [])
+        return [], clocks + counters
+    if not choose:
+        return [], dates + clocks + certain + stamps + counters
+    chosen = _choose(table, candidates)
+    if len(chosen) == 1 and chosen[0] in dates:  # 2024-01-01 beside a quarter stands for the year
+        finer = (parts[unit] for unit in ("week", "month", "quarter", "day") if unit in parts)
+        chosen = next(([*chosen, c] for c in finer if _tells_apart(table, chosen, c)), chosen)
+    return chosen, dates + clocks + certain + stamps + counters + chosen
+
+
+def _plain_numbers(table: Table, column: str) -> pd.Series:
+    return pd.to_numeric(table.text(column), errors="coerce").astype("float64")
+
+
+def _kind_of(table: Table, column: str) -> str:
+    if kind := next((k for k in ("date", "clock") if looks_like(table, column, k)), None):
+        return kind
+    values = _plain_numbers(table, column)
+    name, numbers, steps = plain_name(column), values.to_numpy(), np.diff(values)
+    if len(steps) < 2 or np.isnan(numbers).mean() > 0.5:
+        return ""
+    is_named = names_a_time(column)
+    if (is_named or values.min() > 1e7) and compact_dates(values) is not None:
+        return "stamp"
+    if name in _PARTS and not (name != "year" and (steps < 0).all()):
+        return ""
+    never_turns = max((steps >= 0).mean(), (steps <= 0).mean()) > 0.9 and steps.any()
+    is_unix = never_turns and any(1e9 < values.min() / unit < 2.2e9 for unit in (1, 1e3))
+    is_stamp = re.fullmatch(_TIME_NAMES, name) and (never_turns or "date" in name)
+    if is_unix or is_stamp or (is_named and (steps < 0).all()):
+        return "stamp"
+    is_numbered = re.fullmatch(_COUNTER_NAMES, name) and len(np.unique(numbers)) == len(numbers)
+    return "counter" if is_numbered or (steps == 1).all() or (steps == -1).all() else ""
+
+
+def _part_of(table: Table, column: str) -> str | None:
+    """Which part of a date the column holds, by its values (Q1, M03, May) or its name and range."""
+    name, text = plain_name(column), table.text(column)
+    text = text[~is_gap(table, text)]
+    for part, spelling in _PART_VALUES.items():
+        if len(text) and all(re.fullmatch(spelling, v, re.IGNORECASE) for v in text.unique()):
+            return part
+    for part, (names, highest) in _PART_NAMES.items():
+        if re.fullmatch(names, name):
+            numbers = pd.to_numeric(text, errors="coerce")
+            fits = numbers.between(1000 if part == "year" else 0, highest) & (numbers % 1 == 0)
+            if part == "hour":
+                fits &= numbers.max() <= 24 or _clock_digits(text, numbers) > 0
+            return part if name in _PARTS or (len(text) and fits.all()) else None
+    return None
+
+
+def _clock_digits(text: pd.Series, numbers: pd.Series) -> int:
+    """4 if these hours are written as 0130, 6 if as 013000, and otherwise 0."""
+    digits = 6 if numbers.max() > 2400 or text.str.fullmatch(r"\d{6}").all() else 4
+    is_clock = (numbers % 100 < 60) & (numbers // 100 % 100 < 60) & (numbers <= 240000)
+    is_long = numbers.max() >= 100 or text.str.fullmatch(r"0\d{3,5}").any()
+    return digits if is_long and (is_clock | numbers.isna()).all() else 0
+
+
+def _tells_apart(table: Table, columns: list[str], another: str) -> bool:
+    cells = pd.DataFrame({column: table.text(column) for column in [*columns, another]})
+    return cells.duplicated().sum() < cells.duplicated(columns).sum()
+
+
+def _choose(table: Table, candidates: list[list[str]]) -> list[str]:
+    """The rows' own time runs in order and in even steps. That of an edit or a birth does not."""
+    times, errors = {}, []
+    for columns in candidates if len(candidates) > 1 else ():
+        try:
+            times[tuple(columns)] = read_time(table.scratch_copy(), columns)
+        except DataError as error:
+            errors.append((columns, error))
+    if not times:
+        return candidates[0]
+
+    def merit(time: pd.Series) -> int:
+        steps = np.diff(np.unique(time.dropna()).astype(float))
+        if not len(steps) or time.isna().mean() > 0.5:
+            return -1
+        is_even = np.isclose(steps, np.median(steps), rtol=0.15, atol=0).mean() > 0.6
+        return int(is_even) + (count_turns(time.to_numpy()) <= len(time) / 5)
+
+    merits = {columns: merit(time) for columns, time in times.items()}
+    best = [columns for columns in times if merits[columns] == max(merits.values())]
+    finest = max(best, key=lambda columns: times[columns].nunique())
+    order = np.argsort(times[finest].dropna().to_numpy(), kind="stable")
+    is_known = times[finest].notna().to_numpy()
+    rivals = [c for c in best if c == finest or count_turns(times[c].to_numpy()[is_known][order])]
+    turns = {columns: count_turns(times[columns].to_numpy()) for columns in rivals}
+    if min(turns.values()) <= len(table.frame) / 5:
+        rivals = [columns for columns in rivals if turns[columns] == min(turns.values())]
+    rivals = [c for c in rivals if re.fullmatch("date|time(stamp)?", plain_name(c[0]))] or rivals
+    if len(rivals) > 1:
+        choices = " or ".join(" ".join(columns) for columns in rivals)
+        raise DataError(f"{table.source}: the time may be {choices}. Set --time_column.")
+    for columns, error in errors:  # a mistyped date must not hand the role to a lesser column
+        if columns == candidates[0] and names_a_time(columns[0]):
+            raise error
+    table.note(f"of several possible times, {' '.join(rivals[0])} fits best (--time_column)")
+    return list(rivals[0])
+
+
+def _report_unread_time(table: Table, columns: list[str]) -> None:
+    for column in filter(names_a_time, columns):
+        years = table.text(column).str.extract(r"((?:19|20)\d\d)")[0].astype("float64")
+        if years.notna().mean() > 0.5:
+            if years.is_monotonic_decreasing and years.nunique() > 1:
+                problem = "is in no known format, and the newest rows come first. Write 2024-01-31."
+                raise table.error(column, years.notna(), f"{problem} Or set --time_column none.")
+            table.note(f"{column} is in no known format of a time, so the rows keep their order")
 
 
 def read_time(table: Table, columns: list[str]) -> pd.Series:
     """Timestamps, or plain numbers where the column only orders the rows."""
     first, *others = columns
-    if plain_name(first) == "year" or len(others) > 1 and not looks_like(table, first, "date"):
-        return _from_parts(table, columns)
-    numbers = None if looks_like(table, first, "date") else read_numbers(table, first)
+    is_date = looks_like(table, first, "date")
+    numbers = None if is_date else read_numbers(table, first)
     if numbers is None:
         time = read_times(table, first, table.text(first))
+    elif np.nanmax(numbers, initial=0) < 1e4 and (others or plain_name(first) == "year"):
+        return _from_parts(table, columns)
     else:
-        time = _from_numbers(pd.Series(numbers, table.frame.index), plain_name(first))
+        time = times_from_numbers(table, first, pd.Series(numbers, table.frame.index))
+    if others and time.dtype.kind != "M":
+        raise DataError(
+            f'{table.source}: "{first}" is not a date, so no time of day can follow it.'
+        )
     for column in others:
-        if time.dtype.kind != "M":
-            raise DataError(
-                f'{table.source}: "{first}" is not a date, so no time of day can follow it.'
-            )
-        if looks_like(table, column, "clock"):
-            text = table.text(column)
-            time += read_times(
-                table, column, ("1970-01-01 " + text).mask(text == "", "")
-            ) - pd.Timestamp(0)
-        else:
-            unit = plain_name(column) if plain_name(column) in _PARTS[3:] else "hour"
-            time += pd.to_timedelta(read_numbers(table, column, required=True), unit).to_numpy()
+        time = _add_part(table, column, _part_of(table, column) or "hour", time)
     return time
 
 
-def _from_numbers(numbers: pd.Series, name: str) -> pd.Series:
-    low, high = numbers.min(), numbers.max()
-    for unit, per_second in (("s", 1), ("ms", 1e3), ("us", 1e6), ("ns", 1e9)):
-        if low / per_second > 3e8 and high / per_second < 4e9:
-            return pd.to_datetime(numbers, unit=unit)
-    if low > 18000000 and high < 22000000:
-        dates = pd.to_datetime(
-            numbers.astype("Int64").astype(str), format="%Y%m%d", errors="coerce"
-        )
-        if dates.notna().sum() == numbers.notna().sum():
-            return dates
-    if (
-        low > 20000 and high < 70000 and re.search("date|time|day", name)
-    ):  # a spreadsheet's day count
-        return pd.to_datetime(numbers, unit="D", origin="1899-12-30").dt.round("s")
-    return numbers
-
-
 def _from_parts(table: Table, columns: list[str]) -> pd.Series:
-    parts = pd.DataFrame({"month": 1, "day": 1}, table.frame.index)
-    for position, column in enumerate(columns[: len(_PARTS)]):
-        part = plain_name(column) if plain_name(column) in _PARTS else _PARTS[position]
-        numbers = read_numbers(table, column, required=part != "month")
-        if numbers is None:
-            names = pd.to_datetime(table.text(column).str[:3], format="%b", errors="coerce")
-            numbers = names.dt.month.to_numpy()
-        parts[part] = numbers
-    if "year" not in parts:
+    named = {_part_of(table, c) or part: c for part, c in zip(_PARTS, columns, strict=False)}
+    if "year" not in named:
         raise DataError(
             f"{table.source}: give --time_column as year, month, day, hour, in that order."
         )
+    parts = pd.DataFrame({"month": 1, "day": 1}, table.frame.index)
+    for part in ("year", "month", "day") if "month" in named else ("year",):
+        if part in named:
+            last = named.pop(part)
+            parts[part] = _part_numbers(table, last, part)
     is_whole = parts.notna().all(axis=1)
     time = pd.to_datetime(parts.fillna(1), errors="coerce")
     if (invalid := time.isna() & is_whole).any():
-        raise table.error(columns[-1], invalid, f"does not make a date with {', '.join(columns)}.")
+        raise table.error(last, invalid, f"does not make a date with {', '.join(columns)}.")
+    for part, column in named.items():
+        time = _add_part(table, column, part, time).dt.as_unit(time.dt.unit)
     return time.where(is_whole)
+
+
+def _part_numbers(table: Table, column: str, part: str) -> np.ndarray:
+    text = table.text(column).str.lower()
+    if part in _PART_VALUES and text.str.fullmatch(_PART_VALUES[part]).any():
+        names = text.str[:3].map(dict(zip(MONTHS, range(1, 13), strict=True))).astype("float64")
+        numbers = names.fillna(pd.to_numeric(text.str.lstrip("mqw"), errors="coerce"))
+        if (unread := numbers.isna() & ~is_gap(table, text)).any():
+            raise table.error(column, unread, f"is not a {part}. Mend it, or check --time_column.")
+        return numbers.to_numpy()
+    return np.asarray(read_numbers(table, column, required=True))
+
+
+def _add_part(table: Table, column: str, part: str, time: pd.Series) -> pd.Series:
+    if looks_like(table, column, "clock"):
+        return add_clock(table, column, time)
+    numbers = pd.Series(_part_numbers(table, column, part), time.index)
+    if part == "hour":
+        digits = _clock_digits(table.text(column), numbers) or int(table.formats.get(column, 0))
+        if digits:
+            table.formats[column] = str(digits)
+            table.note(f"{column} is read as {'HHMMSS'[:digits]}")
+            clock = numbers * 10 ** (6 - digits)
+            part, numbers = "second", clock // 10000 * 3600 + clock // 100 % 100 * 60 + clock % 100
+    if part in _PARTS[3:]:
+        return time + pd.to_timedelta(numbers.to_numpy(), part).to_numpy()
+
+    starts = time.dt.is_month_start if part == "day" else time.dt.is_year_start
+    fits = starts & numbers.between(int(part != "week"), _PART_NAMES[part][1])
+    if (invalid := ~fits & time.notna() & numbers.notna()).any():
+        raise table.error(column, invalid, f"is no {part} of the time before it (--time_column).")
+    if part in ("month", "quarter"):
+        months = (numbers.fillna(1).to_numpy(int) - 1) * (3 if part == "quarter" else 1)
+        later = (time.to_numpy("datetime64[M]") + months).astype(time.dtype)
+        return pd.Series(later, time.index).where(numbers.notna())
+    days = numbers - 1 if part == "day" else _days_to_week(table, column, time, numbers)
+    return time + days.to_numpy().astype("timedelta64[D]")
+
+
+def _days_to_week(table: Table, column: str, years: pd.Series, weeks: pd.Series) -> pd.Series:
+    """From the first of January to the Monday of an ISO week, if the weeks can be those."""
+    days = 7 * (weeks - 1) + 3 - (years.dt.day_of_week + 3) % 7
+    is_iso = ~((weeks == 0) | (days + 3 >= 365 + years.dt.is_leap_year)).any()
+    if is_iso and column not in table.formats:
+        return days
+    table.formats[column] = "from January"
+    table.note(f"{column} has no ISO weeks, so they are counted from the first of January")
+    return (7 * weeks - 6).clip(0, 364)

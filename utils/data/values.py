@@ -1,32 +1,21 @@
-"""Numbers and times from a table's text. What could be read in two ways is refused."""
-
-import re
-import warnings
+"""Numbers from a table's text. What could be read in two ways is refused."""
 
 import numpy as np
 import pandas as pd
 
+from .grid import GAPS
 from .tables import Table
 
-_GAPS = {
-    *("", "na", "n/a", "n.a.", "nan", "nat", "null", "none", "nil", "missing", "<na>", "\\n"),
-    *("-", "--", "–", "—", "?", ".", "#n/a", "#div/0!", "#value!", "#num!", "#ref!"),
-}
+DECIMAL = ""
+"""The key of the decimal sign among a table's formats. No column has this name."""
 _STYLES = {
     "point": r"[+-]?(?:(?:\d+|[1-9]\d{0,2}(?:,\d{2,3})*,\d{3})(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?",
     "comma": r"[+-]?(?:(?:\d+|[1-9]\d{0,2}(?:\.\d{3})+)(?:,\d*)?|,\d+)(?:[eE][+-]?\d+)?",
 }
-_DAY_AND_MONTH = r"^(\d{1,2})([./-])(\d{1,2})[./-](\d{4}|\d{2})\b"
-_MONTH_NAME = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-_DATE = (
-    rf"(?i)(?:\d{{4}}[./-]\d{{1,2}}[./-]\d{{1,2}}|\d{{4}}-(?:\d\d|Q[1-4])$|{_DAY_AND_MONTH[1:]}|\d{{8}}T\d"
-    rf"|(?:[a-z]+,? )?(?:\d{{1,2}}\w*[ ./-]+)?{_MONTH_NAME}[ .,/-]+\d)"
-)
-_CLOCK = r"(?i)\d{1,2}:\d\d(?::\d\d(?:\.\d+)?)?\s*(?:[ap]m)?"
 
 
 def is_gap(table: Table, text: pd.Series) -> pd.Series:
-    return text.str.lower().isin(_GAPS) | text.isin(table.options.missing_values)
+    return text.str.lower().isin(GAPS) | text.isin(table.options.missing_values)
 
 
 def read_numbers(table: Table, column: str, required: bool = False) -> np.ndarray | None:
@@ -48,7 +37,11 @@ def read_numbers(table: Table, column: str, required: bool = False) -> np.ndarra
                 "is not a number. If it marks a gap, name it in --missing_values; otherwise mend "
                 "it, or check --decimal.",
             )
-        table.has_decimal_commas |= style == "comma"
+        if style == "comma":
+            table.has_decimal_commas = True
+            table.note("numbers have decimal commas (--decimal)")
+        if not all(fit.all() for fit in fits.values()):
+            table.formats[DECIMAL] = style
         thousands, sign = (",", ".") if style == "point" else (".", ",")
         text = text.str.replace(thousands, "").str.replace(sign, ".")
         numbers = text.mask(gaps).astype("float64").to_numpy(copy=True)
@@ -60,8 +53,8 @@ def read_numbers(table: Table, column: str, required: bool = False) -> np.ndarra
 
 
 def _bare_digits(text: pd.Series) -> pd.Series:
-    """Without currency and percent signs, spaces between thousands, and accountants' brackets."""
-    if not text.str.contains(r"[^\d.,eE+-]").any():
+    """Without currency and percent signs or spaces between thousands, and with a plain minus."""
+    if not text.str.contains(r"[^0-9.,eE+-]|\d-$").any():
         return text
     text = (
         text.str.normalize("NFKC")
@@ -71,6 +64,7 @@ def _bare_digits(text: pd.Series) -> pd.Series:
     )
     for _ in range(2):
         text = text.str.replace("(\\d)[ '’](\\d{3})", r"\1\2", regex=True)
+    text = text.str.replace(r"^([\d.,]+)-$", r"-\1", regex=True)
     return text.str.replace(r"^\((.*)\)$", r"-\1", regex=True)
 
 
@@ -83,79 +77,22 @@ def _decimal_style(table: Table, column: str, text: pd.Series, fits: dict[str, p
     if not two_readings.any():
         return "point"
     # 1,234 and 1.234 fit both styles, so let the rest of the table decide.
-    shown = set()
-    for other in table.frame:
-        sample = _bare_digits(table.text(other).head(10_000))
-        point, comma = (sample.str.fullmatch(form) for form in _STYLES.values())
-        if (point | comma).mean() > 0.5:
-            shown |= {"point"} if (point & ~comma).any() else set()
-            shown |= {"comma"} if (comma & ~point).any() else set()
-    if len(shown) == 1:
-        return shown.pop()
+    if table.decimal_styles is None:
+        table.decimal_styles = set()
+        for other in table.frame:
+            sample = _bare_digits(table.text(other).head(10_000))
+            fit = {style: sample.str.fullmatch(form) for style, form in _STYLES.items()}
+            if (is_number := fit["point"] | fit["comma"]).mean() > 0.5:
+                one_way = is_number & (fit["point"] != fit["comma"])
+                table.decimal_styles |= {style for style in fit if (fit[style] & one_way).any()}
+    if len(table.decimal_styles) == 1:
+        return next(iter(table.decimal_styles))
+    # Then the run decides, unless 1.100 may be a program's plain number.
+    if DECIMAL in table.formats and (table.delimiter == ";" or text.str.contains(",").any()):
+        return table.formats[DECIMAL]
     may_have_commas = table.delimiter == ";" or (table.delimiter and table.has_decimal_commas)
     if not (may_have_commas or text.str.contains(",").any()):
         return "point"
     raise table.error(
         column, two_readings, "can be read in two ways. Set --decimal point or comma."
     )
-
-
-def looks_like(table: Table, column: str, kind: str) -> bool:
-    """Whether most of the column's first values are a "date" or a "clock" time."""
-    if pd.api.types.is_numeric_dtype(table.frame[column]):
-        return False
-    text = table.text(column).head(200)
-    test = re.compile(_DATE).match if kind == "date" else re.compile(_CLOCK).fullmatch
-    found = [bool(test(value)) for value in text[~is_gap(table, text)]]
-    return sum(found) > len(found) / 2
-
-
-def read_times(table: Table, column: str, text: pd.Series) -> pd.Series:
-    """Dates, with or without a time of day. Those with an offset are moved to UTC."""
-    gaps = is_gap(table, text)
-    text = _year_first(table, column, text.mask(gaps))
-    times = pd.to_datetime(text, format="ISO8601", errors="coerce", utc=True)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for spelling in (None, "mixed"):  # one format for all is far faster, if there is one
-            if (rest := times.isna() & text.str.match(_DATE)).any():
-                parsed = pd.to_datetime(
-                    text.where(rest), format=spelling, errors="coerce", utc=True
-                )
-                times = times.dt.as_unit("us").fillna(parsed.dt.as_unit("us"))
-    if (unread := times.isna() & ~gaps).any():
-        raise table.error(
-            column, unread, "is not a date. Mend it, or check --time_column and --day_first."
-        )
-    return times.dt.tz_localize(None)
-
-
-def _year_first(table: Table, column: str, text: pd.Series) -> pd.Series:
-    if not text.str.match(_DAY_AND_MONTH).any():
-        return text
-    parts = text.str.extract(_DAY_AND_MONTH + "(.*)")
-    first, second = parts[0].astype("float64"), parts[2].astype("float64")
-    day_first = table.options.day_first
-    if day_first is None:
-        if (first > 12).any() and (second > 12).any():
-            raise table.error(
-                column, second > 12, "has the month first, but other rows have the day."
-            )
-        day_first = not (second > 12).any()
-        is_settled = (first > 12).any() or (second > 12).any() or (parts[1] == ".").any()
-        if not is_settled and (unsure := first.notna() & (first != second)).any():
-            raise table.error(
-                column,
-                unsure,
-                "may have the day or the month first. Set --day_first true or false.",
-            )
-    day, month = (parts[0], parts[2]) if day_first else (parts[2], parts[0])
-    century = pd.Series(np.where(parts[3].astype("float64") < 69, "20", "19"), parts.index)
-    year = parts[3].mask(parts[3].str.len() == 2, century + parts[3])
-    rewritten = year + "-" + month.str.zfill(2) + "-" + day.str.zfill(2) + parts[4]
-    # A month of 13 would be swapped back by the lenient parser.
-    if (month.astype("float64") > 12).any():
-        raise table.error(
-            column, month.astype("float64") > 12, "has no such month. Check --day_first."
-        )
-    return rewritten.fillna(text)

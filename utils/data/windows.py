@@ -1,5 +1,7 @@
 """From tidy rows to a model's input: scaled features, and windows that are views of them."""
 
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +10,7 @@ import pandas as pd
 import torch
 
 from .options import DataError
-from .series import MAX_CATEGORIES, Roles
+from .series import MAX_CATEGORIES, Roles, is_future
 
 
 @dataclass
@@ -31,7 +33,7 @@ class Scaler:
         change = rows.groupby("series")["n0"].diff().pow(2).mean() ** 0.5
         cycles = []
         if "time" in rows and rows["time"].dtype.kind == "M":
-            span = (rows["time"].max() - rows["time"].min()) / pd.Timedelta(days=1)
+            span = (rows["time"].max() - rows["time"].min()) / np.timedelta64(1, "D")
             cycles = [name for name, days in _CYCLES.items() if span >= 2 * days]
         counts = [rows[f"c{number}"].value_counts() for number in range(len(roles.categories))]
         return cls(
@@ -54,15 +56,31 @@ class Scaler:
             filled["n0"].groupby(rows["series"]).diff() / self.change,
         ]
         for number, values in enumerate(self.categories):
-            found = rows[f"c{number}"].str.lower()
-            columns += [found == value.lower() for value in values]
+            found = rows[f"c{number}"].map(_category_key)
+            columns += [found == _category_key(value) for value in values]
         for name in self.cycles:
             if rows["time"].dtype.kind != "M":
                 raise DataError("The run was trained on dates, but this file's time is a number.")
-            turns = (rows["time"] - pd.Timestamp(0)) / pd.Timedelta(days=_CYCLES[name])
+            # In seconds, since nanoseconds reach back only to 1677.
+            period = np.timedelta64(round(86400 * _CYCLES[name]), "s")
+            turns = (rows["time"].to_numpy() - np.datetime64(0, "s")) / period
             columns += [np.sin(2 * np.pi * turns), np.cos(2 * np.pi * turns)]
         stacked = np.column_stack([np.asarray(column, np.float32) for column in columns])
         return torch.from_numpy(np.nan_to_num(np.ascontiguousarray(stacked), copy=False))
+
+    def unseen(self, rows: pd.DataFrame, roles: Roles) -> list[str]:
+        """A line for each column with categories that are not among the kept ones."""
+        lines = []
+        for number, (name, kept) in enumerate(zip(roles.categories, self.categories, strict=True)):
+            known = set(map(_category_key, kept))
+            if new := [v for v in rows[f"c{number}"].unique() if _category_key(v) not in known]:
+                lines.append(f"in {name}, these count as no category: {str(new)[1:-1]:.100}")
+        return lines
+
+
+def _category_key(text: str) -> str:
+    """Shop 7 is 7.0 in a file where its column has a gap."""
+    return re.sub(r"^(-?\d+)\.0$", r"\1", text) if text.endswith(".0") else text.lower()
 
 
 _CYCLES = {"day": 1.0, "week": 7.0, "year": 365.2425}
@@ -77,7 +95,7 @@ class Windows:
     def __init__(
         self, rows: pd.DataFrame, scaler: Scaler, window: int, horizon: int, scored: Any = None
     ) -> None:
-        self.rows, self.window = rows, window
+        self.rows, self.scaler, self.window = rows, scaler, window
         self.fingerprint: str | None = None
         self.features = scaler.features(rows)
         by_series = rows.groupby("series")
@@ -103,7 +121,9 @@ class Windows:
 
     def __getitems__(self, indices: list[int]) -> dict[str, torch.Tensor]:
         """A whole batch at once, which is many times as fast as a sample at a time."""
-        ends = self.ends[torch.tensor(indices)]
+        return self.ending_at(self.ends[torch.tensor(indices)])
+
+    def ending_at(self, ends: torch.Tensor) -> dict[str, torch.Tensor]:
         every_window = self.features.unfold(0, self.window, 1).transpose(1, 2)
         return {
             "history": every_window[ends - (self.window - 1)],
@@ -112,6 +132,21 @@ class Windows:
             "actual": self.actual[ends],
             "end": ends,
         }
+
+    def fill_future(self, forecast: Callable[[dict[str, torch.Tensor]], torch.Tensor]) -> None:
+        """Give each future row its forecast as a target, row by row, for later windows to read."""
+        scaler, future = self.scaler, pd.Series(is_future(self.rows))
+        distance = torch.tensor(future.groupby(self.rows["series"]).cumsum().to_numpy())
+        has_window = torch.zeros(len(future) + 1, dtype=torch.bool).index_fill(
+            0, self.ends + 1, True
+        )
+        distance *= has_window[:-1]
+        for step in distance[distance > 0].unique():
+            rows = (distance == step).nonzero()[:, 0]
+            self.last[rows] = values = forecast(self.ending_at(rows - 1))[:, 0].cpu()
+            changes = (values - self.last[rows - 1]) / scaler.change
+            self.features[rows, 0] = ((values - scaler.means[0]) / scaler.deviations[0]).float()
+            self.features[rows, len(scaler.means)] = changes.float()
 
 
 def following_labels(rows: pd.DataFrame) -> list[str | int]:

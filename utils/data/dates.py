@@ -1,0 +1,158 @@
+"""The spellings of a date and of a clock, as explicit formats."""
+
+import datetime
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
+MONTH_NAME = (
+    "jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
+    "|sep(?:t|tember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?"
+)
+_CODES = {
+    "%Y": r"(?P<year>\d{4})",
+    "%C": r"(?P<year>(?:1[5-9]|2[01])\d\d)",  # where any four digits would also fit a product code
+    "%y": r"'?(?P<year>\d\d)",
+    "%m": r"(?P<month>\d\d?)",
+    "%M": r"(?P<month>0[1-9]|1[0-2])",
+    "%b": f"(?P<name>{MONTH_NAME})",
+    "%d": r"(?P<day>\d\d?)(?:st|nd|rd|th)?(?: of)?",
+    "%q": r"(?P<quarter>[1-4])",
+    "%w": r"(?P<week>\d\d?)",
+    "-": r"(?:[./-] ?)",
+    "~": r"[ ,./_:-]*",
+}
+_DAYS = ["%Y-%m-%d", "%Y %m %d", r"%C%M(?P<day>\d\d)", "%Y[年년]~%m[月월]~%d[日일]"]
+_DAYS += ["%d~%b~%Y", "%b~%d~%Y", "%Y~%b~%d", "%d~%b~%y", r"%b~%d\b~%y"]
+_DAYS += ["(?P<unordered>)%d-%m-%Y", "(?P<unordered>)%d-%m-%y"]
+_PERIODS = [r"%C(?!\.)-%M", "%C/%m", "%M-%C", "%m/%C", "%C~m%m", "%C~%b", "%b~%C", "%Y年%m月"]
+_PERIODS += ["%C~q%q", "q%q~%C", "%qq~%C", "q%q~%y", "%qq~%y", "%C~w%w", "w%w~%C"]
+_PERIODS += ["%b~%y", "%y~%b", "%M/%y"]
+_WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?"
+_CLOCK = (
+    r"(?P<hour>\d\d?)(?:[:.h]?(?P<minute>\d\d)(?:[:.]?(?P<second>\d\d(?:[.,]\d+)?))?)?"
+    r" ?(?:(?P<half>[ap])\.?m\b\.?|h\b)? ?(?P<zone>z|[a-z]{2,4}t|utc|ut|msk|[a-z]+/[a-z_/]+)?"
+    r" ?(?P<offset>[+−-]\d\d?(?::?\d\d)?)?(?: ?[(\[].*[)\]])?"
+)
+
+
+def _compile(template: str, ending: str = "") -> re.Pattern[str]:
+    pattern = re.sub("|".join(_CODES), lambda code: _CODES[code[0]], template)
+    return re.compile(_WEEKDAY + pattern + ending, re.IGNORECASE)
+
+
+_FORMATS = [_compile(day, rf"\.?(?:(?:[ ,t_-]+| at |(?<=\d{{4}}):){_CLOCK})?") for day in _DAYS]
+_FORMATS += map(_compile, _PERIODS)
+_CLOCK_FORMAT = re.compile(_CLOCK, re.IGNORECASE)
+
+
+class Fields(NamedTuple):
+    """A value's parts. The defaults make no date."""
+
+    year: int = 2000
+    month: int = 0
+    day: int = 1
+    microseconds: int = 0
+    """Since midnight, less the offset from UTC."""
+    zone: str = ""
+    is_unordered: bool = False
+    """Three numbers that are taken day first here, but may be in another order."""
+    has_short_year: bool = False
+    has_month_name: bool = False
+    may_lack_year: bool = False
+    """Jan-15 is a month of 2015, or a day of no year."""
+
+
+def match_date(value: str, likeliest: Iterable[re.Pattern[str]] = ()) -> re.Match[str] | None:
+    if len(value) > 80:
+        return None
+    value = " ".join(value.split())
+    if ":" in value:  # the clock goes last: "Jan 5 10:00:00 2024", "10:00 5/1/2024"
+        value = re.sub(r"^(.*\D \d\d?) (\d\d?:\d\d.*) (\d{4})$", r"\1 \3 \2", value)
+        value = re.sub(r"(?i)^(\d\d?:[\d:]+(?: ?[ap]m)?),? (.*)", r"\2 \1", value)
+    return next(filter(None, (each.fullmatch(value) for each in (*likeliest, *_FORMATS))), None)
+
+
+def parse_dates(text: pd.Series) -> pd.DataFrame:
+    """A row of `Fields` for each value."""
+    codes, values = pd.factorize(text)
+    rows, likeliest = [], []
+    for value in values.tolist():
+        match = match_date(value, likeliest)
+        likeliest = [match.re] if match else likeliest
+        try:
+            rows.append(_date_fields(match.groupdict()) if match else Fields())
+        except ValueError:
+            rows.append(Fields())
+    return pd.DataFrame(rows).take(codes)
+
+
+def _date_fields(found: dict[str, str]) -> Fields:
+    year, day, name = int(found["year"]), int(found.get("day", 1)), found.get("name")
+    if "week" in found:
+        year, month, day = datetime.date.fromisocalendar(year, int(found["week"]), 1).timetuple()[
+            :3
+        ]
+    elif "quarter" in found:
+        month = 3 * int(found["quarter"]) - 2
+    else:
+        month = MONTHS.index(name[:3].lower()) + 1 if name else int(found["month"])
+    clock = _clock_fields(found) if found.get("hour") else (0, "")
+    is_short = len(found["year"]) == 2
+    may_lack_year = is_short and not {"day", "quarter"} & found.keys()
+    return Fields(
+        year, month, day, *clock, "unordered" in found, is_short, bool(name), may_lack_year
+    )
+
+
+def parse_clock(value: str) -> tuple[int, str] | None:
+    """Microseconds since midnight, less the offset from UTC, and the zone's name."""
+    match = _CLOCK_FORMAT.fullmatch(" ".join(value.split()))
+    try:
+        return _clock_fields(match.groupdict()) if match else None
+    except ValueError:
+        return None
+
+
+def _clock_fields(found: dict[str, str]) -> tuple[int, str]:
+    hour, minute = int(found["hour"]), int(found["minute"] or 0)
+    second = float((found["second"] or "0").replace(",", "."))
+    if found["half"] and hour <= 12:
+        hour = hour % 12 + 12 * (found["half"] in "pP")
+    seconds = 3600 * hour + 60 * minute + second
+    if minute > 59 or second >= 61 or seconds > 86400:
+        raise ValueError("no such time of day")
+    if offset := found["offset"]:
+        digits = int(offset[1:].replace(":", ""))
+        hours, minutes = divmod(digits, 100) if len(offset) > 3 else (digits, 0)
+        seconds -= (3600 * hours + 60 * minutes) * (1 if offset[0] == "+" else -1)
+    return round(seconds * 1e6), "" if offset else found["zone"] or ""
+
+
+def days_in_order(fields: pd.DataFrame, order: str) -> np.ndarray:
+    """The dates, if three numbers are read as "dmy", "mdy" or "ymd". NaT where there is none."""
+    year, month, day = (fields[name].to_numpy(copy=True) for name in ("year", "month", "day"))
+    is_unordered, is_short = fields["is_unordered"].to_numpy(), fields["has_short_year"].to_numpy()
+    if other := {"mdy": "month", "ymd": "year"}.get(order):
+        swapped = month if other == "month" else year
+        day[is_unordered], swapped[is_unordered] = swapped[is_unordered], day[is_unordered]
+    if is_short.any():
+        # The years run on from the end of their widest gap, so that 68 never comes after 69.
+        years = np.unique(year[is_short])
+        first = years[np.diff(years, prepend=years[-1] - 100).argmax()]
+        century = 2000 if first == years[0] < 50 and years[-1] < 69 else 1900
+        year[is_short] += century + 100 * (year[is_short] < first)
+    months = (12 * (year - 1970) + month - 1).astype("datetime64[M]")
+    days = months.astype("datetime64[D]") + (day - 1)
+    is_real = (month >= 1) & (month <= 12) & (days.astype(months.dtype) == months)
+    return np.where(is_real, days, np.datetime64("NaT", "D"))
+
+
+def count_turns(times: np.ndarray) -> int:
+    """How many steps run against the direction of the others."""
+    earlier, later = times[:-1], times[1:]
+    return int(min((later > earlier).sum(), (later < earlier).sum()))

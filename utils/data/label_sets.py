@@ -1,0 +1,53 @@
+"""Cells that hold several labels, such as 0,2 or ["news", "sport"]."""
+
+import ast
+import re
+from collections import Counter
+from contextlib import suppress
+
+import pandas as pd
+
+from .tables import Table
+
+SINGLE = "none"
+"""The separator of a column with one label in each cell."""
+
+
+def split_labels(cell: str, separator: str) -> list[str]:
+    if separator == SINGLE:
+        return [cell] if cell else []
+    parts = cell.split(separator)
+    if cell[:1] + cell[-1:] == "[]":
+        parts = cell[1:-1].split(separator)
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            parts = list(map(str, ast.literal_eval(cell)))
+    return list(dict.fromkeys(filter(None, map(str.strip, parts))))
+
+
+def find_separator(table: Table, column: str, labels: pd.Series) -> str:
+    """A sign separates labels if most of the parts also stand alone, as "Paris, Texas" does not."""
+    cells = set(labels) - {""}
+    if all(cell[0] + cell[-1] == "[]" for cell in cells):
+        return "," if any(len(split_labels(cell, ",")) > 1 for cell in cells) else SINGLE
+    for separator in ",;|":
+        joined = sorted(cell for cell in cells if separator in cell)
+        parts = Counter(part for cell in joined for part in split_labels(cell, separator))
+        are_halves = all(re.fullmatch(r"-?\d+,5", cell) for cell in joined)  # 3,5 stars
+        if joined and not are_halves and len(parts.keys() & cells) > len(parts) / 2:
+            return separator
+        if joined:
+            table.note(
+                f'labels such as "{joined[0]:.40}" in {column} are one class each. If they are '
+                f"several labels, set --label_separator '{separator}'"
+            )
+    return SINGLE
+
+
+def read_label_sets(labels: pd.Series, separator: str) -> list[list[str]]:
+    """Each row's labels, sorted. Those that differ only in letter case are one."""
+    spellings: dict[str, str] = {}
+    sets = {
+        cell: sorted({spellings.setdefault(p.casefold(), p) for p in split_labels(cell, separator)})
+        for cell in sorted(set(labels))
+    }
+    return [sets[cell] for cell in labels.tolist()]

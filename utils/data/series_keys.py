@@ -1,0 +1,84 @@
+"""The columns that tell a table's series apart."""
+
+import itertools
+
+import numpy as np
+import pandas as pd
+
+from .options import DataError
+from .tables import Table
+from .time_columns import names_a_time
+
+_MOST_KEY_COLUMNS, _MOST_CANDIDATES = 4, 12
+
+
+def key_columns(table: Table, series: str | None, flag: str) -> list[str]:
+    """`series` names one column, or several with commas between them."""
+    names = [] if not series else [series] if table.find(series) else series.split(",")
+    return [table.column(name, flag) for name in names]
+
+
+def are_few(repeats: np.ndarray) -> bool:
+    """As few as a clock change or a row given twice would make."""
+    return bool(repeats.sum() < 3 or repeats.mean() < 0.02)
+
+
+def find_series(table: Table, time: pd.Series, spared: set[str]) -> str | None:
+    """The fewest columns that, with the time, tell every row from every other."""
+    is_known = time.notna().to_numpy()
+    steps = pd.factorize(time[is_known], sort=True)[0]
+    if _repeats(steps, steps * 0).sum() < 3:
+        return None
+    most = 2 * np.bincount(steps).max()
+    codes = {
+        column: pd.factorize(table.text(column).str.lower()[is_known])[0]
+        for column in table.frame
+        if column not in spared and not names_a_time(column)  # 24 hours are not 24 series
+    }
+    columns = sorted((c for c in codes if 0 < codes[c].max() < most), key=lambda c: codes[c].max())
+
+    nearly: tuple[str, ...] | None = None  # a key that leaves few repeats
+    for size in range(_MOST_KEY_COLUMNS + 1):
+        exact, near = {}, []
+        for key in itertools.combinations(columns[: _MOST_CANDIDATES if size > 1 else None], size):
+            series = steps * 0
+            for column in key:
+                series = pd.factorize(series * most + codes[column])[0]
+            if series.max() >= most:
+                continue
+            repeats = _repeats(steps, series)
+            # Any measurement may happen to tell a few rows apart, but its "series" have holes.
+            if not repeats.any() and (nearly is None or _are_unbroken(steps, series)):
+                exact[key] = series
+            elif are_few(repeats):
+                near.append(key)
+        if exact:
+            return _name(table, _without_rival(table, exact))
+        nearly = next(iter(near), None) if nearly is None else nearly
+    return _name(table, nearly or ())
+
+
+def _without_rival(table: Table, keys: dict[tuple[str, ...], np.ndarray]) -> tuple[str, ...]:
+    best = min(keys, key=lambda key: keys[key].max())
+    for key, series in keys.items():
+        if series.max() == keys[best].max() and (series != keys[best]).any():
+            raise DataError(
+                f"{table.source}: the series may be told apart by {_name(table, best)} or by "
+                f"{_name(table, key)}. Set --series_column."
+            )
+    return best
+
+
+def _name(table: Table, key: tuple[str, ...]) -> str | None:
+    return ",".join(column for column in table.frame if column in key) or None
+
+
+def _repeats(steps: np.ndarray, series: np.ndarray) -> np.ndarray:
+    return pd.Index(series * len(steps) + steps).duplicated()
+
+
+def _are_unbroken(steps: np.ndarray, series: np.ndarray) -> bool:
+    holes = pd.Series(steps).groupby(series).agg(["min", "max", "size"])
+    return bool(
+        (holes["max"] - holes["min"] < 1.02 * holes["size"]).all() and holes["size"].min() > 2
+    )
