@@ -32,7 +32,12 @@ class BagOfWords(nn.Module):
         seen = torch.ones_like(self.scores)
         for batch in batches:
             terms, counts = self._terms(batch["input_ids"], batch["attention_mask"])
-            classes = (batch["label"] % seen.shape[1])[:, None].expand_as(terms)
+            if batch["label"].dim() == 2:  # several labels: a text counts for each
+                texts, labels = batch["label"].nonzero().T
+                terms, counts = terms[texts], counts[texts]
+            else:
+                labels = batch["label"]
+            classes = (labels % seen.shape[1])[:, None].expand_as(terms)
             seen.index_put_((terms, classes), counts.float(), accumulate=True)
         self.importance.copy_((seen / seen.sum(0)).log().std(1))
 

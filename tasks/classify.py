@@ -1,6 +1,7 @@
 """Classify texts, with a small bag of words or with any Hugging Face encoder."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from networks.bag_of_words import BagOfWords
 from trainer import TrainerError, require_at_least
 from trainer.config import SamplerName, SchedulerName
 from utils.data.cache import cached, digest, file_digest
+from utils.data.label_sets import SINGLE, find_separator, read_label_sets, split_labels
 from utils.data.labelled_text import (
     UNKNOWN,
     LabelledTexts,
@@ -27,6 +29,7 @@ from utils.data.labelled_text import (
     read_labels,
     sorted_labels,
 )
+from utils.data.leaks import revealing_words, shared_rows
 from utils.data.options import DataError
 from utils.data.ragged import Ragged, describe_lengths
 from utils.data.sources import content_key
@@ -43,6 +46,8 @@ class ClassifyConfig(HuggingFaceConfig):
     """Unset: the column called text, or else the longest."""
     label_column: str | None = None
     """Unset: the column called label, or else the only other one."""
+    label_separator: str | None = field(default=None, kw_only=True)
+    """What stands between several labels in a cell, or none for one label. Unset: recognised."""
     max_length: int = 512
     """Tokens to read of each text."""
     hash_size: int = 2**19
@@ -69,6 +74,14 @@ class Classify(HuggingFaceTask):
     auto_class_name = "AutoModelForSequenceClassification"
     labels: list[str]
     columns: tuple[str | None, str | None] = (None, None)
+    separator = SINGLE
+    """What stands between the labels in a cell."""
+    saved_separator: str | None = None
+    """That of the weights which this run starts from."""
+
+    @property
+    def is_multi_label(self) -> bool:
+        return self.separator != SINGLE
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -86,12 +99,17 @@ class Classify(HuggingFaceTask):
             min(config.max_length, tokenizer.model_max_length) if tokenizer else config.max_length
         )
         fraction = self.fraction_to_hold_out(split)
+        known_separator = config.label_separator or (
+            self.saved_separator if split == "train" else self.separator
+        )
 
         def build(folder: Path) -> dict[str, Any]:
-            table = read_table(source, config, [text_name or "text", label_name or "label"])
+            expected = [text_name or "text", label_name or "label"]
+            table = read_table(source, config, expected, keep_empty_rows=split == "predict")
             text_column = find_text_column(table, text_name)
             if split == "predict":
                 label_column = table.find(label_name or "label")
+                label_column = None if label_column == text_column else label_column
             else:
                 label_column = find_label_column(table, label_name, text_column)
                 table.drop(table.text(text_column) == "", "without a text")
@@ -100,6 +118,9 @@ class Classify(HuggingFaceTask):
                 )
             texts = table.text(text_column)
             labels = read_labels(table, label_column) if label_column else texts.str[:0]
+            separator = known_separator or find_separator(table, label_column or "", labels)
+            label_sets = read_label_sets(labels, separator)
+            each_label = pd.Series([label for own in label_sets for label in own], dtype=object)
             if tokenizer:
                 encoded = tokenizer(texts.tolist(), truncation=True, max_length=limit)["input_ids"]
             else:
@@ -110,18 +131,27 @@ class Classify(HuggingFaceTask):
             rows.reset_index(drop=True).to_parquet(folder / "rows.parquet")
             held = pd.DataFrame({text_column: texts, label_column or "label": labels})[is_held]
             held.to_json(folder / self.held_out_name, orient="records", lines=True)
-            counts = labels[labels != ""].value_counts()
+            counts = each_label.value_counts()
             report = [
                 f"{len(texts)} rows; text: {text_column}, label: {label_column or 'none'}",
                 f"{len(counts)} labels: "
                 + ", ".join(f"{k} ({n})" for k, n in counts.head(12).items()),
                 describe_lengths(lengths, limit),
             ]
+            if separator != SINGLE:
+                report.append(f"multi-label: cells are split at '{separator}' (--label_separator)")
+            if split == "train":
+                sample = rows.iloc[:: len(rows) // 2000 + 1]
+                report += revealing_words(sample["text"], sample["label"])
             if fraction:
                 report.append(f"{is_held.sum()} rows held out, the same share of each label")
+                report += shared_rows(
+                    rows[~is_held][["text"]], rows[is_held][["text"]], "held-out texts"
+                )
             return {
                 "columns": [text_column, label_column],
-                "labels": sorted_labels(labels),
+                "labels": sorted_labels(each_label),
+                "separator": separator,
                 "report": report + table.notes,
             }
 
@@ -129,7 +159,8 @@ class Classify(HuggingFaceTask):
             content_key(source, config),
             text_name,
             label_name,
-            split == "predict",
+            split,
+            known_separator,
             fraction,
             limit,
         ]
@@ -137,11 +168,11 @@ class Classify(HuggingFaceTask):
             config, "classify", [key, tokenizer and fingerprint_of(tokenizer)], build
         )
         if split == "train":
-            self.columns = tuple(found["columns"])
+            self.columns, self.separator = tuple(found["columns"]), found["separator"]
             self.labels = getattr(self, "labels", found["labels"])
             if len(self.labels) < 2:
                 raise DataError(
-                    f"{source} has only the label {self.labels[0]}. Check --label_column."
+                    f"{source} has only the label {''.join(self.labels)}. Check --label_column."
                 )
         casefolded = {label.casefold() for label in self.labels}
         if unseen := [label for label in found["labels"] if label.casefold() not in casefolded]:
@@ -150,18 +181,31 @@ class Classify(HuggingFaceTask):
                     f"The dataset has changed: the saved weights know no label {unseen[0]}. "
                     "To start afresh, use another --output_dir or --overwrite."
                 )
-            found["report"].append(
-                f"never seen in training, so always wrong: {', '.join(unseen[:12])}"
-            )
+            fate = "not scored" if self.is_multi_label else "always wrong"
+            found["report"].append(f"never seen in training, so {fate}: {', '.join(unseen[:12])}")
         return folder, found
+
+    def overlap(self) -> list[str]:
+        paths = (self.prepare(split)[0] / "rows.parquet" for split in ("train", "eval"))
+        training, evaluation = (pd.read_parquet(path, columns=["text"]) for path in paths)
+        return shared_rows(training, evaluation, "evaluation texts")
+
+    def classes_of(self, labels: pd.Series) -> np.ndarray:
+        """Each row's class or, with several labels, a row of whether it has each."""
+        numbers = {label.casefold(): number for number, label in enumerate(self.labels)}
+        if not self.is_multi_label:
+            return np.array([numbers.get(label.casefold(), UNKNOWN) for label in labels])
+        has_label = np.zeros((len(labels), len(self.labels) + 1), bool)  # the last is UNKNOWN
+        for row, own in zip(has_label, read_label_sets(labels, self.separator), strict=True):
+            row[[numbers.get(label.casefold(), UNKNOWN) for label in own]] = True
+        return has_label[:, :-1]
 
     def build_dataset(self, split: str) -> LabelledTexts | None:
         if self.skips_split(split):
             return None
         folder = self.prepared_path(split)
         rows, tokens = pd.read_parquet(folder / "rows.parquet"), Ragged(folder, "tokens")
-        numbers = {label.casefold(): number for number, label in enumerate(self.labels)}
-        classes = np.array([numbers.get(label.casefold(), UNKNOWN) for label in rows["label"]])
+        classes = self.classes_of(rows["label"])
         chosen = self.select_split_rows(split, rows["is_held"].to_numpy(), folder)
         if self.is_held_out_split(split) and not len(chosen):
             raise DataError("There are too few rows to hold any out. Set --eval_fraction 0.")
@@ -188,6 +232,7 @@ class Classify(HuggingFaceTask):
             id2label=dict(enumerate(self.labels)),
             label2id={label: number for number, label in enumerate(self.labels)},
             pad_token_id=self.tokenizer.pad_token_id,
+            **({"problem_type": "multi_label_classification"} if self.is_multi_label else {}),
         )
 
     def logits(self, model: nn.Module, batch: dict[str, torch.Tensor]) -> torch.Tensor:
@@ -195,7 +240,12 @@ class Classify(HuggingFaceTask):
         return getattr(output, "logits", output).float()
 
     def training_step(self, model: nn.Module, batch: dict[str, torch.Tensor]) -> torch.Tensor:
-        return F.cross_entropy(self.logits(model, batch), batch["label"])
+        return self.loss(self.logits(model, batch), batch["label"])
+
+    def loss(self, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        if self.is_multi_label:
+            return F.binary_cross_entropy_with_logits(logits, labels.to(logits))
+        return F.cross_entropy(logits, labels, ignore_index=UNKNOWN)
 
     def eval_step(
         self, model: nn.Module, batch: dict[str, torch.Tensor]
@@ -206,44 +256,61 @@ class Classify(HuggingFaceTask):
         from sklearn.metrics import accuracy_score, f1_score, roc_auc_score
 
         logits, labels = outputs["logits"].double(), outputs["label"]
+        predicted = logits > 0 if self.is_multi_label else logits.argmax(1)
         metrics = {
-            "loss": F.cross_entropy(logits, labels, ignore_index=UNKNOWN).item(),
-            "accuracy": accuracy_score(labels, logits.argmax(1)),
-            "macro_f1": f1_score(labels, logits.argmax(1), average="macro"),
+            "loss": self.loss(logits, labels).item(),
+            "accuracy": accuracy_score(labels, predicted),
+            "macro_f1": f1_score(labels, predicted, average="macro", zero_division=0),
         }
+        if self.is_multi_label:
+            metrics["micro_f1"] = f1_score(labels, predicted, average="micro", zero_division=0)
+            return metrics
         is_known = (labels != UNKNOWN) & logits.isfinite().all(1)
         if len(self.labels) == 2 and len(labels[is_known].unique()) == 2:
             metrics["auc"] = roc_auc_score(labels[is_known], logits.diff()[is_known, 0])
         return metrics
 
     def predict_step(self, model: nn.Module, batch: dict[str, torch.Tensor]) -> dict[str, Any]:
-        probability, chosen = self.logits(model, batch).softmax(1).max(1)
+        logits = self.logits(model, batch)
+        if self.is_multi_label:
+            probability = logits.abs().sigmoid().prod(1)  # of exactly this set
+            sets = ([self.labels[n] for n in row.nonzero()[:, 0].tolist()] for row in logits > 0)
+            predictions = list(map(self.join_labels, sets))
+        else:
+            probability, chosen = logits.softmax(1).max(1)
+            predictions = [self.labels[number] for number in chosen.tolist()]
         rows = self.predicted_rows.iloc[batch["row"].tolist()]
         return {
             "row": batch["row"] + 1,
-            "prediction": [self.labels[number] for number in chosen.tolist()],
+            "prediction": predictions,
             "probability": probability,
             "actual": rows["label"].tolist(),
             "text": rows["text"].tolist(),
         }
+
+    def join_labels(self, labels: list[str]) -> str:
+        is_plain = not any(self.separator in label for label in labels)
+        return self.separator.join(labels) if is_plain else json.dumps(labels, ensure_ascii=False)
 
     def report_predictions(self, path: Path) -> dict[str, float]:
         table = pd.read_csv(path, usecols=["actual", "prediction"], dtype=str, na_filter=False)
         table = table[table["actual"] != ""]
         if table.empty:
             return {}
-        plot_confusion(table["actual"], table["prediction"], path.with_suffix(".png"))
-        return {
-            "accuracy": (
-                table["actual"].str.casefold() == table["prediction"].str.casefold()
-            ).mean()
-        }
+
+        def spelt_alike(cell: str) -> str:
+            return self.separator.join(sorted(split_labels(cell.lstrip("'"), self.separator)))
+
+        actual, predicted = (table[name].map(spelt_alike) for name in ("actual", "prediction"))
+        plot_confusion(actual, predicted, path.with_suffix(".png"))
+        return {"accuracy": (actual.str.casefold() == predicted.str.casefold()).mean()}
 
     def task_state(self) -> dict[str, Any]:
-        return {"labels": self.labels, "columns": list(self.columns)}
+        return {"labels": self.labels, "columns": list(self.columns), "separator": self.separator}
 
     def load_task_state(self, state: dict[str, Any]) -> None:
         self.labels, self.columns = state["labels"], tuple(state["columns"])
+        self.separator = self.saved_separator = state.get("separator", SINGLE)
 
     def export(self, weights: Path, folder: Path) -> None:
         if self.tokenizer:

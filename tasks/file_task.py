@@ -44,12 +44,19 @@ class FileTask(Trainer):
         config = self.config
         splits = ["train", "eval"] if config.eval_data else ["train"]
         for split in splits if config.mode == "train" else [config.mode]:
+            left_out: list[str] = []
             for source in self.sources(split):
                 if needs_datasets(source):
                     require_extra("hf", "datasets")
-                resolve(source, config, refresh=True)
-            report = self.prepare(split)[1]["report"]
+                resolve(source, config, refresh=True, notes=left_out)
+            report = self.prepare(split)[1]["report"] + left_out
+            if split == "eval" and config.mode == "train":
+                report += self.overlap()
             notify("\n  ".join([f"{split} data: {', '.join(self.sources(split))}", *report]))
+
+    def overlap(self) -> list[str]:
+        """Lines about what --eval_data shares with the training data."""
+        return []
 
     def sources(self, split: str) -> list[str]:
         return [self.source(split)]

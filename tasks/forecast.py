@@ -15,8 +15,9 @@ from trainer.config import SchedulerName
 from trainer.limits import require_at_most
 from utils.data.cache import cached, digest
 from utils.data.grid import plain_name
+from utils.data.leaks import revealing_features, shared_rows
 from utils.data.options import DataError
-from utils.data.series import Roles, assign_roles, describe, tidy
+from utils.data.series import Roles, assign_roles, describe, is_future, tidy
 from utils.data.sources import content_key
 from utils.data.tables import read_table
 from utils.data.windows import Scaler, Windows, following_labels
@@ -36,7 +37,7 @@ class ForecastDataConfig(FileConfig):
     time_column: list[str] = field(default_factory=list)
     """One column, several (year month day hour), or none for file order. Unset: recognised."""
     series_column: str | None = None
-    """The column that tells several series apart. Unset: recognised where times repeat."""
+    """The column that tells series apart, or several: store,item. Unset: found if times repeat."""
     window: int = 24
     """How many rows the model reads."""
     horizon: int = 1
@@ -83,6 +84,9 @@ class ForecastData(FileTask):
     held_out_name = "held_out.parquet"
     roles: Roles
     scaler: Scaler
+    future_windows: Windows | None = None
+    splits_future_rows = False
+    """Whether the rows after the last target count in the split, as in the runs of version 1.0."""
 
     def source(self, split: str) -> str:
         return WEATHER if split == "train" and not self.config.train_data else super().source(split)
@@ -99,19 +103,34 @@ class ForecastData(FileTask):
             notify("Notice: with --init_from, the columns keep the roles that they had there.")
 
         def build(folder: Path) -> dict[str, Any]:
-            table = read_table(source, config, [known.target if known else target])
+            own = [*known.numbers, *known.categories, *known.time] if known else [target]
+            table = read_table(source, config, own)
             if not (known or target):
                 raise DataError(f"Set --target_column to one of {', '.join(table.frame)}.")
             roles = replace(known) if known else assign_roles(table, target or "", *named)
             rows = tidy(table, roles)
             rows.to_parquet(folder / "rows.parquet")
-            return {"roles": asdict(roles), "report": describe(rows, roles) + table.notes}
+            leaks = [] if known else revealing_features(rows, roles.numbers)
+            return {"roles": asdict(roles), "report": describe(rows, roles) + table.notes + leaks}
 
         key = [content_key(source, config), asdict(known) if known else [target, named]]
         folder, found = cached(config, "forecast", key, build)
         if split == "train":
             self.roles = Roles(**found["roles"])
         return folder / "rows.parquet", found
+
+    def overlap(self) -> list[str]:
+        training, evaluation = (pd.read_parquet(self.prepare(s)[0]) for s in ("train", "eval"))
+        columns = ["series", "time", "n0"] if self.roles.time else list(training.columns[1:])
+        if not self.roles.time:  # a single row may well come twice, but hardly a run of them
+            training, evaluation = (
+                pd.concat([rows[columns].shift(step) for step in range(8)], axis=1)[7:]
+                for rows in (training, evaluation)
+            )
+            return shared_rows(training, evaluation, "runs of 8 evaluation rows")
+        if training["time"].dtype.kind == evaluation["time"].dtype.kind:
+            evaluation["time"] = evaluation["time"].astype(training["time"].dtype)
+        return shared_rows(training[columns], evaluation[columns], "evaluation rows")
 
     def read_windows(self, split: str) -> Windows | None:
         """A batch has "history", the scaled "change" to predict, and "last" and "actual" values."""
@@ -121,8 +140,9 @@ class ForecastData(FileTask):
         rows = pd.read_parquet(self.prepared_path(split))
         scored = rows.pop("scored").to_numpy() if "scored" in rows else np.ones(len(rows), bool)
         if split != "predict" and self.holds_out:
-            by_series = rows.groupby("series")["row"]
-            first_held = np.floor(by_series.transform("size") * (1 - config.eval_fraction))
+            is_counted = pd.Series(~is_future(rows) | self.splits_future_rows)
+            by_series = is_counted.groupby(rows["series"])
+            first_held = np.floor(by_series.transform("sum") * (1 - config.eval_fraction))
             is_held = (by_series.cumcount() >= first_held).to_numpy()
             scored = is_held if split == "eval" else ~is_held
         if split == "train" and not hasattr(self, "scaler"):
@@ -138,8 +158,14 @@ class ForecastData(FileTask):
                 f"The {split} data is too short: {scored.sum()} rows give no window of "
                 f"{config.window} rows with a known {self.roles.target}. Lower --window."
             )
+        for line in self.scaler.unseen(rows, self.roles) if split != "train" else ():
+            notify(f"  {line}")
+        if short := sorted(set(rows["series"]) - set(rows["series"].iloc[windows.ends])):
+            notify(f"  {split}: {len(short)} series give no window, such as {short[0]} (--window)")
         if split == "predict":
             self.predicted = (following_labels(rows), rows)
+            self.future_windows = windows if is_future(rows).any() else None
+            self.has_filled_future = False
             notify(f"The first {config.window} rows of a series are only read, not predicted.")
         elif config.mode == "train":
             notify(
@@ -157,7 +183,23 @@ class ForecastData(FileTask):
         """In the data's own units."""
         return batch["last"][:, None] + model(batch["history"]).double() * self.scaler.change
 
+    def with_future_forecasts(
+        self, model: nn.Module, batch: dict[str, torch.Tensor]
+    ) -> dict[str, torch.Tensor]:
+        """A window that reaches into the future rows reads the forecasts for them."""
+        if (windows := self.future_windows) is None:
+            return batch
+
+        def like_batch(other: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+            return {name: value.to(batch[name]) for name, value in other.items()}
+
+        if not self.has_filled_future:  # on every rank alike, as a sharded model needs them all
+            windows.fill_future(lambda other: self.forecast(model, like_batch(other)))
+            self.has_filled_future = True
+        return batch | like_batch(windows.ending_at(batch["end"].cpu()))
+
     def predict_step(self, model: nn.Module, batch: dict[str, torch.Tensor]) -> dict[str, Any]:
+        batch = self.with_future_forecasts(model, batch)
         (labels, rows), ends = self.predicted, batch["end"].tolist()
         columns: dict[str, Any] = {}
         if self.roles.series:
@@ -177,10 +219,16 @@ class ForecastData(FileTask):
         return {"rmse": errors.pow(2).mean() ** 0.5} if len(errors) else {}
 
     def task_state(self) -> dict[str, Any]:
-        return {"roles": asdict(self.roles), "scaler": asdict(self.scaler)}
+        return {
+            "roles": asdict(self.roles),
+            "scaler": asdict(self.scaler),
+            "splits_future_rows": self.splits_future_rows,
+        }
 
     def load_task_state(self, state: dict[str, Any]) -> None:
         self.roles, self.scaler = Roles(**state["roles"]), Scaler(**state["scaler"])
+        if not self.config.init_from:
+            self.splits_future_rows = state.get("splits_future_rows", True)
         asked = self.config.target_column
         if asked and plain_name(asked) != plain_name(self.roles.target):
             raise TrainerError(

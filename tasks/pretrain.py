@@ -23,12 +23,12 @@ from trainer import (
 from trainer.config import SchedulerName
 from trainer.limits import require_at_most
 from utils.data.cache import digest, file_digest
-from utils.data.corpus import Tokens, characters_in, tokenize
+from utils.data.corpus import Tokens, characters_in, shared_lines, tokenize
 from utils.data.labelled_text import find_text_column
 from utils.data.mixture import Mixture, TiledWindows, TokenWindows
 from utils.data.options import DataError
 from utils.data.sources import resolve
-from utils.data.tables import read_table
+from utils.data.tables import Table, read_table
 from utils.data.tokenizers import Bytes, Characters, Pretrained, Tokenizer
 
 from .language_model import LanguageModel, LanguageModelConfig
@@ -168,9 +168,14 @@ class Pretrain(LanguageModel):
             report.append(
                 f"{source}: {counts['tokens']:,} tokens, of {len(self.tokenizer):,} kinds"
             )
+            report += counts["notes"]
             if counts["unknown"]:
                 report.append(f"left out {counts['unknown']:,} characters that training never saw")
-        return Path(), {"report": report}
+        return Path(), {"report": self.prompt_table().notes if split == "predict" else report}
+
+    def overlap(self) -> list[str]:
+        config = self.config
+        return shared_lines(self.sources("train"), self.source("eval"), config, config.text_column)
 
     def build_dataset(self, split: str) -> Any:
         config = self.config
@@ -213,8 +218,11 @@ class Pretrain(LanguageModel):
         for number, tail in enumerate(self.tails):
             tail.map().astype("uint32").tofile(folder / f"{number:04d}.bin")
 
+    def prompt_table(self) -> Table:
+        return read_table(self.source("predict"), self.config, [self.config.text_column or "text"])
+
     def read_prompts(self) -> list[dict[str, Any]]:
-        table = read_table(self.source("predict"), self.config, [self.config.text_column or "text"])
+        table = self.prompt_table()
         prompts = table.text(find_text_column(table, self.config.text_column)).tolist()
         samples = []
         for row, (prompt, tokens) in enumerate(

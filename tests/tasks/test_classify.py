@@ -10,8 +10,11 @@ from harness import difference, on_ranks, run_script, series
 from networks.bag_of_words import BagOfWords
 from tasks.classify import Classify
 from tiny_models import make_model, write_reviews
-from toy import call, fit
+from toy import build, call, fit
+from utils.data.label_sets import SINGLE, find_separator
 from utils.data.labelled_text import hold_out
+from utils.data.options import ReadOptions
+from utils.data.tables import Table
 
 
 def test_string_labels_from_a_file_to_predictions():
@@ -103,3 +106,44 @@ def test_the_bag_ignores_padding_and_repeats(classes):
         and torch.allclose(logits[0], logits[1])
         and not torch.allclose(logits[0], logits[2])
     )
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl"])
+def test_several_labels_in_a_cell(suffix, capsys):
+    sets = [["a"], ["b"], ["c"], ["a", "b"], ["c", "a"], ["b", "c"]] * 10
+    frame = pd.DataFrame(
+        {"text": [" ".join(f"word{x}" for x in own) for own in sets], "label": sets}
+    )
+    frame.to_json("a.jsonl", orient="records", lines=True)
+    frame.assign(label=frame["label"].str.join(", ")).to_csv("a.csv", index=False)
+    settings = dict(output_dir="run", hash_size=999, max_epochs=9, learning_rate=0.2)
+    made = build("cpu", Classify, train_data=f"a.{suffix}", **settings)
+    assert made.fit()["eval/micro_f1"] == 1 and made.labels == ["a", "b", "c"]
+    assert "12 of 12 held-out texts are also in the training data" in capsys.readouterr().out
+    assert build("cpu", Classify, **settings).evaluate()["eval/accuracy"] == 1
+    Path("new.csv").write_text('text,label\nwordc worda,"c,a"\n,\nwordb,\n')
+    predicted = build("cpu", Classify, predict_data="new.csv", **settings).predict()
+    assert predicted["prediction"] == ["a,c", "", "b"]
+    assert "accuracy 1" in capsys.readouterr().out
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("labels", [["Paris, Texas", "Rome"], ["3", "3,5", "4", "4,5", "5"]])
+def test_a_comma_in_a_label_is_only_pointed_out(labels):
+    table = Table("a.csv", pd.DataFrame(), ReadOptions())
+    assert find_separator(table, "label", pd.Series(labels)) == SINGLE
+    assert "--label_separator" in table.notes[0]
+
+
+def test_leaks_are_reported_and_predictions_read_back(capsys):
+    rows = [(f"café {n} rated {label}", label) for n in range(9) for label in ("+1", "-1")]
+    pd.DataFrame(rows, columns=["text", "label"]).to_csv("a.csv", index=False)
+    Path("b.csv").write_text("text,label\ncafé 1 rated +1,+1\nnew,-1\n")
+    settings = dict(output_dir="run", hash_size=999, train_data="a.csv", eval_data="b.csv")
+    build("cpu", Classify, **settings).fit()
+    said = capsys.readouterr().out
+    assert "1 of 2 evaluation texts" in said and 'gives the label away: "+1" for +1' in said
+    build("cpu", Classify, predict_data="a.csv", **settings).predict()
+    table = pd.read_csv("run/predictions.csv", dtype=str)
+    assert list(zip(table["text"], table["actual"], strict=True)) == rows
+    assert Path("run/predictions.csv").read_bytes().startswith(b"\xef\xbb\xbfrow,")

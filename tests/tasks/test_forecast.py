@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 import torch
 
-from harness import difference, run_script, series
+from harness import difference, on_ranks, run_script, series
 from tasks.forecast import Forecast
-from toy import build
+from toy import build, call
 from trainer import TrainerError
 from utils.data.options import ReadOptions
 from utils.data.series import Roles, assign_roles, tidy
@@ -170,3 +170,55 @@ def test_a_moved_run_predicts_alike_on_every_backend_without_its_training_file()
 def test_the_step_after_the_end_follows_the_calendar(times, following):
     rows = pd.DataFrame({"series": "", "time": pd.to_datetime(times)})
     assert following_labels(rows)[-1] == following
+
+
+def test_future_rows_change_no_score_and_are_forecast_from_the_forecasts_before_them():
+    frame = write_shops()
+    frame.loc[[110, 112, 114, 116, 117, 118, 119], "sales"] = None
+    frame.to_csv("shops.csv", index=False)
+    frame.drop([110, 112, 114, 116, 117, 118, 119]).to_csv("past.csv", index=False)
+    settings = dict(target_column="sales", window=4, max_steps=3, hidden=4, eval_batch_size=7)
+    for name in ("shops", "past"):
+        build("cpu", Forecast, train_data=f"{name}.csv", output_dir=name, **settings).fit()
+    assert series("shops", "eval/rmse") == series("past", "eval/rmse")
+
+    def predict():
+        frame.to_csv("new.csv", index=False)
+        made = build("cpu", Forecast, output_dir="past", predict_data="new.csv", **settings)
+        return made.predict()["prediction"]
+
+    at_once = predict()
+    for day in range(55, 60):  # as a user would, who pastes in each forecast and asks again
+        forecasts = predict().view(2, -1)[:, day - 4].tolist()
+        rows = frame.index[2 * day : 2 * day + 2]
+        frame.loc[rows, "sales"] = frame["sales"][rows].fillna(pd.Series(forecasts, rows))
+    assert at_once.tolist() == pytest.approx(predict().tolist(), abs=1e-5)
+
+
+@pytest.mark.slow
+def test_future_rows_on_sharded_ranks():
+    frame = write_shops()
+    frame.assign(sales=frame["sales"][:110]).to_csv("new.csv", index=False)
+    settings = dict(train_data="shops.csv", target_column="sales", max_steps=2, output_dir="run")
+    build("cpu", Forecast, **settings).fit()
+    settings.update(predict_data="new.csv", eval_batch_size=7)
+    expected = build("cpu", Forecast, **settings).predict()["prediction"]
+    for backend in ("fsdp", "zero3"):
+        found = on_ranks(2, call, "predict", backend, Forecast, **settings).ok().results[0]
+        assert torch.allclose(found["prediction"], expected, atol=1e-4)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("has_time", [True, False])
+def test_a_feature_from_the_future_and_shared_rows_are_reported(has_time, capsys):
+    y, x = np.random.RandomState(0).rand(2, 61).round(3)
+    frame = pd.DataFrame({"y": y[:-1], "x": x[:-1], "tomorrow": 2 * y[1:]})
+    frame = frame.assign(date=pd.date_range("2024", periods=60)) if has_time else frame
+    frame[:40].to_csv("a.csv", index=False)
+    frame[30:].to_parquet("b.parquet", index=False)
+    build(
+        "cpu", Forecast, train_data="a.csv", eval_data="b.parquet", target_column="y"
+    ).prepare_data()
+    said = capsys.readouterr().out
+    assert "tomorrow gives away the next y" in said and said.count("Warning") == 2
+    assert ("10 of 30 evaluation rows" if has_time else "3 of 23 runs") in said

@@ -13,7 +13,7 @@ from harness import difference, on_ranks, rows, run_script, series, weights
 from networks.decoder import Decoder
 from tasks.pretrain import Pretrain
 from tiny_models import make_model, write_records, write_text
-from toy import call, fit
+from toy import build, call, fit
 from utils.data.corpus import Tokens, tokenize
 from utils.data.mixture import Mixture, TokenWindows
 from utils.data.options import ReadOptions
@@ -172,3 +172,14 @@ def test_a_hugging_face_model_from_its_weights_or_its_config(options):
     assert [evaluated["eval/loss"], *series("run", "eval/loss")] == pytest.approx(
         [loss.item()] * 2, abs=1e-5
     )
+
+
+@pytest.mark.quick
+def test_files_left_out_and_lines_shared_with_the_evaluation_are_reported(capsys):
+    lines = [f"line {n}, which is too long to come twice by chance\n" for n in range(9)]
+    Path("books").mkdir()
+    for name, part in {"books/a.txt": lines[:6], "books/b.md": lines, "c.txt": lines[4:]}.items():
+        Path(name).write_text("".join(part))
+    build("cpu", Pretrain, train_data="books", eval_data="c.txt").prepare_data()
+    said = capsys.readouterr().out
+    assert "b.md" in said and "2 of 5 long evaluation lines" in said
