@@ -16,6 +16,7 @@ BENCHMARKS = {
     "lora": "LoRA on SmolLM2-135M (needs gsm8k_train.jsonl)",
     "memory": "peak memory per rank of a 100M-parameter model, and over 100,000 steps",
     "reading": "ten times the data (needs beijing_pm25.csv, tiny_shakespeare.txt)",
+    "limits": "ten times the rows or columns of a table, and files past the limits",
     "programs": "1,000 generated programs beside a plain loop; writes docs/supported.md",
     "kills": "kill -9 at 100 random moments",
 }
