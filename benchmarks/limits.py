@@ -21,11 +21,11 @@ from .report import Table
 ROUNDS = 3
 MEMORY_CAP = 4 * 10**9
 GROWTH = {  # the file's kind, and its rows and columns before and after
-    "CSV, rows": ("csv", (10_000, 8), (100_000, 8)),
+    "CSV, rows": ("csv", (5_000, 8), (50_000, 8)),
     "CSV, columns": ("csv", (2_000, 8), (2_000, 80)),
-    "CSV, many columns": ("csv", (100, 80), (100, 800)),
+    "CSV, many columns": ("csv", (100, 40), (100, 400)),
     "JSON Lines, rows": ("jsonl", (3_000, 8), (30_000, 8)),
-    "Parquet, rows": ("parquet", (10_000, 8), (100_000, 8)),
+    "Parquet, rows": ("parquet", (5_000, 8), (50_000, 8)),
     "xlsx, rows": ("xlsx", (500, 8), (5_000, 8)),
 }
 

@@ -117,8 +117,10 @@ class Classify(HuggingFaceTask):
                     table.text(label_column).isin(["", *config.missing_values]), "without a label"
                 )
             texts = table.text(text_column)
-            labels = read_labels(table, label_column) if label_column else texts.str[:0]
+            labels = table.keys(label_column) if label_column else texts.str[:0]
             separator = known_separator or find_separator(table, label_column or "", labels)
+            if label_column and separator == SINGLE:  # which takes 1,0 for the number 1
+                labels = read_labels(table, label_column)
             label_sets = read_label_sets(labels, separator)
             each_label = pd.Series([label for own in label_sets for label in own], dtype=object)
             if tokenizer:

@@ -158,7 +158,7 @@ class ForecastData(FileTask):
                 f"The {split} data is too short: {scored.sum()} rows give no window of "
                 f"{config.window} rows with a known {self.roles.target}. Lower --window."
             )
-        for line in self.scaler.unseen(rows, self.roles) if split != "train" else ():
+        for line in () if self.is_held_out_split(split) else self.scaler.unseen(rows, self.roles):
             notify(f"  {line}")
         if short := sorted(set(rows["series"]) - set(rows["series"].iloc[windows.ends])):
             notify(f"  {split}: {len(short)} series give no window, such as {short[0]} (--window)")

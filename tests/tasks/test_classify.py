@@ -135,6 +135,14 @@ def test_a_comma_in_a_label_is_only_pointed_out(labels):
     assert "--label_separator" in table.notes[0]
 
 
+@pytest.mark.quick
+def test_a_label_0_after_a_comma_is_no_decimal():
+    Path("a.tsv").write_text("text\tlabel\na\t0\nb\t1\nc\t2\nd\t1,0\ne\t1,2\n")
+    made = build("cpu", Classify, train_data="a.tsv", eval_fraction=0.0)
+    made.prepare_data()
+    assert made.build_dataset("train").classes[3].tolist() == [True, True, False]
+
+
 def test_leaks_are_reported_and_predictions_read_back(capsys):
     rows = [(f"café {n} rated {label}", label) for n in range(9) for label in ("+1", "-1")]
     pd.DataFrame(rows, columns=["text", "label"]).to_csv("a.csv", index=False)

@@ -1,6 +1,5 @@
 """Write per-sample outputs as a CSV file that is safe to open in a spreadsheet."""
 
-import codecs
 import csv
 import json
 import re
@@ -45,10 +44,11 @@ def written_to(path: Path, batches: Iterable[Outputs]) -> Iterator[Outputs]:
             writer.writerows(rows)
             yield outputs
         file.seek(0)
-        with unfinished.open("wb") as whole:
-            # Excel needs the mark to see UTF-8. Some programs trip over it, so ASCII goes without.
-            whole.write(b"" if is_ascii else codecs.BOM_UTF8)
-            shutil.copyfileobj(file.buffer, whole)
+        # Excel needs the mark to see UTF-8. Some programs trip over it, so ASCII goes without.
+        with unfinished.open(
+            "w", newline="", encoding="utf-8" if is_ascii else "utf-8-sig"
+        ) as whole:
+            shutil.copyfileobj(file, whole)
 
 
 def _rows(values: Any) -> Any:

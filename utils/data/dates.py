@@ -80,7 +80,8 @@ def match_date(value: str, likeliest: Iterable[re.Pattern[str]] = ()) -> re.Matc
 def parse_dates(text: pd.Series) -> pd.DataFrame:
     """A row of `Fields` for each value."""
     codes, values = pd.factorize(text)
-    rows, likeliest = [], []
+    rows = []
+    likeliest: list[re.Pattern[str]] = []  # the format of the value before
     for value in values.tolist():
         match = match_date(value, likeliest)
         likeliest = [match.re] if match else likeliest
@@ -141,15 +142,19 @@ def days_in_order(fields: pd.DataFrame, order: str) -> np.ndarray:
         swapped = month if other == "month" else year
         day[is_unordered], swapped[is_unordered] = swapped[is_unordered], day[is_unordered]
     if is_short.any():
-        # The years run on from the end of their widest gap, so that 68 never comes after 69.
-        years = np.unique(year[is_short])
-        first = years[np.diff(years, prepend=years[-1] - 100).argmax()]
-        century = 2000 if first == years[0] < 50 and years[-1] < 69 else 1900
-        year[is_short] += century + 100 * (year[is_short] < first)
+        year[is_short] = with_century(year[is_short])
     months = (12 * (year - 1970) + month - 1).astype("datetime64[M]")
     days = months.astype("datetime64[D]") + (day - 1)
     is_real = (month >= 1) & (month <= 12) & (days.astype(months.dtype) == months)
     return np.where(is_real, days, np.datetime64("NaT", "D"))
+
+
+def with_century(years: np.ndarray) -> np.ndarray:
+    """Two-digit years run on from the end of their widest gap, so that 68 never follows 69."""
+    known = np.unique(years[years >= 0])
+    first = known[np.diff(known, prepend=known[-1] - 100).argmax()]
+    century = 2000 if first == known[0] < 50 and known[-1] < 69 else 1900
+    return years + century + 100 * (years < first)
 
 
 def count_turns(times: np.ndarray) -> int:

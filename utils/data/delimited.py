@@ -149,17 +149,26 @@ def read_aligned(
     lines = dict(enumerate(text.split("\n"), 1))
     lines = {n: line for n, line in lines.items() if line.strip() and n > (options.skip_rows or 0)}
     comments = [n for n, line in lines.items() if re.match(r" *[#%]|[-= ]+$", line)]
+    head = [n for n in itertools.islice(lines, 20) if n not in comments][:6]
+    for last, line in itertools.pairwise(head):  # a title ends at a blank line before the names
+        if last + 1 not in lines and not any(map(is_value, lines[line].split())):
+            comments = sorted({*comments, *head[: head.index(line)]})
     body = {n: lines[n] for n in sorted(lines.keys() - set(comments))}
+    require_shape(path, len(body), len(next(iter(body.values()), "").split()))
+    csv.field_size_limit(max(MAX_LINE, len(text)))
     fields = csv.reader(map(str.strip, body.values()), delimiter=" ", skipinitialspace=True)
     rows = dict(zip(body, map(tuple, fields), strict=False))
     width, share = _usual_width(rows)
     if share < 1 or len(rows) < len(body):  # a cell is blank, or has a space in it
-        if sum("  " in line.strip() for line in body.values()) <= len(body) / 2:
+        is_spaced = ["  " in line.strip() for line in body.values()]
+        if not any(is_spaced[:1]) and sum(is_spaced) <= len(body) / 2:
             return None
         require_shape(path, len(body), max(map(len, body.values())))
         content = io.StringIO("\n".join(body.values()))
         cells = pd.read_fwf(content, infer_nrows=len(body), header=None, dtype=str, na_filter=False)
         rows, width = dict(zip(body, map(tuple, cells.to_numpy()), strict=True)), cells.shape[1]
+    if not any(map(is_value, rows[max(rows)])) or width < 2:
+        return None
     first = next(iter(rows))
     names = tuple(lines.get(first - 1, "").lstrip("#% ").split())
     if len(names) == width and any(map(is_value, rows[first])) and not any(map(is_value, names)):

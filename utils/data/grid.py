@@ -17,7 +17,7 @@ GAPS = {
     *("-", "--", "–", "—", "?", ".", "#n/a", "#div/0!", "#value!", "#num!", "#ref!"),
 }
 _NUMERIC = re.compile(r"[-+−$€£(]?\.?\d[\d\s.,:/'TZ+eE%€)-]*")
-_TOTAL = re.compile(r"((grand )?tota+l[se]?|sum(me|a)?|gesamt):?")
+_TOTAL = re.compile(r"((grand |sub-?)?tota+l[se]?|sum(me|a)?|gesamt):?")
 
 
 def plain_name(name: Any) -> str:
@@ -50,7 +50,8 @@ def find_table(
     """The rows below the title and above the footnotes, under their columns' names."""
     cells = cells[cells.index > (options.skip_rows or 0)]
     is_present = cells.notna().to_numpy()
-    grid = np.frompyfunc(str.strip, 1, 1)(np.where(is_present, cells.to_numpy(object), ""))
+    strip = np.frompyfunc(str.strip, 1, 1)
+    grid = np.asarray(strip(np.where(is_present, cells.to_numpy(object), "")))
     is_row = (grid != "").any(axis=1)
     if not is_row.any():
         raise DataError(f"{path} is empty: it has no rows of data.")
@@ -102,9 +103,13 @@ def find_table(
         notes.append(f"left out {is_repeat.sum()} repeats of the header")
     kept = start + np.flatnonzero(~is_repeat)
     frame = pd.DataFrame(grid[np.ix_(kept, used)], lines[kept], names, dtype=str)
+    labels = frame.iloc[:, 0]
+    if totals := [cell for cell in labels.unique().tolist() if _TOTAL.fullmatch(cell.lower())]:
+        line = labels.isin(totals).idxmax()
+        notes.append(f'rows called "{totals[0]}" are kept as data, the first on line {line}')
     blank = cells.index[~is_row]
     if keep_empty_rows or width == 1:  # "" is how a table of one column writes a gap
-        has_fields = is_present[~is_row].any(axis=1)
+        has_fields = is_present[~is_row].sum(axis=1) >= width
         is_gap = has_fields & (blank > lines[max(first, start - 1)]) & (blank < lines[end - 1])
         frame, blank = (
             frame.reindex(frame.index.union(blank[is_gap]), fill_value=""),
@@ -140,7 +145,8 @@ def _find_first_row(
             raise DataError(f"{path}: {problem}. Set --header true or false.")
         # Names are short, are not numbers or dates, and do not come again in their column.
         is_data = any(is_value(cell) or len(cell.split()) > 8 for cell in cells)
-        has_header = not (is_data or numbered == expected != set() or _recurs(grid[first:1000]))
+        are_numbered = expected and all(map(str.isdigit, expected)) and "text" not in cells
+        has_header = not (is_data or are_numbered or _recurs(grid[first:1000]))
     while not has_header and first and _holds_values(grid[first - 1]):
         first -= 1  # a row with many gaps is no title
     return first, has_header
@@ -199,7 +205,7 @@ def _find_end(grid: np.ndarray, start: int, is_input: list[bool], is_apart: np.n
         filled = np.flatnonzero(row != "")
         column = next((c for c in filled if _TOTAL.fullmatch(plain_name(row[c]))), filled[0])
         cell, sample = row[column], grid[start : min(end - 1, start + 100), column]
-        is_total = _TOTAL.fullmatch(plain_name(cell))
+        is_total = bool(_TOTAL.fullmatch(plain_name(cell)))
         if is_value(cell) or cell.lower() in GAPS:
             break
         if sum(map(is_value, sample)) > len(sample) / 2:  # text under numbers or dates
@@ -207,7 +213,7 @@ def _find_end(grid: np.ndarray, start: int, is_input: list[bool], is_apart: np.n
         else:
             is_new = cell not in grid[start : end - 1, column] and len(grid) - end < 20
             may_be = not is_input[column] or (is_wide and is_apart[max(start, end - 5) : end].any())
-            is_note = is_new and may_be and (is_total or (is_wide and len(filled) == 1))
+            is_note = bool(is_new and may_be and (is_total or (is_wide and len(filled) == 1)))
         if not is_note:
             break
         end -= 1

@@ -32,7 +32,7 @@ def find_separator(table: Table, column: str, labels: pd.Series) -> str:
     for separator in ",;|":
         joined = sorted(cell for cell in cells if separator in cell)
         parts = Counter(part for cell in joined for part in split_labels(cell, separator))
-        are_halves = all(re.fullmatch(r"-?\d+,5", cell) for cell in joined)  # 3,5 stars
+        are_halves = all(re.fullmatch(r"-?\d+,(5|0+)", cell) for cell in joined)  # 3,5 stars
         if joined and not are_halves and len(parts.keys() & cells) > len(parts) / 2:
             return separator
         if joined:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import reduce
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -83,7 +84,7 @@ def tidy(table: Table, roles: Roles) -> pd.DataFrame:
         table.drop(time.isna(), "without a time")
         time = time.dropna()
     keys = [table.keys(column) for column in key_columns(table, roles.series, flag)]
-    columns = {
+    columns: dict[str, Any] = {
         "row": np.arange(1, len(table.frame) + 1),
         "series": reduce(lambda left, right: left + " / " + right, keys).to_numpy() if keys else "",
     }
@@ -92,6 +93,9 @@ def tidy(table: Table, roles: Roles) -> pd.DataFrame:
     for number, name in enumerate(roles.categories):
         text = table.keys(table.column(name, flag))
         columns[f"c{number}"] = text.mask(text.isin(table.options.missing_values), "").to_numpy()
+    target = columns["n0"]
+    if len(target) > 9 and target[-1] and np.isclose(target[-1], np.nansum(target[:-1]), 1e-6, 0):
+        table.note("the last row is kept, though it is the sum of those above it (--skip_footer)")
     roles.has_decimal_commas, roles.formats = table.has_decimal_commas, table.formats
     if time is None:
         return pd.DataFrame(columns).sort_values(["series", "row"], ignore_index=True)

@@ -44,8 +44,8 @@ def find_series(table: Table, time: pd.Series, spared: set[str]) -> str | None:
             series = steps * 0
             for column in key:
                 series = pd.factorize(series * most + codes[column])[0]
-            if series.max() >= most:
-                continue
+            if series.max() >= most or (size > 1 and series.max() >= len(steps) / 3):
+                continue  # enough columns tell any rows apart
             repeats = _repeats(steps, series)
             # Any measurement may happen to tell a few rows apart, but its "series" have holes.
             if not repeats.any() and (nearly is None or _are_unbroken(steps, series)):

@@ -54,17 +54,24 @@ class Table:
         if (found := self.find(name)) is not None:
             return found
         close = difflib.get_close_matches(name, list(self.frame), n=1)
+        advice = f" Did you mean {close[0]}?" if close else ""
+        if not close and any(note.endswith("(--header)") for note in self.notes):
+            advice = " If those are wrong, set --header or --skip_rows."
         raise DataError(
             f'{self.source} has no column "{name}" ({flag}). Its columns are: '
-            f"{', '.join(self.frame)}.{f' Did you mean {close[0]}?' if close else ''}"
+            f"{', '.join(self.frame)}.{advice}"
         )
 
     def text(self, column: str) -> pd.Series:
         """The column as stripped text. Only an absent cell is empty: "NA" stays "NA"."""
         values = self.frame[column]
-        if values.dtype == object:
-            values = values.map(lambda v: v if v is None or isinstance(v, str) else str(v))
-        return values.astype("str").where(self.frame[column].notna(), "").str.strip()
+        try:
+            if values.dtype == object:
+                values = values.map(lambda v: v if v is None or isinstance(v, str) else str(v))
+            return values.astype("str").where(self.frame[column].notna(), "").str.strip()
+        except UnicodeEncodeError as error:  # JSON can escape half of an emoji
+            where = [value == error.object for value in values]
+            raise self.error(column, where, "has half of a character. Mend it.") from None
 
     def keys(self, column: str) -> pd.Series:
         """The column as labels or categories. Look-alikes take their most common spelling."""

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 
-from .dates import MONTH_NAME, MONTHS, count_turns
+from .dates import MONTH_NAME, MONTHS, count_turns, with_century
 from .grid import plain_name
 from .options import DataError
 from .tables import Table
@@ -24,7 +24,7 @@ _PART_NAMES = {
     "second": ("second|sec|ss", 60),
 }
 """Each part's usual names, and its highest value."""
-_PART_VALUES = {"month": rf"(?:{MONTH_NAME})\.?|m\d\d", "quarter": r"q[1-4]", "week": r"w\d\d?"}
+_PART_VALUES = {"month": rf"(?:{MONTH_NAME})\.?|m\d\d", "quarter": r"q0?[1-4]", "week": r"w\d\d?"}
 _TIME_NAMES = (
     r"(.* )?(date|datetime|timestamp|unix|unixtime)( .*)?|(unix )?time|ts|t|epoch|period|step"
 )
@@ -32,7 +32,9 @@ _COUNTER_NAMES = r"no\.?|nr|#|id|row|row (id|number)|index|idx|unnamed:? \d+|ind
 
 
 def names_a_time(column: str) -> bool:
-    words = "year|quarter|month|week|day|hour|minute|period|interval|time ?slot|datum|fecha|yyyymm"
+    words = (
+        "year|yr|quarter|month|week|day|hour|minute|period|interval|time ?slot|datum|fecha|yyyymm"
+    )
     return re.fullmatch(rf"{_TIME_NAMES}|(\w* ?)({words})", plain_name(column)) is not None
 
 
@@ -54,7 +56,7 @@ def recognise_time(
     def refined(columns: list[str], *units: str) -> list[str]:
         for unit in units:
             found = clocks[0] if unit == "hour" and clocks else parts.get(unit)
-            if found in (None, *columns):
+            if found is None or found in columns:
                 continue
             if found in certain + clocks or _tells_apart(table, columns, found):
                 columns = [*columns, found]
@@ -64,15 +66,21 @@ def recognise_time(
 
     candidates = []
     for column in dates:
-        has_clock = table.text(column).str.contains(r"[1-9]\d?:\d\d").any()
+        has_clock = (
+            table.text(column).str.contains(r"(?i)[1-9]\d?:\d\d|\d ?[ap]m|T0*[1-9]\d\d").any()
+        )
         candidates.append([column] if has_clock else refined([column], *_PARTS[3:]))
     if year := parts.get("year"):
         ways = [refined([year], *units) for units in (_PARTS[1:], ["week"], ["quarter"])]
-        candidates += [way for way in ways if len(way) > 1 or year in certain]
+        candidates += [way for way in ways if len(way) > 1] or [[year]] * (year in certain)
     for column in stamps:
         if not any(column in candidate for candidate in candidates):
-            is_day = compact_dates(_plain_numbers(table, column)) is not None
-            candidates.append(refined([column], *_PARTS[3:]) if is_day else [column, *clocks[:1]])
+            numbers = _plain_numbers(table, column)
+            is_day = numbers.max() < 1e8 and compact_dates(numbers) is not None
+            is_coarse = is_day and numbers.duplicated().any()
+            candidates.append(
+                refined([column], *_PARTS[3:]) if is_coarse else [column, *clocks[:1]]
+            )
     if not candidates:  # an hour or a month by itself is an ordinary feature
         _report_unread_time(table, rest if choose else [])
         return [], clocks + counters
@@ -142,12 +150,15 @@ def _tells_apart(table: Table, columns: list[str], another: str) -> bool:
 
 def _choose(table: Table, candidates: list[list[str]]) -> list[str]:
     """The rows' own time runs in order and in even steps. That of an edit or a birth does not."""
-    times, errors = {}, []
+    times = {}
     for columns in candidates if len(candidates) > 1 else ():
         try:
             times[tuple(columns)] = read_time(table.scratch_copy(), columns)
         except DataError as error:
-            errors.append((columns, error))
+            # A mistyped date must not hand the role to a lesser column.
+            if columns == candidates[0] and names_a_time(columns[0]):
+                raise
+            table.note(f"not the time: {error}")
     if not times:
         return candidates[0]
 
@@ -171,9 +182,6 @@ def _choose(table: Table, candidates: list[list[str]]) -> list[str]:
     if len(rivals) > 1:
         choices = " or ".join(" ".join(columns) for columns in rivals)
         raise DataError(f"{table.source}: the time may be {choices}. Set --time_column.")
-    for columns, error in errors:  # a mistyped date must not hand the role to a lesser column
-        if columns == candidates[0] and names_a_time(columns[0]):
-            raise error
     table.note(f"of several possible times, {' '.join(rivals[0])} fits best (--time_column)")
     return list(rivals[0])
 
@@ -219,6 +227,9 @@ def _from_parts(table: Table, columns: list[str]) -> pd.Series:
         if part in named:
             last = named.pop(part)
             parts[part] = _part_numbers(table, last, part)
+    if parts["year"].dropna().between(0, 99).all() and parts["year"].count():
+        parts["year"] = with_century(parts["year"].to_numpy())
+        table.note(f"the two-digit years are taken to begin in {parts['year'].min():.0f}")
     is_whole = parts.notna().all(axis=1)
     time = pd.to_datetime(parts.fillna(1), errors="coerce")
     if (invalid := time.isna() & is_whole).any():

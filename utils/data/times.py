@@ -26,6 +26,8 @@ def looks_like(table: Table, column: str, kind: str) -> bool:
         return False
     text = table.text(column).head(200)
     values = text[~is_gap(table, text)].tolist()
+    if any(re.fullmatch(r"\d\d?\.00\.\d\d", value) for value in values):  # there is no month 00
+        return kind == "clock"
     if kind == "clock":
         pattern = re.compile(r"(?i)\d\d?(:\d\d|h\d\d$|(\.\d\d)? ?[ap]\.?m\b)")
         found = [value for value in values if len(value) < 40 and pattern.match(value)]
@@ -108,7 +110,8 @@ def _settle_year_first(fits: dict[str, np.ndarray], has_dashes: bool) -> dict[st
 
 
 def add_clock(table: Table, column: str, days: pd.Series) -> pd.Series:
-    text = table.text(column)
+    # 10:00-11:00 is the hour from ten, and has no offset.
+    text = table.text(column).str.replace(r"^(\d+:\d\d) ?[-–] ?\d+:\d\d$", r"\1", regex=True)
     gaps = is_gap(table, text)
     clocks = {value: parse_clock(value) for value in text[~gaps].unique()}
     if unread := [value for value, clock in clocks.items() if clock is None]:

@@ -89,6 +89,7 @@ def _decimal_style(table: Table, column: str, text: pd.Series, fits: dict[str, p
         return next(iter(table.decimal_styles))
     # Then the run decides, unless 1.100 may be a program's plain number.
     if DECIMAL in table.formats and (table.delimiter == ";" or text.str.contains(",").any()):
+        table.note(f"{column} has a decimal {table.formats[DECIMAL]}, as in training (--decimal)")
         return table.formats[DECIMAL]
     may_have_commas = table.delimiter == ";" or (table.delimiter and table.has_decimal_commas)
     if not (may_have_commas or text.str.contains(",").any()):
