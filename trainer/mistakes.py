@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from .config import TrainConfig, field_default
-from .errors import TrainerError, notify
+from .errors import TrainerError, notify, notify_once
 
 _PORTED = {
     "build_optimizer": "configure_optimizers create_optimizer get_optimizer",
@@ -28,7 +28,8 @@ _PORTED = {
     "load_task_state": "on_load_checkpoint",
     "on_start": "on_train_start on_train_begin on_fit_start",
     "before_update": "on_before_optimizer_step on_after_backward on_pre_optimizer_step",
-    "on_step_end": "on_train_batch_end on_batch_end on_epoch_end on_train_epoch_end",
+    "on_step_end": "on_train_batch_end on_batch_end",
+    "on_epoch_end": "on_train_epoch_end training_epoch_end",
     "on_evaluate": "on_validation_end on_validation_epoch_end",
     "on_end": "on_train_end on_fit_end",
 }
@@ -72,6 +73,17 @@ def check_hook_names(users_class: type, base: type, other_base: type) -> None:
                 f"Warning: nothing calls {users_class.__name__}.{name}. The hook is named "
                 f"{right[0]}{place}."
             )
+
+
+def takes_epoch_ends(callback: Any) -> bool:
+    """Before it was a hook, a callback could call a helper of that name from `on_step_end`."""
+    code = getattr(callback.on_step_end, "__code__", None)
+    if code and "on_epoch_end" in _names_in(code):
+        notify_once(
+            f"Notice: {type(callback).__name__} calls on_epoch_end itself, so the loop does not."
+        )
+        return False
+    return hasattr(callback, "on_epoch_end")
 
 
 def has_updated_metrics(task: Any, model: nn.Module) -> bool:

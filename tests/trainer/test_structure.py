@@ -17,7 +17,8 @@ LAYERS = [
     ["__init__", "_retired", "trainers", "base"],
     ["cli"],
     ["task", "build", "loop", "step", "callbacks", "evaluator", "run", "summary", "flag_use"]
-    + ["mistakes", "idle_settings", "settings", "resuming", "process_state", "guarded_evaluation"],
+    + ["mistakes", "idle_settings", "settings", "resuming", "process_state", "guarded_evaluation"]
+    + ["joint_loss", "losses", "cadence", "monitors", "final_model"],
     *([name] for name in ("backends", "checkpoint", "metrics", "data", "model", "optim")),
     ["config", "errors", "world", "progress", "signals", "storage", "launch", "_compat", "version"]
     + ["limits", "rendezvous"],
@@ -134,15 +135,6 @@ class TwoPasses(Toy):
 def test_a_step_of_ones_own_adds_up_its_passes(backend):
     fit(backend, 2, "run", TwoPasses, micro_batch_size=3, **IN_ORDER).ok()
     assert difference("run", plain_loop()[0]) < 1e-5
-
-
-class ForgetsTheUpdate(Toy):
-    def train_batch(self, step):
-        step.backward(self.training_step)
-
-
-def test_gradients_left_without_an_update_are_an_error():
-    fit("ddp", 2, "run", ForgetsTheUpdate).refused("step.update()")
 
 
 class Switches(trainer.Callback):

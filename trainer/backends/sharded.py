@@ -17,7 +17,7 @@ from ..model.layout import Splitting
 from ..model.shards import Shard, average_gradients, sparse_parameters
 from ..model.writes import changed, checksums, compares_exactly, has_values
 from ..world import World
-from .engine import Engine, Status
+from .engine import Engine, Optimizers, Status
 from .on_demand import BorrowOnDemand, GatherOnDemand
 from .usage import GradientUsage
 
@@ -77,9 +77,9 @@ class ShardedEngine(Engine):
         return self.units
 
     def start(
-        self, model: nn.Module, blocks: list[nn.Module], optimizer: torch.optim.Optimizer
+        self, model: nn.Module, blocks: list[nn.Module], optimizers: Optimizers
     ) -> dict[str, Shard]:
-        shards = super().start(model, blocks, optimizer)
+        shards = super().start(model, blocks, optimizers)
         self._names = {shard: name for name, shard in shards.items()}
         self.on_demand = GatherOnDemand(self.whole, self.world, self.config.timeout)
         self.whole.pause_guard = self.on_demand.paused
@@ -168,7 +168,6 @@ class ShardedEngine(Engine):
         finally:
             self._is_in_forward = False
         zeros, self._zeros = self._zeros, {}
-        self.usage.begin_pass()
         self._order.note(0)
         return sum(zeros.values(), start=loss)
 
@@ -236,12 +235,12 @@ class ShardedEngine(Engine):
     def enter_block(self, number: int, *_: Any) -> None:
         if self.is_bypassed():
             return
+        if self._is_in_forward and torch.is_grad_enabled():
+            self._order.note(number)
         # Inside a block its weights are whole, and watching every operation would cost time.
         self._lends_again.append(bool(self._lending and self._lending.is_active))
         if self._lending and self._lends_again[-1]:
             self._lending.__exit__(None, None, None)
-        if self._is_in_forward and torch.is_grad_enabled():
-            self._order.note(number)
 
     def leave_block(self, *_: Any) -> None:
         if self._lends_again and self._lends_again.pop() and self._lending:
