@@ -3,7 +3,7 @@
 import shutil
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from utils.data.sources import needs_datasets, resolve
 class FileConfig(ReadOptions, TrainConfig):
     eval_fraction: float = 0.2
     """Without `eval_data`, the share of the training data to hold out. 0: evaluate nothing."""
+    sanity_eval_batches: int = field(default=2, kw_only=True)
 
     def __post_init__(self) -> None:
         if not 0 <= self.eval_fraction < 1:

@@ -10,8 +10,9 @@ from typing import Any
 import pandas as pd
 
 from .delimited import read_aligned, read_cells
-from .grid import find_table, plain_name
+from .grid import GAPS, find_table, plain_name
 from .limits import MAX_BYTES, MAX_LINE, MAX_ROWS, require_shape, require_within
+from .limits import MAX_WORKBOOK_BYTES as MAX_WORKBOOK_BYTES  # version 1.0 had it here
 from .options import DataError, ReadOptions
 from .records import read_json, read_parquet
 from .sources import resolve, suffix_of
@@ -102,6 +103,10 @@ class Table:
             self.frame = self.frame[~where]
         if self.frame.empty:
             raise DataError(f"{self.source} has no usable rows: {'; '.join(self.notes)}.")
+
+
+def is_gap(table: Table, text: pd.Series) -> pd.Series:
+    return text.str.lower().isin(GAPS) | text.isin(table.options.missing_values)
 
 
 def read_table(

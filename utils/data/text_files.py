@@ -1,27 +1,28 @@
 """Text as people save it: gzipped or not, in any common encoding, with any line ends."""
 
-import codecs
 import gzip
 import io
 import json
-import math
 import re
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
+from charset_normalizer import from_bytes
 
 from .limits import MAX_DEPTH, MAX_LINE, require_within
 from .options import DataError
 
-_ENCODINGS = {"utf_8": math.inf, "cp1252": 0.9}
-"""In order of preference, with how much "chaos" each may show. Valid UTF-8 is no accident, but any
-bytes are valid in a legacy code page. Few words cannot tell those apart, so one alone is tried."""
-_WIDE_ENCODINGS = {"utf_16": math.inf, "utf_32": math.inf, "utf_16_le": 0.9, "utf_16_be": 0.9}
+_ENCODINGS = {"utf_32": 99, "utf_16": 99, "utf_8": 3, "cp1252": 0.9}
+_ENCODINGS |= {"utf_16_le": 0.9, "utf_16_be": 0.9}
+"""In order of preference, with the "chaos" that each may show. A byte-order mark or valid UTF-8 is
+no accident, but any bytes fit a legacy code page. The library cannot tell those apart by a name or
+two, so it is offered only one."""
+_BEYOND_ASCII = re.compile(rb"[\0\x80-\xff][^\n]{0,4095}[\x80-\xbf]{0,3}")
 
 
 @contextmanager
@@ -33,34 +34,29 @@ def open_bytes(path: Path) -> Iterator[Any]:
         raise DataError(f"{path} cannot be read: {error}") from None
 
 
-def _sample(path: Path) -> tuple[bytes, dict[str, float]]:
-    """Some bytes and their possible encodings, as a corpus is too large to hand over whole."""
+def _sample(path: Path) -> bytes:
+    """The first line that is more than plain ASCII: a corpus is too large to hand over whole."""
     with open_bytes(path) as file:
-        start = file.read(4096)
-        if start[:2] in (codecs.BOM_LE, codecs.BOM_BE) or start.count(0) > len(start) / 4:
-            return start, _WIDE_ENCODINGS  # whose lines do not end at a byte
-        file.seek(0)
-        for _ in range(256):
-            if not (block := file.read(2**20) + file.readline(2**21)).isascii():
-                return next(line for line in block.splitlines() if not line.isascii()), _ENCODINGS
-    return b"", _ENCODINGS
+        for block in islice(iter(partial(file.read, 2**20), b""), 256):
+            if not block.isascii() or b"\0" in block:
+                found = next(_BEYOND_ASCII.finditer(block + file.read(2**13)))
+                line = block[: found.start()].rpartition(b"\n")[2][-200:] + found[0]
+                return line + b"\n" * (len(line) % 2)  # no half of a wide character
+    return b""
 
 
 def detect_encoding(path: Path, notes: list[str] | None = None) -> str:
-    sample, limits = _sample(path)
-    matches = charset_normalizer.from_bytes(sample, cp_isolation=list(limits), threshold=99)
-    fits = [match for match in matches if match.chaos < limits[match.encoding]]
-    if (match := min(fits, key=lambda match: match.encoding != "utf_8", default=None)) is None:
+    matches = from_bytes(_sample(path), cp_isolation=list(_ENCODINGS), threshold=99)
+    fits = {match.encoding: match for match in matches if match.chaos < _ENCODINGS[match.encoding]}
+    if (encoding := next(filter(fits.__contains__, _ENCODINGS), None)) is None:
         raise DataError(
             f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Set --encoding, such as cp1251, "
             "koi8-r, cp932 or gb18030, or save it as CSV, JSON Lines, Parquet or xlsx."
         )
-    if match.encoding != "utf_8" and not match.bom and notes is not None:
-        words = " ".join(re.findall(r"\w{0,9}[^\0-\x7f]+\w{0,9}", str(match))[:3])
-        notes.append(
-            f'read {path.name} as {match.encoding}, which gives "{words:.40}" (--encoding)'
-        )
-    return "utf-8-sig" if match.encoding == "utf_8" else match.encoding
+    if _ENCODINGS[encoding] < 1 and notes is not None:
+        words = " ".join(re.findall(r"\w{0,9}[^\0-\x7f]+\w{0,9}", str(fits[encoding]))[:3])
+        notes.append(f'read {path.name} as {encoding}, which gives "{words:.40}" (--encoding)')
+    return "utf-8-sig" if encoding == "utf_8" else encoding
 
 
 @contextmanager

@@ -8,9 +8,9 @@ import pandas as pd
 from .dates import MONTH_NAME, MONTHS, count_turns, with_century
 from .grid import plain_name
 from .options import DataError
-from .tables import Table
+from .tables import Table, is_gap
 from .times import add_clock, compact_dates, looks_like, read_times, times_from_numbers
-from .values import is_gap, read_numbers
+from .values import read_numbers
 
 _PARTS = ("year", "month", "day", "hour", "minute", "second")
 _PART_NAMES = {

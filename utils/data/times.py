@@ -7,8 +7,7 @@ import numpy as np
 import pandas as pd
 
 from .dates import count_turns, days_in_order, match_date, parse_clock, parse_dates
-from .tables import Table
-from .values import is_gap
+from .tables import Table, is_gap
 
 _ISO = r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d+)?)?(?:Z|[+-]\d\d:?\d\d)?)?"
 _ZONE_HOURS = {

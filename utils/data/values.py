@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from .grid import GAPS
-from .tables import Table
+from .tables import Table, is_gap
+from .times import looks_like, read_times  # noqa: F401 (version 1.0 had them here)
 
 DECIMAL = ""
 """The key of the decimal sign among a table's formats. No column has this name."""
@@ -12,10 +12,6 @@ _STYLES = {
     "point": r"[+-]?(?:(?:\d+|[1-9]\d{0,2}(?:,\d{2,3})*,\d{3})(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?",
     "comma": r"[+-]?(?:(?:\d+|[1-9]\d{0,2}(?:\.\d{3})+)(?:,\d*)?|,\d+)(?:[eE][+-]?\d+)?",
 }
-
-
-def is_gap(table: Table, text: pd.Series) -> pd.Series:
-    return text.str.lower().isin(GAPS) | text.isin(table.options.missing_values)
 
 
 def read_numbers(table: Table, column: str, required: bool = False) -> np.ndarray | None:
