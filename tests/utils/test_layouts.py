@@ -50,6 +50,7 @@ def read(content, expected=("y",), name="a.csv", **options):
         ),
         ("Sales by day\n\nt y\n1 2\n2 3\n", "y", ["t|y", "1|2", "2|3"], "1 comment"),
         ("# t y\n1 2.5\n2 3.5\n", "y", ["t|y", "1|2.5", "2|3.5"], "spaces"),
+        ("#t y\n#s m\n1 2.5\n2 3.5\n", "y", ["t|y", "1|2.5", "2|3.5"], "line 1 to 2"),
         ("t  x   y\n1      2\n2  17  3\n", "y", ["t|x|y", "1||2", "2|17|3"], "spaces"),
         ("#,y\n1,2\n# a note\n2,3\n", "y", ["#|y", "1|2", "2|3"], "1 comment"),
         ("text,y\n#sad,0\n#glad,1\n", "text", ["text|y", "#sad|0", "#glad|1"], ""),
@@ -146,6 +147,14 @@ def test_a_corpus_in_a_legacy_encoding_is_refused_or_shown():
     ]
 
 
+def test_one_sign_of_a_code_page_is_read_and_one_foreign_word_is_refused():
+    Path("a.csv").write_text("date,y,½\n1,2,3\n", encoding="cp1252")
+    assert read(None)[0] == ["date|y|½", "1|2|3"]
+    Path("a.csv").write_text("text,y\nПривет,1\n", encoding="cp1251")
+    with pytest.raises(DataError, match="--encoding"):
+        read(None)
+
+
 def save_somehow(rows, choose):
     """One of the ways in which people save a table. Returns the file's name."""
     kind = choose(["csv", "csv", "csv", "aligned", "xlsx", "jsonl", "parquet"])
@@ -191,7 +200,8 @@ def save_somehow(rows, choose):
     return name
 
 
-def test_a_table_reads_back_the_same_however_it_was_saved_or_is_refused_with_its_cause(count=50):
+@pytest.mark.parametrize("count", [20, pytest.param(150, marks=pytest.mark.slow)])
+def test_a_table_reads_back_the_same_however_it_was_saved_or_is_refused_with_its_cause(count):
     refused = 0
     for seed in range(count):
         chance = random.Random(seed)

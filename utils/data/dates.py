@@ -22,16 +22,17 @@ _CODES = {
     "%b": f"(?P<name>{MONTH_NAME})",
     "%d": r"(?P<day>\d\d?)(?:st|nd|rd|th)?(?: of)?",
     "%q": r"(?P<quarter>[1-4])",
-    "%w": r"(?P<week>\d\d?)",
+    "%Q": r"q(?:tr|uarter)? ?(?P<quarter>[1-4])",
+    "%W": r"w(?:k|eek)? ?(?P<week>\d\d?)",
     "-": r"(?:[./-] ?)",
     "~": r"[ ,./_:-]*",
 }
 _DAYS = ["%Y-%m-%d", "%Y %m %d", r"%C%M(?P<day>\d\d)", "%Y[年년]~%m[月월]~%d[日일]"]
 _DAYS += ["%d~%b~%Y", "%b~%d~%Y", "%Y~%b~%d", "%d~%b~%y", r"%b~%d\b~%y"]
 _DAYS += ["(?P<unordered>)%d-%m-%Y", "(?P<unordered>)%d-%m-%y"]
-_PERIODS = [r"%C(?!\.)-%M", "%C/%m", "%M-%C", "%m/%C", "%C~m%m", "%C~%b", "%b~%C", "%Y年%m月"]
-_PERIODS += ["%C~q%q", "q%q~%C", "%qq~%C", "q%q~%y", "%qq~%y", "%C~w%w", "w%w~%C"]
-_PERIODS += ["%b~%y", "%y~%b", "%M/%y"]
+_PERIODS = [r"%C(?!\.)-%M", r"%C(?!\.)-(?P<month>\d)", "%M-%C", r"%m(?!\.)-%C", "%C~m%m", "%C~%b"]
+_PERIODS += ["%b~%C", "%Y年%m月", "(?:fy ?)?%C~%Q", "%Q~(?:fy ?)?%C", "%qq~%C", "%Q~%y", "%qq~%y"]
+_PERIODS += ["%C~%W", "%W~%C", "%b~%y", "%y~%b", "%M/%y"]
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?"
 _CLOCK = (
     r"(?P<hour>\d\d?)(?:[:.h]?(?P<minute>\d\d)(?:[:.]?(?P<second>\d\d(?:[.,]\d+)?))?)?"
@@ -95,9 +96,8 @@ def parse_dates(text: pd.Series) -> pd.DataFrame:
 def _date_fields(found: dict[str, str]) -> Fields:
     year, day, name = int(found["year"]), int(found.get("day", 1)), found.get("name")
     if "week" in found:
-        year, month, day = datetime.date.fromisocalendar(year, int(found["week"]), 1).timetuple()[
-            :3
-        ]
+        monday = datetime.date.fromisocalendar(year, int(found["week"]), 1)
+        year, month, day = monday.year, monday.month, monday.day
     elif "quarter" in found:
         month = 3 * int(found["quarter"]) - 2
     else:

@@ -66,6 +66,17 @@ def read_cells(
 
 def _split(text: str, delimiter: str, multiline: bool) -> tuple[Rows, list[int]]:
     """The rows, and the lines with a quote that is text but is not written as CSV asks."""
+    text, odd_lines = _escape_odd_quotes(text, delimiter, multiline) if '"' in text else (text, [])
+    csv.field_size_limit(max(MAX_LINE, len(text)))
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=delimiter != " ")
+    rows, line = {}, 1
+    for row in reader:
+        rows[line], line = tuple(map(sys.intern, row)), reader.line_num + 1
+    return rows, odd_lines
+
+
+def _escape_odd_quotes(text: str, delimiter: str, multiline: bool) -> tuple[str, list[int]]:
+    """CSV readers drop such a quote from the user's text, or let it swallow the next rows."""
     odd_lines: list[int] = []
     counted = 0
 
@@ -79,23 +90,14 @@ def _split(text: str, delimiter: str, multiline: bool) -> tuple[Rows, list[int]]
         return '"' + content.replace('"', '""') + '"'
 
     end = re.escape(delimiter) + r"\n"
-    inside, closed = '[^"]*' if multiline else r'[^"\n]*', rf'"(?= *(?:[{end}]|\Z))'
-    lone = rf'(?<![{end}])"(?! *(?:[{end}]|\Z))'
-    fields = (
-        rf'(?<![^{end}]) *(?:(?P<right>"{inside}(?:""{inside})*{closed})'
-        rf'|"(?![^{end}]*{closed})(?P<inner>[^"\n]*(?:{lone}[^"\n]*)+){closed}'
-        rf'|(?P<bare>"[^{end}]*))'
+    inside = '[^"]*' if multiline else r'[^"\n]*'
+    closing, lone = rf'"(?= *(?:[{end}]|\Z))', rf'(?<![{end}])"(?! *(?:[{end}]|\Z))'
+    kinds = (
+        rf'(?P<right>"{inside}(?:""{inside})*{closing})',  # "6"", long"
+        rf'"(?![^{end}]*{closing})(?P<inner>[^"\n]*(?:{lone}[^"\n]*)+){closing}',  # "6" x, y"
+        rf'(?P<bare>"[^{end}]*)',  # "Good" film
     )
-    csv.field_size_limit(max(MAX_LINE, len(text)))
-    reader = csv.reader(
-        io.StringIO(re.sub(fields, requote, text) if '"' in text else text),
-        delimiter=delimiter,
-        skipinitialspace=delimiter != " ",
-    )
-    rows, line = {}, 1
-    for row in reader:
-        rows[line], line = tuple(map(sys.intern, row)), reader.line_num + 1
-    return rows, odd_lines
+    return re.sub(rf"(?<![^{end}]) *(?:{'|'.join(kinds)})", requote, text), odd_lines
 
 
 def _widths(rows: Rows) -> list[int]:
@@ -138,13 +140,7 @@ def read_aligned(
     path: Path, text: str, options: ReadOptions, notes: list[str]
 ) -> pd.DataFrame | None:
     """Columns that spaces set apart. None unless there are several, with many numbers in them."""
-    sample = re.sub(r"(?m)^ *#.*", "", text[: 2**16]).strip()
-    words = sample.split()[-500:]
-    if " " not in sample or sum(map(is_value, words)) <= len(words) / 5:
-        return None
-    # Commas within the values are no delimiter, if the header has none and spaces do the work.
-    is_padded = sample.count("  ") > sample.count("\n") and not re.search(r"\A.*,|, | ,", sample)
-    if _guess_delimiter(text) not in (_ONE_COLUMN, "," * is_padded):
+    if not _may_be_aligned(text):
         return None
     lines = dict(enumerate(text.split("\n"), 1))
     lines = {n: line for n, line in lines.items() if line.strip() and n > (options.skip_rows or 0)}
@@ -153,30 +149,49 @@ def read_aligned(
     for last, line in itertools.pairwise(head):  # a title ends at a blank line before the names
         if last + 1 not in lines and not any(map(is_value, lines[line].split())):
             comments = sorted({*comments, *head[: head.index(line)]})
-    body = {n: lines[n] for n in sorted(lines.keys() - set(comments))}
-    require_shape(path, len(body), len(next(iter(body.values()), "").split()))
-    csv.field_size_limit(max(MAX_LINE, len(text)))
-    fields = csv.reader(map(str.strip, body.values()), delimiter=" ", skipinitialspace=True)
-    rows = dict(zip(body, map(tuple, fields), strict=False))
-    width, share = _usual_width(rows)
-    if share < 1 or len(rows) < len(body):  # a cell is blank, or has a space in it
-        is_spaced = ["  " in line.strip() for line in body.values()]
-        if not any(is_spaced[:1]) and sum(is_spaced) <= len(body) / 2:
-            return None
-        require_shape(path, len(body), max(map(len, body.values())))
-        content = io.StringIO("\n".join(body.values()))
-        cells = pd.read_fwf(content, infer_nrows=len(body), header=None, dtype=str, na_filter=False)
-        rows, width = dict(zip(body, map(tuple, cells.to_numpy()), strict=True)), cells.shape[1]
-    if not any(map(is_value, rows[max(rows)])) or width < 2:
+    rows = _split_at_spaces(path, {n: lines[n] for n in sorted(lines.keys() - set(comments))})
+    width = _usual_width(rows)[0]
+    if width < 2 or not any(map(is_value, rows[max(rows)])):
         return None
-    first = next(iter(rows))
-    names = tuple(lines.get(first - 1, "").lstrip("#% ").split())
-    if len(names) == width and any(map(is_value, rows[first])) and not any(map(is_value, names)):
-        rows = {first - 1: names, **rows}  # as numpy.savetxt writes a header
-        comments.remove(first - 1)
+    first = min(rows)
+    if any(map(is_value, rows[first])):  # numpy.savetxt writes names and units as comments
+        for line in range(first - 1, first - 3, -1):
+            names = tuple(lines.get(line, "").lstrip("#% ").split())
+            if len(names) != width or any(map(is_value, names)):
+                break
+            rows = {line: names, **rows}
+            comments.remove(line)
     _leave_out(rows, comments, notes)
     notes.append("columns are set apart by spaces (--delimiter)")
     return _as_grid(path, rows)
+
+
+def _may_be_aligned(text: str) -> bool:
+    sample = re.sub(r"(?m)^ *#.*", "", text[: 2**16]).strip()
+    words = sample.split()[-500:]
+    if " " not in sample or sum(map(is_value, words)) <= len(words) / 5:
+        return False
+    # Commas within the values are no delimiter, if the header has none and spaces do the work.
+    is_padded = sample.count("  ") > sample.count("\n") and not re.search(r"\A.*,|, | ,", sample)
+    return _guess_delimiter(text) in (_ONE_COLUMN, "," * is_padded)
+
+
+def _split_at_spaces(path: Path, lines: dict[int, str]) -> Rows:
+    """At each run of spaces if that fits every line, or else where all lines have a space."""
+    longest = max(map(len, lines.values()), default=0)
+    require_shape(path, len(lines), len(next(iter(lines.values()), "").split()))
+    csv.field_size_limit(max(MAX_LINE, longest))
+    fields = csv.reader(map(str.strip, lines.values()), delimiter=" ", skipinitialspace=True)
+    rows = dict(zip(lines, map(tuple, fields), strict=False))
+    if _usual_width(rows)[1] == 1 and len(rows) == len(lines):
+        return rows
+    is_padded = ["  " in line.strip() for line in lines.values()]
+    if not any(is_padded[:1]) and sum(is_padded) <= len(lines) / 2:
+        return {}
+    require_shape(path, len(lines), longest)
+    content = io.StringIO("\n".join(lines.values()))
+    cells = pd.read_fwf(content, infer_nrows=len(lines), header=None, dtype=str, na_filter=False)
+    return dict(zip(lines, map(tuple, cells.to_numpy()), strict=True))
 
 
 def _leave_out(rows: Rows, comments: list[int], notes: list[str]) -> None:

@@ -17,11 +17,13 @@ from charset_normalizer import from_bytes
 from .limits import MAX_DEPTH, MAX_LINE, require_within
 from .options import DataError
 
-_ENCODINGS = {"utf_32": 99, "utf_16": 99, "utf_8": 3, "cp1252": 0.9}
-_ENCODINGS |= {"utf_16_le": 0.9, "utf_16_be": 0.9}
-"""In order of preference, with the "chaos" that each may show. A byte-order mark or valid UTF-8 is
-no accident, but any bytes fit a legacy code page. The library cannot tell those apart by a name or
-two, so it is offered only one."""
+_ENCODINGS = ["utf_32", "utf_16", "utf_8", "cp1252"]
+"""In order of preference. The library's own ranking takes some short UTF-8 for a code page, and
+cannot tell code pages apart by a name or two, so it is offered only one."""
+_WIDE = ["utf_32", "utf_16_le", "utf_16_be"]
+_BINARY = re.compile(r"(?s)(?=.*\0).*[\x01-\x08]")
+_FOREIGN_WORD = re.compile(r"[^\W\0-\x7f]{4}")
+"""Any bytes fit a code page, but no Western word has four accented letters in a row."""
 _BEYOND_ASCII = re.compile(rb"[\0\x80-\xff][^\n]{0,4095}[\x80-\xbf]{0,3}")
 
 
@@ -46,17 +48,20 @@ def _sample(path: Path) -> bytes:
 
 
 def detect_encoding(path: Path, notes: list[str] | None = None) -> str:
-    matches = from_bytes(_sample(path), cp_isolation=list(_ENCODINGS), threshold=99)
-    fits = {match.encoding: match for match in matches if match.chaos < _ENCODINGS[match.encoding]}
-    if (encoding := next(filter(fits.__contains__, _ENCODINGS), None)) is None:
+    sample = _sample(path)
+    is_wide = 0 in sample[:2]
+    fits = from_bytes(sample, cp_isolation=_WIDE if is_wide else _ENCODINGS, threshold=99)
+    match = min(fits, key=lambda m: m if is_wide else _ENCODINGS.index(m.encoding), default=None)
+    text, is_legacy = str(match), match is not None and match.encoding == "cp1252"
+    if match is None or _BINARY.match(text) or (is_legacy and _FOREIGN_WORD.search(text)):
         raise DataError(
             f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Set --encoding, such as cp1251, "
             "koi8-r, cp932 or gb18030, or save it as CSV, JSON Lines, Parquet or xlsx."
         )
-    if _ENCODINGS[encoding] < 1 and notes is not None:
-        words = " ".join(re.findall(r"\w{0,9}[^\0-\x7f]+\w{0,9}", str(fits[encoding]))[:3])
-        notes.append(f'read {path.name} as {encoding}, which gives "{words:.40}" (--encoding)')
-    return "utf-8-sig" if encoding == "utf_8" else encoding
+    if is_legacy and notes is not None:
+        words = " ".join(re.findall(r"\w{0,9}[^\0-\x7f]+\w{0,9}", text)[:3])
+        notes.append(f'read {path.name} as cp1252, which gives "{words:.40}" (--encoding)')
+    return match.encoding.replace("utf_8", "utf-8-sig")
 
 
 @contextmanager
@@ -72,7 +77,7 @@ def open_text(
             lines = enumerate(lines_of(path, io.TextIOWrapper(file, encoding, "replace")), 1)
             line = next((number for number, text in lines if "\ufffd" in text), 1)
         raise DataError(
-            f"{path}, line {line}, is not valid {encoding.removesuffix('-sig')}. "
+            f"{path}, line {line}, is not text in {encoding.removesuffix('-sig')}. "
             "Mend that line, or set --encoding."
         ) from None
     except LookupError as error:

@@ -9,7 +9,14 @@ from .dates import MONTH_NAME, MONTHS, count_turns, with_century
 from .grid import plain_name
 from .options import DataError
 from .tables import Table, is_gap
-from .times import add_clock, compact_dates, looks_like, read_times, times_from_numbers
+from .times import (
+    add_clock,
+    compact_dates,
+    date_text,
+    looks_like,
+    read_times,
+    times_from_numbers,
+)
 from .values import read_numbers
 
 _PARTS = ("year", "month", "day", "hour", "minute", "second")
@@ -19,12 +26,16 @@ _PART_NAMES = {
     "month": ("month( (no|num|number))?|mon?|mnth|mth|mm|monat|mes|mois", 12),
     "week": ("(iso |epi )?week( (no|num|number|of year))?|weekofyear|wk|kw|woche", 53),
     "day": ("day( of (month|year))?|dayofyear|dom|doy|dd|dy|tag|día|jour", 366),
-    "hour": ("hour( (of day|ending))?|hrs?|hh?|he|hhmm|time|stunde|hora|heure", 240000),
+    "hour": ("(.* )?hour( .*)?|hrs?|hh?|he|hhmm|time|stunde|hora|heure", 240000),
     "minute": ("minute|min|mi|mn", 59),
     "second": ("second|sec|ss", 60),
 }
 """Each part's usual names, and its highest value."""
-_PART_VALUES = {"month": rf"(?:{MONTH_NAME})\.?|m\d\d", "quarter": r"q0?[1-4]", "week": r"w\d\d?"}
+_PART_VALUES = {
+    "month": rf"(?:{MONTH_NAME})\.?|m\d\d",
+    "quarter": r"q(?:tr|uarter)? ?0?[1-4]",
+    "week": r"w(?:k|eek)? ?\d\d?",
+}
 _TIME_NAMES = (
     r"(.* )?(date|datetime|timestamp|unix|unixtime)( .*)?|(unix )?time|ts|t|epoch|period|step"
 )
@@ -32,9 +43,7 @@ _COUNTER_NAMES = r"no\.?|nr|#|id|row|row (id|number)|index|idx|unnamed:? \d+|ind
 
 
 def names_a_time(column: str) -> bool:
-    words = (
-        "year|yr|quarter|month|week|day|hour|minute|period|interval|time ?slot|datum|fecha|yyyymm"
-    )
+    words = "year|yr|quarter|month|week|day|hour|minute|period|interval|slot|datum|fecha|yyyymm"
     return re.fullmatch(rf"{_TIME_NAMES}|(\w* ?)({words})", plain_name(column)) is not None
 
 
@@ -188,9 +197,10 @@ def _choose(table: Table, candidates: list[list[str]]) -> list[str]:
 
 def _report_unread_time(table: Table, columns: list[str]) -> None:
     for column in filter(names_a_time, columns):
-        years = table.text(column).str.extract(r"((?:19|20)\d\d)")[0].astype("float64")
+        text = table.text(column)
+        years = text.str.extract(r"((?:19|20)\d\d)")[0].astype("float64")
         if years.notna().mean() > 0.5:
-            if years.is_monotonic_decreasing and years.nunique() > 1:
+            if any(each.is_monotonic_decreasing and each.nunique() > 1 for each in (years, text)):
                 problem = "is in no known format, and the newest rows come first. Write 2024-01-31."
                 raise table.error(column, years.notna(), f"{problem} Or set --time_column none.")
             table.note(f"{column} is in no known format of a time, so the rows keep their order")
@@ -202,7 +212,7 @@ def read_time(table: Table, columns: list[str]) -> pd.Series:
     is_date = looks_like(table, first, "date")
     numbers = None if is_date else read_numbers(table, first)
     if numbers is None:
-        time = read_times(table, first, table.text(first))
+        time = read_times(table, first, date_text(table, first))
     elif np.nanmax(numbers, initial=0) < 1e4 and (others or plain_name(first) == "year"):
         return _from_parts(table, columns)
     else:
@@ -243,7 +253,7 @@ def _part_numbers(table: Table, column: str, part: str) -> np.ndarray:
     text = table.text(column).str.lower()
     if part in _PART_VALUES and text.str.fullmatch(_PART_VALUES[part]).any():
         names = text.str[:3].map(dict(zip(MONTHS, range(1, 13), strict=True))).astype("float64")
-        numbers = names.fillna(pd.to_numeric(text.str.lstrip("mqw"), errors="coerce"))
+        numbers = names.fillna(text.str.extract(r"^[a-z ]*(\d\d?)$")[0].astype("float64"))
         if (unread := numbers.isna() & ~is_gap(table, text)).any():
             raise table.error(column, unread, f"is not a {part}. Mend it, or check --time_column.")
         return numbers.to_numpy()

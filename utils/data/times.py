@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from .dates import count_turns, days_in_order, match_date, parse_clock, parse_dates
+from .grid import plain_name
 from .tables import Table, is_gap
 
 _ISO = r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d+)?)?(?:Z|[+-]\d\d:?\d\d)?)?"
@@ -19,11 +20,28 @@ _ZONE_HOURS = {
 _COMPACT = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 
 
+def date_text(table: Table, column: str) -> pd.Series:
+    """The column's text. Dates such as 31012024 or 012024 get slashes, as numbers would missort."""
+    text = table.text(column)
+    is_named = re.search(r"\b(date|month)\b", plain_name(column))
+    if not is_named or table.formats.get(column) == "number":
+        return text
+    parts = text.str.extract(r"^(\d\d?)??(\d\d|^\d)((?:19|20)\d\d)$")
+    is_year_last = (parts[2].notna() | is_gap(table, text)).all()
+    if not is_year_last or compact_dates(pd.to_numeric(text, errors="coerce")) is not None:
+        return text
+    return ((parts[0] + "/").fillna("") + parts[1] + "/" + parts[2]).fillna("")
+
+
+def _is_named_date(column: str) -> bool:
+    return re.search("(?i)date|month|quarter|period", column) is not None
+
+
 def looks_like(table: Table, column: str, kind: str) -> bool:
     """Whether most of the column's first values are a "date" or a "clock" time."""
-    if pd.api.types.is_numeric_dtype(table.frame[column]):
+    if pd.api.types.is_numeric_dtype(table.frame[column]) and not _is_named_date(column):
         return False
-    text = table.text(column).head(200)
+    text = date_text(table, column).head(200)
     values = text[~is_gap(table, text)].tolist()
     if any(re.fullmatch(r"\d\d?\.00\.\d\d", value) for value in values):  # there is no month 00
         return kind == "clock"
@@ -31,7 +49,7 @@ def looks_like(table: Table, column: str, kind: str) -> bool:
         pattern = re.compile(r"(?i)\d\d?(:\d\d|h\d\d$|(\.\d\d)? ?[ap]\.?m\b)")
         found = [value for value in values if len(value) < 40 and pattern.match(value)]
     else:
-        shortest = 4 if re.search("(?i)date|month|quarter|period", column) else 6  # 07/10, a score
+        shortest = 4 if _is_named_date(column) else 6  # 07/10, a score
         found = [v for v in values if len(v) >= shortest and not v.isdigit() and match_date(v)]
     return len(found) > len(values) / 2
 

@@ -167,7 +167,7 @@ def test_mistakes_in_evaluation_are_named():
     fit("ddp", 2, "a", BatchMean).refused("one value for the whole batch")
     fit("ddp", 2, "b", LeavesEarly, eval_batch_size=1).refused("exactly one output for each batch")
     assert "differs between ranks" in fit("ddp", 2, "c", ForgetsToGather).ok().output
-    on_ranks(1, call, "evaluate", "cpu").refused("needs trained weights")
+    assert "this is a baseline" in on_ranks(1, call, "evaluate", "cpu").ok().output
 
 
 class FrozenNorm(WithBatchNorm):
