@@ -64,6 +64,7 @@ def _write_oversized(folder: Path) -> dict[str, str]:
     book.save(folder / "cell.xlsx")
     for name, piece in {"bytes.csv.gz": b"1,2\n", "line.jsonl.gz": b"long"}.items():
         (folder / name).write_bytes(gzip.compress(piece * 2**22) * 300)  # gzip files concatenate
+    (folder / "rows.csv.gz").write_bytes(gzip.compress(b"1,2\n" * 2**22) * 60)
     (folder / "cells.csv.gz").write_bytes(gzip.compress((b"1," * 999 + b"1\n") * 1000) * 110)
     with (
         zipfile.ZipFile(
@@ -81,6 +82,7 @@ def _write_oversized(folder: Path) -> dict[str, str]:
         "cell.xlsx": "xlsx, one distant cell",
         "bytes.csv.gz": "gzip, 5 GB unpacked",
         "bytes.zip": "zip, 1.1 GB unpacked",
+        "rows.csv.gz": "CSV, 250 million rows in 1 GB",
         "cells.csv.gz": "CSV, 110 million cells",
         "wide.csv": "CSV, 20,000 columns",
         "line.jsonl.gz": "corpus, a line of 5 GB",
@@ -91,7 +93,7 @@ def _write_oversized(folder: Path) -> dict[str, str]:
 def _refuse(path: Path) -> tuple[str, float, float]:
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY_CAP, MEMORY_CAP))
     peak_memory_mb()
-    before, start = peak_memory_mb(), time.perf_counter()
+    before, start = peak_memory_mb(), time.process_time()
     try:
         if ".jsonl" in path.suffixes:
             list(read_pieces(str(path), ReadOptions(), None))
@@ -99,13 +101,13 @@ def _refuse(path: Path) -> tuple[str, float, float]:
             read_table(str(path), ReadOptions())
     except DataError as error:
         limit = str(error).partition("limit of ")[2].partition(". ")[0]
-        return limit, time.perf_counter() - start, peak_memory_mb() - before
+        return limit, time.process_time() - start, peak_memory_mb() - before
     raise AssertionError(f"{path.name} was not refused")
 
 
 def measure(data: Path, rounds: int) -> list[Table]:
     growth = [["ten times the", "from", "CPU s", "then", "ratio"]]
-    refusals = [["file", "limit", "s", "peak MB"]]
+    refusals = [["file", "limit", "CPU s", "peak MB"]]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         for name, (kind, *shapes) in GROWTH.items():
