@@ -18,7 +18,7 @@ from utils.data.tables import read_table
 from .processes import on_ranks, peak_memory_mb
 from .report import Table
 
-ROUNDS = 3
+ROUNDS = 2
 MEMORY_CAP = 4 * 10**9
 GROWTH = {  # the file's kind, and its rows and columns before and after
     "CSV, rows": ("csv", (5_000, 8), (50_000, 8)),

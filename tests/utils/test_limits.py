@@ -64,6 +64,8 @@ def test_long_lines_and_archives(monkeypatch):
         list(corpus.read_pieces("a.jsonl", ReadOptions(), None))
     Path("a.csv").write_text("text\n" + "long" * 26 + "\nshort\n")
     refused("a.csv", "characters in a line")
+    monkeypatch.setattr(tables, "MAX_ROWS", 2)
+    refused("a.csv", "rows")
     monkeypatch.setattr("utils.data.sources.MAX_BYTES", 100)
     with zipfile.ZipFile("a.zip", "w") as archive:
         archive.write("a.csv")

@@ -1,6 +1,7 @@
 """Read any supported file into a table of named columns, with its line numbers."""
 
 import difflib
+import gzip
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -145,7 +146,7 @@ def read_table(
 
 def _unpacked_size(path: Path) -> int:
     with open_bytes(path) as file:
-        if not hasattr(file, "mtime"):
+        if not isinstance(file, gzip.GzipFile):
             return path.stat().st_size
         size = 0
         while size <= MAX_BYTES and (chunk := file.read(2**24)):
@@ -163,11 +164,7 @@ def _read_file(path: Path, table: Table, expected: set[str], keep_empty_rows: bo
         cells = read_workbook(path, options, notes)
         return find_table(path, cells, expected, options, notes, keep_empty_rows)
 
-    with open_text(path, options.encoding, notes) as file:
-        text = file.read().replace("\ufeff", "").replace("\0", "").rstrip("\x1a")
-    if not text or text.isspace():
-        raise DataError(f"{path} is empty.")
-    require_within(path, text.count("\n"), MAX_ROWS, "rows")
+    text = _read_text(path, options, notes)
     is_json = suffix not in (".csv", ".tsv") and re.match(r'\s*(\[\s*)?\{\s*"', text)
     if is_json or suffix in (".json", ".jsonl", ".ndjson"):
         return read_json(path, text)
@@ -184,6 +181,19 @@ def _read_file(path: Path, table: Table, expected: set[str], keep_empty_rows: bo
     if cells is None:
         cells, table.delimiter = read_cells(path, text, options.delimiter, options.multiline, notes)
     return find_table(path, cells, expected, options, notes, keep_empty_rows)
+
+
+def _read_text(path: Path, options: ReadOptions, notes: list[str]) -> str:
+    blocks, rows = [], 0
+    with open_text(path, options.encoding, notes) as file:
+        while block := file.read(2**24):  # so that too many rows are refused before they are held
+            rows += block.count("\n")
+            require_within(path, rows, MAX_ROWS, "rows")
+            blocks.append(block.replace("\ufeff", "").replace("\0", ""))
+    text = "".join(blocks).rstrip("\x1a")
+    if not text or text.isspace():
+        raise DataError(f"{path} is empty.")
+    return text
 
 
 def _longest_line(text: str) -> int:
