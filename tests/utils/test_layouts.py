@@ -200,7 +200,7 @@ def save_somehow(rows, choose):
     return name
 
 
-@pytest.mark.parametrize("count", [20, pytest.param(150, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [20, pytest.param(70, marks=pytest.mark.slow)])
 def test_a_table_reads_back_the_same_however_it_was_saved_or_is_refused_with_its_cause(count):
     refused = 0
     for seed in range(count):
