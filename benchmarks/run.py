@@ -18,6 +18,7 @@ BENCHMARKS = {
     "joint": "memory of a loss over the whole batch, at ten times the batch",
     "growth": "resuming a run of ten times the tensors, or of the metrics",
     "reading": "ten times the data (needs beijing_pm25.csv, tiny_shakespeare.txt)",
+    "limits": "ten times the rows or columns of a table, and files past the limits",
     "programs": "1,000 generated programs beside a plain loop; writes docs/supported.md",
     "kills": "kill -9 at 100 random moments",
     "kills_across_backends": "1,000 kills of --deterministic runs, each restarted on other ranks",

@@ -3,7 +3,7 @@
 import shutil
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from utils.data.sources import needs_datasets, resolve
 class FileConfig(ReadOptions, TrainConfig):
     eval_fraction: float = 0.2
     """Without `eval_data`, the share of the training data to hold out. 0: evaluate nothing."""
+    sanity_eval_batches: int = field(default=2, kw_only=True)
 
     def __post_init__(self) -> None:
         if not 0 <= self.eval_fraction < 1:
@@ -44,12 +45,19 @@ class FileTask(Trainer):
         config = self.config
         splits = ["train", "eval"] if config.eval_data else ["train"]
         for split in splits if config.mode == "train" else [config.mode]:
+            left_out: list[str] = []
             for source in self.sources(split):
                 if needs_datasets(source):
                     require_extra("hf", "datasets")
-                resolve(source, config, refresh=True)
-            report = self.prepare(split)[1]["report"]
+                resolve(source, config, refresh=True, notes=left_out)
+            report = self.prepare(split)[1]["report"] + left_out
+            if split == "eval" and config.mode == "train":
+                report += self.overlap()
             notify("\n  ".join([f"{split} data: {', '.join(self.sources(split))}", *report]))
+
+    def overlap(self) -> list[str]:
+        """Lines about what --eval_data shares with the training data."""
+        return []
 
     def sources(self, split: str) -> list[str]:
         return [self.source(split)]

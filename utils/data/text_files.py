@@ -1,6 +1,5 @@
 """Text as people save it: gzipped or not, in any common encoding, with any line ends."""
 
-import codecs
 import gzip
 import io
 import json
@@ -8,18 +7,24 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from charset_normalizer import from_bytes
+
+from .limits import MAX_DEPTH, MAX_LINE, require_within
 from .options import DataError
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_UTF8_LETTER = re.compile(rb"[\xc2-\xc5][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}")
+_ENCODINGS = ["utf_32", "utf_16", "utf_8", "cp1252"]
+"""In order of preference. The library's own ranking takes some short UTF-8 for a code page, and
+cannot tell code pages apart by a name or two, so it is offered only one."""
+_WIDE = ["utf_32", "utf_16_le", "utf_16_be"]
+_BINARY = re.compile(r"(?s)(?=.*\0).*[\x01-\x08]")
+_FOREIGN_WORD = re.compile(r"[^\W\0-\x7f]{4}")
+"""Any bytes fit a code page, but no Western word has four accented letters in a row."""
+_BEYOND_ASCII = re.compile(rb"[\0\x80-\xff][^\n]{0,4095}[\x80-\xbf]{0,3}")
 
 
 @contextmanager
@@ -31,43 +36,48 @@ def open_bytes(path: Path) -> Iterator[Any]:
         raise DataError(f"{path} cannot be read: {error}") from None
 
 
-def detect_encoding(path: Path) -> str:
+def _sample(path: Path) -> bytes:
+    """The first line that is more than plain ASCII: a corpus is too large to hand over whole."""
     with open_bytes(path) as file:
-        start = file.read(4096)
-        for mark, encoding in _MARKS.items():
-            if start.startswith(mark):
-                return encoding
-        odd, even = start[1::2].count(0), start[0::2].count(0)
-        if max(odd, even) > len(start) / 8 > 8 * min(odd, even):
-            return "utf-16-le" if odd > even else "utf-16-be"
-        if b"\0" in start and re.search(rb"[\x01-\x08]", start):
-            raise DataError(f"{path} is not text. Save it as CSV, JSON Lines, Parquet or xlsx.")
-        decoder, chunk = codecs.getincrementaldecoder("utf-8")(), start
-        has_utf8 = False
-        while True:
-            has_utf8 = has_utf8 or (not chunk.isascii() and _UTF8_LETTER.search(chunk) is not None)
-            try:
-                decoder.decode(chunk, final=not chunk)
-            except UnicodeDecodeError:
-                # Damaged UTF-8 stays UTF-8, so that reading it names the line.
-                return "utf-8-sig" if has_utf8 else "cp1252"
-            if not chunk:
-                return "utf-8-sig"
-            chunk = file.read(2**20)
+        for block in islice(iter(partial(file.read, 2**20), b""), 256):
+            if not block.isascii() or b"\0" in block:
+                found = next(_BEYOND_ASCII.finditer(block + file.read(2**13)))
+                line = block[: found.start()].rpartition(b"\n")[2][-200:] + found[0]
+                return line + b"\n" * (len(line) % 2)  # no half of a wide character
+    return b""
+
+
+def detect_encoding(path: Path, notes: list[str] | None = None) -> str:
+    sample = _sample(path)
+    is_wide = 0 in sample[:2]
+    fits = from_bytes(sample, cp_isolation=_WIDE if is_wide else _ENCODINGS, threshold=99)
+    match = min(fits, key=lambda m: m if is_wide else _ENCODINGS.index(m.encoding), default=None)
+    text, is_legacy = str(match), match is not None and match.encoding == "cp1252"
+    if match is None or _BINARY.match(text) or (is_legacy and _FOREIGN_WORD.search(text)):
+        raise DataError(
+            f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Set --encoding, such as cp1251, "
+            "koi8-r, cp932 or gb18030, or save it as CSV, JSON Lines, Parquet or xlsx."
+        )
+    if is_legacy and notes is not None:
+        words = " ".join(re.findall(r"\w{0,9}[^\0-\x7f]+\w{0,9}", text)[:3])
+        notes.append(f'read {path.name} as cp1252, which gives "{words:.40}" (--encoding)')
+    return match.encoding.replace("utf_8", "utf-8-sig")
 
 
 @contextmanager
-def open_text(path: Path, encoding: str | None) -> Iterator[io.TextIOWrapper]:
-    encoding = encoding or detect_encoding(path)
+def open_text(
+    path: Path, encoding: str | None, notes: list[str] | None = None
+) -> Iterator[io.TextIOWrapper]:
+    encoding = encoding or detect_encoding(path, notes)
     try:
         with open_bytes(path) as file:
             yield io.TextIOWrapper(file, encoding)
     except UnicodeError:
         with open_bytes(path) as file:
-            lines = enumerate(io.TextIOWrapper(file, encoding, errors="replace"), 1)
+            lines = enumerate(lines_of(path, io.TextIOWrapper(file, encoding, "replace")), 1)
             line = next((number for number, text in lines if "\ufffd" in text), 1)
         raise DataError(
-            f"{path}, line {line}, is not valid {encoding.removesuffix('-sig')}. "
+            f"{path}, line {line}, is not text in {encoding.removesuffix('-sig')}. "
             "Mend that line, or set --encoding."
         ) from None
     except LookupError as error:
@@ -76,12 +86,37 @@ def open_text(path: Path, encoding: str | None) -> Iterator[io.TextIOWrapper]:
         raise DataError(f"There is no --encoding {encoding}. Try utf-8 or cp1252.") from None
 
 
+def lines_of(path: Path, file: io.TextIOBase) -> Iterator[str]:
+    """Refuses a line over the limit without reading the rest of it."""
+    for number, line in enumerate(iter(partial(file.readline, MAX_LINE + 1), ""), 1):
+        if len(line) > MAX_LINE:
+            require_within(f"{path}, line {number},", len(line), MAX_LINE, "characters in a line")
+        yield line
+
+
+def parse_json(text: str, place: str) -> Any:
+    try:
+        value = json.loads(text, strict=False)
+    except RecursionError:
+        depth = MAX_DEPTH + 1
+    else:
+        depth, level = 0, [value]
+        while level := [each for each in level if isinstance(each, (list, dict))]:
+            depth += 1
+            level = [v for each in level for v in (each.values() if type(each) is dict else each)]
+    require_within(place, depth, MAX_DEPTH, "levels of nesting")
+    return value
+
+
 def json_lines(path: Path, lines: Iterable[str]) -> Iterator[tuple[int, Any]]:
     """Each record with its line number."""
     for number, line in enumerate(lines, 1):
         if line := line.strip("\ufeff\x1a\0 \t\n"):
+            place = f"{path}, line {number},"
             try:
-                yield number, json.loads(line, strict=False)
+                yield number, parse_json(line, place)
+            except DataError:
+                raise
             except ValueError as error:
                 reason = getattr(error, "msg", error)
-                raise DataError(f"{path}, line {number}, is not valid JSON: {reason}.") from None
+                raise DataError(f"{place} is not valid JSON: {reason}.") from None
