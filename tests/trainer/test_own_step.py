@@ -15,7 +15,7 @@ import own_steps
 import trainer
 from harness import Job, difference, on_ranks, rows, series, weights
 from own_steps import WAYS, Contrastive, Gan, TwoDenominators, in_a_plain_loop
-from toy import build, call
+from toy import build, call, fit
 
 SETTINGS = dict(global_batch_size=own_steps.BATCH, micro_batch_size=3, max_steps=own_steps.STEPS)
 SETTINGS |= dict(max_grad_norm=own_steps.CLIP, sampler="sequential", save_every=0, timeout=30)
