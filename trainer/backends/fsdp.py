@@ -11,7 +11,12 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
 
 from ..errors import TrainerError
 from ..model.attached import Hook, replace_forward, wrapper_of
@@ -24,7 +29,9 @@ from ..world import World, join, launched_ranks, loopback_if_alone, set_timeout
 from .allocator import release_large_tensors
 from .sharded import ShardedEngine, Unit
 
-_STYLES = {"colwise": ColwiseParallel, "rowwise": RowwiseParallel}
+_STYLES: dict[str, Any] = {"colwise": ColwiseParallel, "rowwise": RowwiseParallel}
+# For a norm that every head shares: each rank applies it to its own, and the gradients are added.
+_HEADWISE = partial(SequenceParallel, use_local_output=True)
 
 
 class FSDPEngine(ShardedEngine):
@@ -207,9 +214,12 @@ class FSDPEngine(ShardedEngine):
 
     def _tensor_styles(self, model: nn.Module) -> dict[nn.Module, Any]:
         split, plan = self.config.tensor_parallel, self.splitting.tensor_parallel_plan
-        styles = {}
+        styles: dict[nn.Module, Any] = {}
         for pattern, style in plan(model).items() if plan and split > 1 else ():
             layers = [m for path, m in model.named_modules() if path_matches(path, pattern)]
+            if style == "headwise" and layers:
+                styles.update(dict.fromkeys(layers, _HEADWISE))
+                continue
             if style not in _STYLES or not layers or not all(type(m) is nn.Linear for m in layers):
                 raise TrainerError(
                     f'Cannot split {pattern} as "{style}": a plan names nn.Linear layers, as '
