@@ -1,15 +1,24 @@
 """Drive the decoder here and Hugging Face's causal models in one way: whole, or layer by layer."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.rnn import pad_sequence
 
 from .decoder import Decoder
 
-LLAMA_FAMILY = ("llama", "mistral", "qwen2")
+LLAMA_FAMILY = ("llama", "mistral", "qwen2", "qwen3")
+TENSOR_STYLES = {
+    "colwise": "colwise",
+    "rowwise": "rowwise",
+    "replicated_with_grad_allreduce": "headwise",
+}
+"""Hugging Face's ways to split a layer, each with its name here."""
+_INPUTS = ("input_ids", "position_ids", "attention_mask")
 Batch = dict[str, torch.Tensor]
 Link = tuple[Callable[[Any, Batch], torch.Tensor], list[nn.Module]]
 """A function of (hidden, batch), and the modules that it uses."""
@@ -20,23 +29,95 @@ def target_logits(model: Any, batch: Batch) -> torch.Tensor:
 
     With a large vocabulary, the output layer is much of the work and most of the memory.
     """
-    has_target = batch["targets"] >= 0
+    return logits_and_router_loss(model, batch)[0]
+
+
+def logits_and_router_loss(model: Any, batch: Batch) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """`target_logits`, and the weighted balancing loss if the model's config asks for one."""
     if isinstance(model, Decoder):
         head, run = model.head, partial(model, batch["input_ids"])
     else:
-        head = model.get_output_embeddings()
-        positions = batch.get("position_ids")
-        run = partial(
-            model,
-            input_ids=batch["input_ids"],
-            position_ids=positions,
-            attention_mask=_packed_mask(model, positions, head.weight.dtype),
-            use_cache=False,
-        )
+        batch = _as_the_model_needs(model, batch)
+        inputs = {name: batch[name] for name in _INPUTS if name in batch}
+        head, run = model.get_output_embeddings(), partial(model, **inputs, use_cache=False)
+    has_target, selected = batch["targets"] >= 0, []
+
+    def select(_: nn.Module, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor | None:
+        if inputs[0].shape[:-1] != has_target.shape:
+            return None
+        selected.append(True)
+        return inputs[0][has_target][None]
+
     # A hook, so that whatever the model does after its output layer still happens.
-    with head.register_forward_pre_hook(lambda _, inputs: inputs[0][has_target][None]):
+    with nullcontext() if head is None else head.register_forward_pre_hook(select):
         output = run()
-    return getattr(output, "logits", output).squeeze(0)  # indexing would copy the gradient
+    logits = getattr(output, "logits", output)
+    logits = logits.squeeze(0) if selected else logits[has_target]  # [0] would copy the gradient
+    balance = getattr(output, "aux_loss", None)
+    return logits, router_loss_weight(model) * balance if torch.is_tensor(balance) else None
+
+
+def router_loss_weight(model: Any) -> float:
+    """By how much a mixture of experts multiplies its balancing loss, once that is turned on."""
+    names = ("router_aux_loss_coef", "aux_loss_coef")
+    owners = (model, model.config.get_text_config())
+    return next((getattr(o, name) for o in owners for name in names if hasattr(o, name)), 0.0)
+
+
+def balances_experts(config: Any) -> bool:
+    return bool(getattr(config.get_text_config(), "output_router_logits", False))
+
+
+def _as_the_model_needs(model: Any, batch: Batch) -> Batch:
+    """With what keeps packed examples apart, and padding out of the router's statistics."""
+    config = model.config.get_text_config()
+    if balances_experts(config):
+        return _whole_examples(batch)
+    if "position_ids" not in batch:
+        return batch
+    if _uses_flash(model):
+        return _in_one_row(batch)
+    # Without a mask, transformers makes each layer's from the positions, with that layer's window.
+    if getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None):
+        return batch
+    dtype = model.get_input_embeddings().weight.dtype
+    return {**batch, "attention_mask": attention_mask(batch["position_ids"], dtype)}
+
+
+def _uses_flash(model: Any) -> bool:
+    return "flash" in model.config.get_text_config()._attn_implementation
+
+
+def _in_one_row(batch: Batch) -> Batch:
+    """Flash attention finds the examples' edges in the positions, but only in a single row."""
+    return {name: batch[name].reshape(1, -1) for name in ("input_ids", "position_ids", "targets")}
+
+
+def _whole_examples(batch: Batch) -> Batch:
+    """Each with its last token, which is no input otherwise, as the router's loss counts it."""
+    targets, is_packed = batch["targets"], "position_ids" in batch
+    in_order = torch.arange(targets.shape[1], device=targets.device).expand_as(targets)
+    is_text = (targets >= 0).flip(1).cumsum(1).flip(1) > 0  # padding follows the last target
+    starts = (batch.get("position_ids", in_order)[is_text] == 0).nonzero()[1:, 0].tolist()
+    examples = [
+        {
+            "input_ids": torch.cat([tokens, wanted[-1:]]),
+            "targets": nn.functional.pad(wanted, (0, 1), value=-100),
+            "position_ids": torch.arange(len(tokens) + 1, device=tokens.device),
+            "attention_mask": tokens.new_ones(len(tokens) + 1),
+        }
+        for tokens, wanted in zip(
+            *(rows[is_text].tensor_split(starts) for rows in (batch["input_ids"], targets)),
+            strict=True,
+        )
+    ]
+    if is_packed:  # a mask for padding would hide the edges, so there must be no padding
+        names = ("input_ids", "targets", "position_ids")
+        return {name: torch.cat([each[name] for each in examples])[None] for name in names}
+    return {
+        name: pad_sequence([each[name] for each in examples], True, fill)
+        for name, fill in (("input_ids", 0), ("targets", -100), ("attention_mask", 0))
+    }
 
 
 def attention_mask(position_ids: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -44,15 +125,6 @@ def attention_mask(position_ids: torch.Tensor, dtype: torch.dtype) -> torch.Tens
     example = (position_ids == 0).cumsum(-1)
     sees = (example[:, :, None] == example[:, None, :]).tril()
     return torch.zeros_like(sees, dtype=dtype).masked_fill_(~sees, torch.finfo(dtype).min)[:, None]
-
-
-def _packed_mask(
-    model: Any, positions: torch.Tensor | None, dtype: torch.dtype
-) -> torch.Tensor | None:
-    # Flash attention finds the examples' edges in the positions themselves.
-    if positions is None or "flash" in model.config._attn_implementation:
-        return None
-    return attention_mask(positions, dtype)
 
 
 def split_into_layers(model: Any) -> list[Link]:
@@ -71,12 +143,17 @@ def split_into_layers(model: Any) -> list[Link]:
             in_order = torch.arange(hidden.shape[1], device=hidden.device)[None]
             positions = batch.get("position_ids", in_order)
             needs_mask = "position_ids" in batch or model.config._attn_implementation == "eager"
+            mask, shape = None, hidden.shape
+            if needs_mask and _uses_flash(model):
+                hidden, positions = hidden.flatten(0, 1)[None], _in_one_row(batch)["position_ids"]
+            elif needs_mask:
+                mask = attention_mask(positions, hidden.dtype)
             return block(
                 hidden,
-                attention_mask=_packed_mask(model, positions if needs_mask else None, hidden.dtype),
+                attention_mask=mask,
                 position_ids=positions,
                 position_embeddings=body.rotary_emb(hidden, positions),
-            )
+            ).view(shape)
 
     return [
         (lambda _, batch: embed(batch["input_ids"]), [embed]),
@@ -94,4 +171,5 @@ def split_of_linear_layers(model: Any) -> dict[str, str]:
             **{f"blocks.*.{name}": "rowwise" for name in ("attention.out", "down")},
         }
     plan = model.config.base_model_tp_plan
-    return {f"{model.base_model_prefix}.{path}": style for path, style in plan.items()}
+    prefix = model.base_model_prefix
+    return {f"{prefix}.{path}": TENSOR_STYLES[style] for path, style in plan.items()}

@@ -5,6 +5,7 @@ from trainer import Trainer
 from .classify import Classify
 from .finetune import Finetune
 from .forecast import Forecast
+from .preference import Preference
 from .pretrain import Pretrain
 
 TASKS: dict[str, type[Trainer]] = {
@@ -12,4 +13,5 @@ TASKS: dict[str, type[Trainer]] = {
     "classify": Classify,
     "pretrain": Pretrain,
     "finetune": Finetune,
+    "preference": Preference,
 }

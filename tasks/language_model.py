@@ -1,26 +1,33 @@
 """What pre-training and fine-tuning share: the loss, generating, and splitting the model."""
 
+import copy
 import itertools
 import math
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from networks.causal_lm import (
     LLAMA_FAMILY,
+    TENSOR_STYLES,
     Batch,
+    balances_experts,
+    logits_and_router_loss,
+    router_loss_weight,
     split_into_layers,
     split_of_linear_layers,
     target_logits,
 )
 from networks.decoder import Decoder
 from networks.lean import token_cross_entropy
-from trainer import PipelineLayer, TrainerError, require_at_least
-from utils.data.ragged import pad
+from trainer import PipelineLayer, TrainerError, notify, require_at_least
+from utils.pretrained import load_generation_config
 
+from . import generation, probes
 from .hugging_face import HuggingFaceConfig, HuggingFaceTask
 
 
@@ -30,6 +37,8 @@ class LanguageModelConfig(HuggingFaceConfig):
     """The most that `--mode predict` generates for a prompt."""
     temperature: float = 0.0
     """0: take the likeliest token. Above 0: sample, with numbers that follow from `seed`."""
+    generation_options: dict[str, Any] = field(default_factory=dict)
+    """More of Hugging Face's GenerationConfig, such as '{top_p: 0.9}'."""
 
     max_grad_norm: float = 1.0
 
@@ -37,6 +46,8 @@ class LanguageModelConfig(HuggingFaceConfig):
         super().__post_init__()
         require_at_least(self, 1, "max_new_tokens")
         require_at_least(self, 0, "temperature")
+        if self.generation_options and not self.pretrained_model:
+            raise TrainerError("--generation_options needs a --pretrained_model.")
 
 
 class LanguageModel(HuggingFaceTask):
@@ -46,7 +57,12 @@ class LanguageModel(HuggingFaceTask):
     def decode(self, tokens: list[int]) -> str: ...
 
     def training_step(self, model: Any, batch: Batch) -> Any:
-        return self.pipeline_loss(target_logits(model, batch), batch)
+        logits, router_loss = logits_and_router_loss(model, batch)
+        result = self.pipeline_loss(logits, batch)
+        if router_loss is None:
+            return result
+        scalars = result if isinstance(result, dict) else {"loss": result}
+        return {**scalars, "loss": scalars["loss"] + router_loss, "router_loss": router_loss}
 
     def pipeline_loss(self, output: torch.Tensor, batch: Batch) -> Any:
         return self.token_losses(output, batch).mean()
@@ -89,27 +105,11 @@ class LanguageModel(HuggingFaceTask):
         if isinstance(model, Decoder):
             generated = model.generate(prompts, config.max_new_tokens, config.temperature)
         else:
-            from transformers import GenerationConfig
-
-            arrays = [np.asarray(prompt) for prompt in prompts]
-            input_ids = pad(arrays, 0, left=True).to(self.device)
-            sampling = {"temperature": config.temperature, "top_k": 0, "top_p": 1.0}
-            settings = GenerationConfig(
-                max_new_tokens=config.max_new_tokens,
-                do_sample=config.temperature > 0,
-                eos_token_id=stops or None,
-                pad_token_id=stops[0] if stops else 0,
-                **(sampling if config.temperature > 0 else {}),
+            stops = self.all_stop_tokens(model)
+            settings = generation.settings_from_flags(config, stops)
+            generated = generation.continue_prompts(
+                model, prompts, settings, self.device, is_shared=self.world.size > 1
             )
-            generated = model.generate(
-                input_ids=input_ids,
-                attention_mask=pad([np.ones_like(array) for array in arrays], 0, left=True).to(
-                    self.device
-                ),
-                generation_config=settings,
-                # A rank that has finished keeps calling the model, whose weights the others need.
-                synced_gpus=self.world.size > 1,
-            )[:, input_ids.shape[1] :].tolist()
         return [
             list(itertools.takewhile(lambda token: token not in stops, row)) for row in generated
         ]
@@ -117,27 +117,101 @@ class LanguageModel(HuggingFaceTask):
     def stop_tokens(self, model: Any) -> list[int]:
         return []
 
+    def all_stop_tokens(self, model: Any) -> list[int]:
+        """The task's, after those of the model's generation_config.json."""
+        own = getattr(self.generation_config, "eos_token_id", None)
+        listed = [own] if isinstance(own, int) else own or []
+        return list(dict.fromkeys([*listed, *self.stop_tokens(model)]))
+
+    @cached_property
+    def generation_config(self) -> Any:
+        """Read by every rank, and not only by those that load the weights. It may be None."""
+        if "vocab_size" in self.config_changes:  # its tokens are another tokenizer's
+            return None
+        if kept := self.kept("model_config"):
+            return load_generation_config(kept)
+        names = dict.fromkeys([self.config.pretrained_model, self.base_model_name])
+        found = next(filter(None, map(load_generation_config, names)), None)
+        return None if generation.adds_nothing(found, self.model_config) else found
+
+    # A Hugging Face model
+
+    def build_pretrained(self, tokenizer: Any, with_weights: bool = True, **changes: Any) -> Any:
+        self.check_can_split()
+        self.config_changes = changes
+        generation.check_options(self.config)
+        model = self.adapt(super().build_pretrained(tokenizer, with_weights, **changes))
+        if self.world.is_main and self.config.mode == "train":
+            probes.check_training(model, is_packed=getattr(self.config, "packing", False))
+            self.report_router_loss(model)
+        elif self.world.is_main and self.config.mode == "predict":
+            probes.check_generation(model, self.config)
+            generation.report_inherited(model.generation_config, self.config)
+        return model
+
+    def adapt(self, model: Any) -> Any:
+        """Change the model that was loaded, before it is probed."""
+        return model
+
+    def new_pretrained(self, tokenizer: Any, with_weights: bool) -> Any:
+        model = super().new_pretrained(tokenizer, with_weights)
+        model.generation_config = self.final_generation_config(model)
+        return model
+
+    def final_generation_config(self, model: Any) -> Any:
+        from transformers import GenerationConfig
+
+        settings = copy.deepcopy(self.generation_config)
+        settings = settings or GenerationConfig.from_model_config(model.config)
+        if stops := self.all_stop_tokens(model):
+            settings.eos_token_id = stops if len(stops) > 1 else stops[0]
+        settings._from_model_config = False  # or loading would make it anew from config.json
+        return settings
+
+    def save_model_config(self, folder: Path) -> None:
+        super().save_model_config(folder)
+        if self.generation_config:
+            generation.save(self.generation_config, folder)
+
+    def save_whole_model(self, model: Any, folder: Path) -> None:
+        settings, model.generation_config = model.generation_config, type(model.generation_config)()
+        super().save_whole_model(model, folder)
+        generation.save(settings, folder)
+
+    def report_router_loss(self, model: Any) -> None:
+        if not (weight := router_loss_weight(model)):
+            return
+        if balances_experts(model.config):
+            notify(
+                f"Notice: the router's balancing loss is added, times {weight}. It is taken over "
+                "each micro-batch, so the update depends on their size, but not on the ranks."
+            )
+        else:
+            notify(
+                "Notice: the model's config leaves the router's balancing loss off. To add it: "
+                "--model_config '{output_router_logits: true}'"
+            )
+
     def check_fits(self, tokens: int, flag: str) -> None:
-        described = self.model_config
+        described = self.model_config.get_text_config()
         positions = getattr(described, "max_position_embeddings", None) or math.inf
-        if tokens > positions:
+        if 0 < positions < tokens:
             raise TrainerError(f"The model takes {positions} tokens, not {tokens}. Lower {flag}.")
-        window = getattr(described, "sliding_window", None) or math.inf
-        needs_own_mask = self.config.pipeline_parallel > 1 or getattr(self.config, "packing", False)
-        if needs_own_mask and tokens > window:
+        window = getattr(described, "sliding_window", None)
+        if self.config.pipeline_parallel > 1 and window and tokens > window:
             raise TrainerError(
-                f"Packing and pipelines do not apply the model's sliding window of {window} "
-                f"tokens. Lower {flag} to that."
+                f"A pipeline does not apply the model's sliding window of {window} tokens. "
+                f"Lower {flag} to that."
             )
 
     # Splitting the model
 
-    def build_pretrained(self, tokenizer: Any, with_weights: bool = True, **changes: Any) -> Any:
+    def check_can_split(self) -> None:
         kind = self.model_config.model_type
         styles = set((self.model_config.base_model_tp_plan or {}).values())
         can_split = {
             "pipeline_parallel": kind in LLAMA_FAMILY,
-            "tensor_parallel": styles == {"colwise", "rowwise"},
+            "tensor_parallel": {"colwise", "rowwise"} <= styles <= TENSOR_STYLES.keys(),
         }
         for flag, is_possible in can_split.items():
             if getattr(self.config, flag) > 1 and not is_possible:
@@ -145,7 +219,6 @@ class LanguageModel(HuggingFaceTask):
                     f"There is no plan to split a {kind} model this way, as there is for "
                     f"{', '.join(LLAMA_FAMILY)}. The nearest layout that works is --{flag} 1."
                 )
-        return super().build_pretrained(tokenizer, with_weights, **changes)
 
     def tensor_parallel_plan(self, model: Any) -> dict[str, str]:
         return split_of_linear_layers(model)

@@ -19,7 +19,16 @@ def loading(name: str) -> Iterator[None]:
         yield
     except (OSError, ValueError, ImportError) as error:
         text = str(error).strip()
-        if Path(name).is_dir() or not isinstance(error, OSError) or "safetensors" in text:
+        if "trust_remote_code" in text:
+            advice = (
+                "It needs Python code from its own repository, which is never run here. Use an "
+                "edition of it that transformers supports, or load it yourself in build_model."
+            )
+        elif "does not recognize this architecture" in text:
+            advice = "This transformers does not know its type: pip install -U transformers"
+        elif "Unrecognized configuration class" in text:
+            advice = "It is another kind of model than this task trains."
+        elif Path(name).is_dir() or not isinstance(error, OSError) or "safetensors" in text:
             advice = "It must be a whole model with safetensors weights; pickles are never loaded."
         elif "gated" in text.lower():
             advice = "It is gated: accept its terms on huggingface.co, then run `hf auth login`."
@@ -50,9 +59,28 @@ def load_config(name: str) -> Any:
 
 def load_model(auto_class: Any, name: str | None, config: Any, **options: Any) -> Any:
     """With the weights of `name`, or freshly initialised if that is None."""
+    options |= {"dtype": torch.float32, "trust_remote_code": False}
     with loading(name or config.name_or_path):
         if name is None:
-            return auto_class.from_config(config, dtype=torch.float32, **options)
-        return auto_class.from_pretrained(
-            name, config=config, dtype=torch.float32, use_safetensors=True, **options
-        )
+            return auto_class.from_config(config, **options)
+        return auto_class.from_pretrained(name, config=config, use_safetensors=True, **options)
+
+
+def find_file(name: str, file: str) -> str | None:
+    """The path of a file that a model may or may not have."""
+    from transformers.utils import cached_file
+
+    try:
+        return cached_file(name, file)
+    except OSError:
+        return None
+
+
+def load_generation_config(name: str) -> Any:
+    """None if the model has no generation_config.json."""
+    from transformers import GenerationConfig
+
+    if not find_file(name, "generation_config.json"):
+        return None
+    with loading(name):
+        return GenerationConfig.from_pretrained(name)

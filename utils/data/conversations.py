@@ -1,132 +1,220 @@
-"""Fine-tuning records as conversations, and conversations as tokens with loss on the responses."""
+"""Records as conversations: chats, instructions, two columns, or pairs with a preference."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from .chat_template import ChatTemplate
+from .messages import Conversation, Message, as_context, holds_messages, parsed, read_messages
 from .options import DataError
+from .sources import resolve, suffix_of
 from .tables import Table
 
-Conversation = list[dict[str, str]]
+_CHATS = ("messages", "conversations", "conversation")
 _PROMPTS = ("prompt", "question", "instruction", "query", "input", "text")
 _RESPONSES = ("response", "answer", "completion", "output", "target")
-_ROLES = {"human": "user", "gpt": "assistant"}
+Record = dict[str, Any]
 
 
 def read_conversations(
     table: Table, prompt: str | None, response: str | None, needs_response: bool
 ) -> Iterator[tuple[int, str, Conversation]]:
-    """Each conversation with its row and place: from messages, instructions or two columns."""
-    places = [f"{file}, line {line}" for file, line in table.frame.index]
-    if not prompt and (column := table.find("messages", "conversations")):
-        for row, messages in enumerate(table.frame[column]):
-            yield row, places[row], _checked(messages, places[row])
-        return
+    """Each conversation with its row and place. Columns that go unused join the table's notes."""
+    reader = _Reader(table)
+    if not prompt and (column := table.find(*_CHATS)):
+        # With a response beside it, the chat is the prompt.
+        if not response:
+            for row, place, record in reader.records(messages=column):
+                messages = read_messages(record["messages"], place)
+                yield row, place, reader.conversation(record, messages, place)
+            return
+        prompt = column
 
     prompt = table.column(prompt, "--prompt_column") if prompt else table.find(*_PROMPTS)
-    if response:
-        response = (
-            table.column(response, "--response_column") if needs_response else table.find(response)
-        )
+    if response and needs_response:
+        response = table.column(response, "--response_column")
     else:
-        response = table.find(*_RESPONSES)
+        response = table.find(*([response] if response else _RESPONSES))
     instances = None if response else table.find("instances")
     if prompt is None or (needs_response and not (response or instances)):
         raise DataError(
             f"{table.source}: set --prompt_column and --response_column. "
             f"Its columns are: {', '.join(table.frame)}."
         )
-    blank = [""] * len(places)
-    extra = table.find("input", "context") if prompt == table.find("instruction") else None
-    columns = [
-        table.text(name) if name else blank
-        for name in (prompt, extra, response, table.find("system"))
-    ]
-    nested = table.frame[instances] if instances else blank
-    for row, (asked, given, answer, system, cases) in enumerate(zip(*columns, nested, strict=True)):
-        place = places[row]
-        if not isinstance(cases, list):
-            cases = [{"input": given, "output": answer}]
-        for case in cases:
-            if not isinstance(case, dict):
-                raise DataError(f'{place}: each of "instances" needs an "input" and an "output".')
-            question = "\n\n".join(filter(None, (asked, str(case.get("input") or "").strip())))
-            turns = {"system": system, "user": question, "assistant": str(case.get("output") or "")}
-            yield (
-                row,
-                place,
-                [{"role": k, "content": v} for k, v in turns.items() if v or k == "user"],
+    reasoning = table.find("reasoning_content")
+    columns = {"prompt": prompt, "response": response, "instances": instances}
+    for row, place, record in reader.records(**columns, reasoning=reasoning):
+        for case in reader.cases(record, place):
+            messages = reader.prompt(case, place) + reader.response(case["response"], place)
+            if record["reasoning"] and messages[-1]["role"] == "assistant":
+                messages[-1]["reasoning_content"] = str(record["reasoning"])
+            yield row, place, reader.conversation(record, messages, place)
+
+
+def read_preferences(
+    table: Table, prompt: str | None, chosen: str, rejected: str
+) -> Iterator[tuple[int, str, list[Conversation]]]:
+    """Each record's chosen and rejected conversation, in which only the responses count."""
+    reader = _Reader(table)
+    prompt = table.column(prompt, "--prompt_column") if prompt else table.find(*_PROMPTS, *_CHATS)
+    chosen = table.column(chosen, "--chosen_column")
+    rejected = table.column(rejected, "--rejected_column")
+    for row, place, record in reader.records(prompt=prompt, chosen=chosen, rejected=rejected):
+        pair = [reader.response(record[name], place) for name in ("chosen", "rejected")]
+        shared = 0
+        while shared < min(map(len, pair)) - 1 and pair[0][shared] == pair[1][shared]:
+            shared += 1
+        asked = pair[0][:shared]
+        if any(message["role"] == "user" for message in asked):
+            if record["prompt"]:
+                reader.note(f"{prompt} is not used where {chosen} and {rejected} are whole chats")
+        elif record["prompt"] is None:
+            raise DataError(
+                f"{place} has no prompt. Set --prompt_column, or let {chosen} and {rejected} be "
+                "lists of messages that begin alike."
             )
+        else:
+            asked = reader.prompt(record, place) + asked
+        chats = [reader.conversation(record, asked + each[shared:], place) for each in pair]
+        for chat, each in zip(chats, pair, strict=True):
+            context = len(chat) - len(each[shared:])
+            chat[:context] = as_context(chat[:context])
+        yield row, place, chats
 
 
-def _checked(messages: Any, place: str) -> Conversation:
-    problem = DataError(f'{place}: messages must be a list of {{"role": ..., "content": "..."}}.')
-    if isinstance(messages, str):  # a list that a CSV file holds as JSON
-        try:
-            messages = json.loads(messages)
-        except ValueError:
-            raise problem from None
-    if not (isinstance(messages, list) and messages and all(isinstance(m, dict) for m in messages)):
-        raise problem
-    turns = [(m.get("role", m.get("from")), m.get("content", m.get("value"))) for m in messages]
-    if not all(isinstance(role, str) and isinstance(content, str) for role, content in turns):
-        raise problem
-    return [{"role": _ROLES.get(role, role), "content": content} for role, content in turns]
+class _Reader:
+    """Reads the columns that it is given, and those that mean the same in any kind of record."""
+
+    def __init__(self, table: Table) -> None:
+        self.table = table
+        # Parquet gives every object in a column all the keys that any of them has.
+        if any(suffix_of(path) == ".parquet" for path in resolve(table.source, table.options)):
+            for column in table.frame.columns[table.frame.dtypes == "object"]:
+                table.frame[column] = table.frame[column].map(_without_nulls)
+
+    def note(self, text: str) -> None:
+        if text not in self.table.notes:
+            self.table.notes.append(text)
+
+    def records(self, **columns: str | None) -> Iterator[tuple[int, str, Record]]:
+        """Each row's values under the given names, with None for an empty cell."""
+        table = self.table
+        usual = ["system", "history", "tools", "functions", "documents", "chat_template_kwargs"]
+        for name in usual + ["input", "context"] * ("prompt" in columns):
+            found = table.find(name)
+            columns[name] = None if found in columns.values() else found
+        if unused := [column for column in table.frame if column not in columns.values()]:
+            self.note(f"columns that are not used: {', '.join(unused)}")
+        cells = table.frame.astype(object).where(table.frame.notna(), None).to_dict("records")
+        for row, ((file, line), values) in enumerate(zip(table.frame.index, cells, strict=True)):
+            record = {name: values.get(column) for name, column in columns.items()}
+            yield row, f"{file}, line {line}", record
+
+    def cases(self, record: Record, place: str) -> list[Record]:
+        """The record, or one for each of its "instances"."""
+        cases = parsed(record["instances"])
+        if not isinstance(cases, list):
+            return [record]
+        if not all(isinstance(case, dict) for case in cases):
+            raise DataError(f'{place}: each of "instances" needs an "input" and an "output".')
+        for name in sorted({name for case in cases for name in case} - {"input", "output"}):
+            self.note(f"in instances, {name} is not used")
+        outputs = [self.as_text(case.get("output")) for case in cases]
+        return [
+            {
+                **record,
+                "input": case.get("input") or record["input"],
+                "response": [{"role": "assistant", "content": output}] if output else None,
+            }
+            for case, output in zip(cases, outputs, strict=True)
+        ]
+
+    def prompt(self, record: Record, place: str) -> list[Message]:
+        given = [self.trimmed(record[name]) for name in ("input", "context")]
+        if not holds_messages(record["prompt"]):
+            parts = filter(None, [self.trimmed(record["prompt"]), *given])
+            return [{"role": "user", "content": "\n\n".join(parts)}]
+        *earlier, last = read_messages(record["prompt"], place)
+        last["content"] = "\n\n".join(filter(None, [last["content"], *given]))
+        return as_context([*earlier, last])
+
+    def response(self, value: Any, place: str) -> list[Message]:
+        if holds_messages(value):
+            return read_messages(value, place)
+        text = self.trimmed(value, keeps_start=True)
+        return [{"role": "assistant", "content": text}] if text else []
+
+    def conversation(self, record: Record, messages: list[Message], place: str) -> Conversation:
+        """The messages with the record's system prompt, history and tools."""
+        opening = messages[:1] if messages[0]["role"] == "system" else []
+        turns = [*self.history(record["history"], place), *messages[len(opening) :]]
+        if system := self.trimmed(record["system"]):
+            if not opening:
+                opening = [{"role": "system", "content": system}]
+            elif opening[0]["content"].strip() != system:
+                self.note("the system column is not used where a chat has its own system message")
+        variables = _nested(record, "chat_template_kwargs", dict, place)
+        tools = _nested(record, "tools", list, place) or _nested(record, "functions", list, place)
+        if tools:  # templates expect OpenAI's wrapper around each function
+            variables["tools"] = [
+                {"type": "function", "function": tool} if _is_bare(tool) else tool
+                for tool in map(parsed, tools)
+            ]
+        if documents := _nested(record, "documents", list, place):
+            variables["documents"] = documents
+        return Conversation([*opening, *turns], variables)
+
+    def history(self, value: Any, place: str) -> list[Message]:
+        if holds_messages(value):
+            return read_messages(value, place)
+        pairs = _nested({"history": value}, "history", list, place)
+        if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+            raise DataError(f"{place}: history must hold messages, or [prompt, response] pairs.")
+        return [
+            {"role": role, "content": self.as_text(text)}
+            for pair in pairs
+            for role, text in zip(("user", "assistant"), pair, strict=True)
+        ]
+
+    def as_text(self, value: Any) -> str:
+        if isinstance(value, list | dict):
+            self.note("lists and objects in place of text are written as JSON")
+            return json.dumps(value, ensure_ascii=False, default=str) if value else ""
+        return "" if value is None else str(value)
+
+    def trimmed(self, value: Any, keeps_start: bool = False) -> str:
+        """Text of several lines keeps its indentation too, as it may be code."""
+        text = self.as_text(value)
+        is_indented = text[:1] in " \t" and "\n" in text.strip()
+        kept = text.rstrip() if keeps_start or is_indented else text.strip()
+        if kept and kept != text:
+            self.note("trimmed the white space around prompts and after responses")
+        return kept
 
 
-def encode_prompt(tokenizer: Any, conversation: Conversation) -> list[int]:
-    """The tokens after which the model is to respond."""
-    text = _render(tokenizer, conversation, ready_to_respond=True)
-    tokens = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-    return _opening(tokenizer) + tokens
+def _nested(record: Record, name: str, kind: type, place: str) -> Any:
+    value = parsed(record[name])
+    if value and not isinstance(value, kind):
+        wanted = "a list" if kind is list else "an object"
+        raise DataError(f"{place}: {name} must be {wanted}, not {value!s:.80}.")
+    return kind(value or ())
+
+
+def _is_bare(tool: Any) -> bool:
+    return isinstance(tool, dict) and "name" in tool and not {"type", "function"} & tool.keys()
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def encode_prompt(tokenizer: Any, conversation: Sequence[Message]) -> list[int]:
+    return ChatTemplate(tokenizer).encode_prompt(conversation)
 
 
 def encode_example(
-    tokenizer: Any, conversation: Conversation, place: str
+    tokenizer: Any, conversation: Sequence[Message], place: str
 ) -> tuple[list[int], list[bool]]:
-    """The tokens, and which of them belong to a response, its closing token included.
-
-    A response is what the template adds for that turn, so it needs no generation markers.
-    """
-    text = _render(tokenizer, conversation, ready_to_respond=False)
-    spans = []
-    for turn, message in enumerate(conversation):
-        if message["role"] == "assistant" and turn > 0:
-            before = _render(tokenizer, conversation[:turn], ready_to_respond=True)
-            after = _render(tokenizer, conversation[: turn + 1], ready_to_respond=False).rstrip()
-            if not (text.startswith(before) and text.startswith(after)):
-                raise DataError(
-                    f"{place}: the chat template rewrites earlier turns, so this response cannot "
-                    "be found in its text. Give one response in a record, or a --chat_template."
-                )
-            spans.append((len(before), len(after)))
-    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    is_response = [
-        any(start < end_of_span and max(end, start + 1) > span for span, end_of_span in spans)
-        for start, end in encoded["offset_mapping"]
-    ]
-    opening = _opening(tokenizer)
-    return opening + encoded["input_ids"], [False] * len(opening) + is_response
-
-
-def _render(tokenizer: Any, conversation: Conversation, ready_to_respond: bool) -> str:
-    if tokenizer.chat_template:
-        from jinja2 import TemplateError
-
-        try:
-            return tokenizer.apply_chat_template(
-                conversation, tokenize=False, add_generation_prompt=ready_to_respond
-            )
-        except TemplateError as error:
-            raise DataError(
-                f"The chat template refuses {str(conversation):.200}: {error}"
-            ) from None
-    endings = {"assistant": tokenizer.eos_token}
-    return "".join(turn["content"] + endings.get(turn["role"], "\n") for turn in conversation)
-
-
-def _opening(tokenizer: Any) -> list[int]:
-    """The token that a model without a template expects first, if it expects one."""
-    if tokenizer.chat_template or tokenizer.bos_token_id is None:
-        return []
-    return [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
+    return ChatTemplate(tokenizer).encode_example(conversation, place)

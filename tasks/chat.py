@@ -1,0 +1,233 @@
+"""What the tasks that tune a model on conversations share: template, LoRA, prompts and export."""
+
+import datetime
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.torch import load_file
+from torch import nn
+
+from networks.lean import make_lora_lean
+from trainer import TrainerError, empty_parameters, notify, require_at_least, require_extra
+from trainer.config import SchedulerName
+from utils.data.cache import cached
+from utils.data.chat_template import ChatTemplate, asks_for_the_date
+from utils.data.conversations import read_conversations
+from utils.data.examples import Group, write_examples
+from utils.data.messages import Conversation
+from utils.data.options import DataError
+from utils.data.sources import content_key
+from utils.data.tables import Table, read_table
+from utils.data.tokenizers import fingerprint_of
+
+from . import generation, lora
+from .language_model import LanguageModel
+
+
+@dataclass
+class ChatConfig(lora.LoraSettings):
+    prompt_column: str | None = None
+    """Unset: messages, or a column with a usual name, such as prompt, question or instruction."""
+    chat_template: str | None = None
+    """A Jinja file to use in place of the tokenizer's template, or none for plain text."""
+    added_tokens: list[str] = field(default_factory=list)
+    """New tokens. The embeddings grow to fit them, and are then trained under LoRA too."""
+    max_length: int = 1024
+    """Tokens to keep of each example."""
+
+    eval_fraction: float = 0.05
+    micro_batch_size: int | None = 2
+    scheduler: SchedulerName = "cosine"
+    warmup: float = 0.05
+    log_every: int = 10
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_at_least(self, 2, "max_length")
+
+
+class ChatTask(LanguageModel):
+    date: str | None = None
+    """Today, for a template that writes it: the day on which the run began."""
+
+    @cached_property
+    def base_model_name(self) -> str:
+        adapter = lora.read_adapter(self.config.pretrained_model)
+        return adapter["base_model_name_or_path"] if adapter else self.config.pretrained_model
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        config = self.config
+        if not config.pretrained_model:
+            raise TrainerError("Fine-tuning needs a --pretrained_model.")
+        has_own = any(Path(config.pretrained_model).glob("tokenizer*"))  # an adapter may have none
+        tokenizer = self.load_tokenizer(
+            config.pretrained_model if has_own else self.base_model_name
+        )
+        if tokenizer.eos_token is None:
+            raise DataError(
+                f"{config.pretrained_model} has no end-of-text token to end a response."
+            )
+        tokenizer.add_tokens(config.added_tokens)
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token  # masks go by position
+        if config.chat_template == "none":
+            tokenizer.chat_template = None
+        elif config.chat_template and not self.kept("tokenizer"):
+            tokenizer.chat_template = Path(config.chat_template).read_text("utf-8-sig")
+        return tokenizer
+
+    def new_template(self) -> ChatTemplate:
+        if self.date is None and asks_for_the_date(self.tokenizer):
+            self.date = self.first_day().isoformat()
+        return ChatTemplate(self.tokenizer, self.date)
+
+    def first_day(self) -> datetime.date:
+        """A run of release 1.0.0 stored no date, but kept its tokenizer on that day."""
+        kept = Path(self.config.output_dir or "", "task", "tokenizer").expanduser()
+        if self.config.output_dir and kept.exists():
+            return datetime.date.fromtimestamp(kept.stat().st_mtime)
+        return datetime.date.today()
+
+    def task_state(self) -> dict[str, Any]:
+        return {"date": self.date} if self.date else {}
+
+    def load_task_state(self, state: dict[str, Any]) -> None:
+        self.date = state.get("date")
+
+    # Data
+
+    def prepare_data(self) -> None:
+        if self.config.lora_rank:  # asked for now, and not after the model has been downloaded
+            require_extra("hf", "peft")
+        super().prepare_data()
+
+    def read(self, split: str) -> Table:
+        usual = ["prompt", "question", "instruction", "messages", "chosen"]
+        return read_table(self.source(split), self.config, [self.config.prompt_column, *usual])
+
+    def read_groups(self, table: Table) -> Sequence[Group]:
+        """The conversations to train on. Those in a group are kept or left out together."""
+        raise NotImplementedError
+
+    def reading_settings(self) -> list[Any]:
+        """The settings that `read_groups` depends on."""
+        raise NotImplementedError
+
+    def prepare(self, split: str) -> tuple[Path, dict[str, Any]]:
+        config, template = self.config, self.new_template()
+        if split == "predict":
+            table = self.read(split)
+            for _, place, chat, _ in self.prompts_in(table):
+                template.note_dropped(chat, place)
+            return Path(), {"report": [*table.notes, *template.notes()]}
+        fraction = self.fraction_to_hold_out(split)
+
+        def build(folder: Path) -> dict[str, Any]:
+            table = self.read(split)
+            groups, held_out = self.read_groups(table), folder / self.held_out_name
+            report = write_examples(table, groups, template, config.max_length, fraction, held_out)
+            if self.date:
+                report.append(f"the chat template's date is {self.date}, for the whole run")
+            return {"report": report}
+
+        data = [content_key(self.source(split), config), self.reading_settings(), fraction]
+        tokens = [fingerprint_of(self.tokenizer), config.max_length, self.date]
+        return cached(config, "chats", [data, tokens], build)
+
+    def build_dataset(self, split: str) -> Any:
+        self.date = self.world.on_main(lambda: self.date)  # the ranks may straddle midnight
+        if split == "predict":
+            return self.read_prompts()
+        if self.skips_split(split):
+            return None
+        folder = self.prepared_path(split)
+        chosen = self.select_split_rows(split, np.load(folder / "is_held.npy"), folder)
+        if self.is_held_out_split(split) and not len(chosen):
+            notify("Notice: there are too few examples to hold any out, so none is evaluated.")
+            return None
+        return self.open_examples(folder, chosen)
+
+    def open_examples(self, folder: Path, chosen: np.ndarray) -> Any:
+        """The dataset of these groups of the prepared data."""
+        raise NotImplementedError
+
+    # Prompts
+
+    def prompts_in(self, table: Table) -> list[tuple[int, str, Conversation, str]]:
+        """Each with its row, its place, and the response that the file has for it, if any."""
+        columns = (self.config.prompt_column, getattr(self.config, "response_column", None))
+        prompts = []
+        for row, place, chat in read_conversations(table, *columns, needs_response=False):
+            is_answered = len(chat) > 1 and chat[-1]["role"] == "assistant"
+            prompts.append((row, place, chat, chat.pop()["content"] if is_answered else ""))
+        return prompts
+
+    def read_prompts(self) -> list[dict[str, Any]]:
+        template = self.new_template()
+        samples: list[dict[str, Any]] = [
+            {
+                "row": row + 1,
+                "prompt": chat[-1]["content"],
+                "actual": actual,
+                "tokens": template.encode_prompt(chat, place),
+            }
+            for row, place, chat, actual in self.prompts_in(self.read("predict"))
+        ]
+        longest = max(len(sample["tokens"]) for sample in samples)
+        self.check_fits(longest + self.config.max_new_tokens, "--max_new_tokens")
+        return samples
+
+    def decode(self, tokens: list[int]) -> str:
+        return self.tokenizer.decode(tokens, skip_special_tokens=True)
+
+    def stop_tokens(self, model: Any) -> list[int]:
+        """The end of the text, and the tokens with which the chat template closes a response."""
+        return sorted({self.tokenizer.eos_token_id, *self.new_template().closing_tokens()})
+
+    # Model
+
+    def build_model(self) -> nn.Module:
+        return self.build_pretrained(self.tokenizer, self.needs_pretrained_weights())
+
+    def needs_pretrained_weights(self) -> bool:
+        return self.config.mode == "train" or self.config.lora_rank > 0
+
+    def adapt(self, model: Any) -> Any:
+        if self.config.lora_rank:
+            model = self.add_adapters(model)
+            make_lora_lean(model)
+        return model
+
+    def add_adapters(self, model: Any) -> Any:
+        has_weights = not any(parameter.is_meta for parameter in model.parameters())
+        return lora.add_adapters(model, self.config, has_weights)
+
+    def base_parameters(self, model: nn.Module) -> list[str]:
+        frozen = [
+            name for name, parameter in model.named_parameters() if not parameter.requires_grad
+        ]
+        return frozen if self.config.lora_rank else []
+
+    def export(self, weights: Path, folder: Path) -> None:
+        config = self.config
+        if not config.lora_rank:
+            self.export_pretrained(self.tokenizer, weights, folder)
+            return
+        # Adapters alone need no base in memory.
+        with nullcontext() if config.merge_lora else empty_parameters():
+            model = self.add_adapters(self.new_pretrained(self.tokenizer, config.merge_lora))
+        model.load_state_dict(load_file(weights), strict=False, assign=not config.merge_lora)
+        if config.merge_lora:
+            self.save_whole_model(model.merge_and_unload(), folder)
+        else:
+            base = Path(self.base_model_name)
+            base_name = str(base.resolve()) if base.is_dir() else self.base_model_name
+            model.peft_config["default"].base_model_name_or_path = base_name
+            model.save_pretrained(folder, save_embedding_layers=lora.trains_embeddings(config))
+            generation.save(model.generation_config, folder)
+        self.tokenizer.save_pretrained(folder)

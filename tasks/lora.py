@@ -1,0 +1,221 @@
+"""LoRA through peft: its settings, the layers to adapt, and starting from an adapter's folder."""
+
+import dataclasses
+import json
+import warnings
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
+from torch import nn
+
+from trainer import TrainerError, notify, require_at_least
+
+from .language_model import LanguageModelConfig
+
+_WEIGHTS = "adapter_model.safetensors"
+_FLAGS = {
+    "r": "lora_rank",
+    "lora_alpha": "lora_alpha",
+    "lora_dropout": "lora_dropout",
+    "target_modules": "lora_targets",
+}
+"""peft's name for each setting that has a flag."""
+
+
+@dataclass
+class LoraSettings(LanguageModelConfig):
+    lora_rank: int = 0
+    """Train adapters of this rank and freeze the rest. 0: train the whole model."""
+    lora_alpha: float | None = None
+    """LoRA's scale. Unset: twice the rank."""
+    lora_dropout: float = 0.0
+    """Dropout on the adapters' inputs."""
+    lora_targets: list[str] = field(default_factory=list)
+    """Names of the layers to adapt, such as q_proj. Unset: every linear layer but the output."""
+    lora_options: dict[str, Any] = field(default_factory=dict)
+    """More of peft's LoraConfig, such as '{use_dora: true}' or '{use_rslora: true}'."""
+    merge_lora: bool = False
+    """Export a whole model with the adapters merged in, not the adapters alone."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_at_least(self, 0, "lora_rank lora_dropout")
+        if adapter := read_adapter(self.pretrained_model):
+            self.lora_rank = self.lora_rank or adapter["r"]
+        others = (self.lora_alpha, self.lora_dropout, self.lora_targets, self.lora_options)
+        if not self.lora_rank and (any(others) or self.merge_lora):
+            raise TrainerError("The LoRA settings have no effect without a --lora_rank.")
+        if self.lora_rank and self.tensor_parallel > 1:
+            raise TrainerError(
+                "A model's tensor-parallel plan does not cover LoRA's adapters. The nearest layout "
+                "that works is --tensor_parallel 1, where FSDP shards the base."
+            )
+
+
+def read_adapter(name: str | None) -> dict[str, Any] | None:
+    """The adapter_config.json, if `name` is an adapter's folder."""
+    path = Path(name or "", "adapter_config.json")
+    if not name or not path.is_file():
+        return None
+    try:
+        adapter = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise TrainerError(f"{path} is not valid JSON: {error}.") from None
+    if adapter.get("peft_type") != "LORA" or not adapter.get("base_model_name_or_path"):
+        raise TrainerError(f'{path} must have the peft_type "LORA" and a base_model_name_or_path.')
+    if not Path(name, _WEIGHTS).is_file():
+        raise TrainerError(f"{name} has no {_WEIGHTS}; pickles are never loaded.")
+    return adapter
+
+
+def add_adapters(model: Any, config: Any, with_weights: bool) -> Any:
+    """New ones, or those in the folder `config.pretrained_model`."""
+    from peft import LoraConfig, get_peft_model
+
+    adapter = read_adapter(config.pretrained_model)
+    try:
+        if adapter:
+            _check_flags_agree(adapter, config)
+            described = LoraConfig.from_pretrained(config.pretrained_model)
+            described.inference_mode, described.task_type = False, "CAUSAL_LM"
+            described.lora_dropout = config.lora_dropout or described.lora_dropout
+        else:
+            described = LoraConfig(**_options(model, config))
+        if described.init_lora_weights not in (True, False, "gaussian", "orthogonal"):
+            raise TrainerError(
+                f"init_lora_weights {described.init_lora_weights} needs data or changes the base "
+                "model, which checkpoints do not hold. Use true, gaussian or orthogonal."
+            )
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right by itself
+            model = get_peft_model(model, described)
+    except TrainerError:
+        raise
+    except (ValueError, TypeError, AttributeError, NotImplementedError) as error:
+        raise TrainerError(
+            f"peft cannot adapt this {model.config.model_type} model: {error!s:.300} "
+            "Change --lora_targets or --lora_options, or train the whole model."
+        ) from None
+    if trains_embeddings(config):
+        model.get_input_embeddings().requires_grad_(True)
+        model.get_output_embeddings().requires_grad_(True)
+    if adapter and with_weights:
+        _load_adapter(model, Path(config.pretrained_model, _WEIGHTS))
+    return model
+
+
+def trains_embeddings(config: Any) -> bool:
+    """With added tokens, or from an adapter that has whole embeddings of its own."""
+    adapter = read_adapter(config.pretrained_model)
+    if config.added_tokens or not adapter:
+        return bool(config.added_tokens)
+    with safe_open(Path(config.pretrained_model, _WEIGHTS), "pt") as file:
+        names = list(file.keys())
+    saved_by_peft = ("lora_", "trainable_tokens", *(adapter.get("modules_to_save") or ()))
+    return any(n.endswith(".weight") and not any(s in n for s in saved_by_peft) for n in names)
+
+
+def _options(model: Any, config: Any) -> dict[str, Any]:
+    from peft import LoraConfig
+
+    known = {field.name for field in dataclasses.fields(LoraConfig)} - {*_FLAGS, "task_type"}
+    for name in config.lora_options:
+        if name in _FLAGS:
+            raise TrainerError(f"--lora_options cannot set {name}. Use --{_FLAGS[name]}.")
+        if name not in known:
+            raise TrainerError(f"--lora_options has {name}. There are: {', '.join(sorted(known))}.")
+    paths = [f".{path}" for path, _ in model.named_modules()]
+    for target in config.lora_targets:  # peft is content if any one of them matches
+        if not any(path.endswith(f".{target}") for path in paths):
+            names = sorted({path.rpartition(".")[2] for path in paths if not path[-1].isdigit()})
+            raise TrainerError(
+                f"--lora_targets {target} is no layer. There are:{', '.join(names)[1:]}."
+            )
+    return {
+        "task_type": "CAUSAL_LM",
+        "r": config.lora_rank,
+        "lora_alpha": config.lora_alpha or 2 * config.lora_rank,
+        "lora_dropout": config.lora_dropout,
+        "target_modules": config.lora_targets or _default_targets(model),
+        **config.lora_options,
+    }
+
+
+def _default_targets(model: Any) -> str | list[str]:
+    """Every linear layer of the language model that can take an adapter."""
+    from transformers.pytorch_utils import Conv1D
+
+    is_multimodal = model.config.get_text_config() is not model.config
+    for_text = set((model.get_decoder() if is_multimodal else model).modules())
+    layers = {
+        path: layer
+        for path, layer in model.named_modules()
+        if isinstance(layer, nn.Linear | Conv1D) and layer is not model.get_output_embeddings()
+    }
+    unfit = {
+        path
+        for path, layer in layers.items()
+        if layer in for_text and not (_is_plain(layer) and _peft_allows(model, path))
+    }
+    if unfit:
+        names = ", ".join(sorted({path.rpartition(".")[2] for path in unfit}))
+        notify(f"Notice: LoRA leaves out {names}, which cannot take adapters in this model.")
+    fit = [path for path, layer in layers.items() if layer in for_text and path not in unfit]
+    return "all-linear" if len(fit) == len(layers) else fit
+
+
+def _is_plain(layer: nn.Module) -> bool:
+    """A router may derive from nn.Linear, and return more than the product."""
+    if not isinstance(layer, nn.Linear) or type(layer).forward is nn.Linear.forward:
+        return True
+    zeros = {name: torch.zeros(parameter.shape) for name, parameter in layer.named_parameters()}
+    try:
+        with torch.random.fork_rng(devices=[]):
+            output = torch.func.functional_call(layer, zeros, torch.zeros(2, layer.in_features))
+    except (RuntimeError, TypeError, ValueError, IndexError):
+        return False
+    return torch.is_tensor(output) and output.shape == (2, layer.out_features)
+
+
+def _peft_allows(model: Any, path: str) -> bool:
+    """It refuses the layers whose weights Mamba's kernels read, but "all-linear" picks them."""
+    from peft import LoraConfig
+    from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
+
+    try:
+        _check_lora_target_modules_mamba(LoraConfig(), model, path.rpartition(".")[2])
+    except ValueError:
+        return False
+    return True
+
+
+def _check_flags_agree(adapter: dict[str, Any], config: Any) -> None:
+    given = {name: getattr(config, flag) for name, flag in _FLAGS.items() if name != "lora_dropout"}
+    for name, value in ({k: v for k, v in given.items() if v} | config.lora_options).items():
+        own = adapter.get(name)
+        both_lists = isinstance(own, list) and isinstance(value, list)
+        if own != value and not (both_lists and set(own or ()) == set(value)):
+            raise TrainerError(
+                f"Training goes on with the adapter in {config.pretrained_model}, whose {name} is "
+                f"{own}, not {value}. Leave that setting out, or start from a whole model, such as "
+                "--merge_lora exports."
+            )
+
+
+def _load_adapter(model: Any, path: Path) -> None:
+    from peft import set_peft_model_state_dict
+
+    try:
+        result = set_peft_model_state_dict(model, load_file(path))
+        misfits = [*result.unexpected_keys, *(k for k in result.missing_keys if "lora_" in k)]
+    except RuntimeError as error:
+        misfits = [str(error).splitlines()[-1].strip()]
+    if misfits:
+        raise TrainerError(
+            f"{path} does not fit its base model: {misfits[0]}. Check base_model_name_or_path in "
+            "adapter_config.json."
+        )

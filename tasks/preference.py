@@ -1,0 +1,224 @@
+"""Direct preference optimization (Rafailov et al. 2023), whole or with LoRA.
+
+The reference model is the one that the run starts from. It scores every pair once, before the
+first step, and the scores are stored with the run, so there is never a second model in memory.
+"""
+
+import base64
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from networks.causal_lm import Batch, target_logits
+from trainer import Callback, TrainerError, notify
+from utils.data.conversations import read_preferences
+from utils.data.examples import Group
+from utils.data.pairs import PadPairs, Pairs
+from utils.data.ragged import Ragged
+from utils.data.tables import Table
+
+from .chat import ChatConfig, ChatTask
+
+
+@dataclass
+class PreferenceConfig(ChatConfig):
+    chosen_column: str = "chosen"
+    """The better response: text, or a list of messages."""
+    rejected_column: str = "rejected"
+    """The worse response."""
+    beta: float = 0.1
+    """The higher, the closer the model stays to the one that it started from."""
+
+    learning_rate: float = None  # type: ignore[assignment]
+    """Unset: 5e-5 with LoRA, and 1e-6 without."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.beta > 0:
+            raise TrainerError(f"--beta must be above 0, not {self.beta}.")
+        if self.learning_rate is None:
+            self.learning_rate = 5e-5 if self.lora_rank else 1e-6
+
+
+class ScoreWithReference(Callback):
+    def on_start(self, trainer: Any) -> None:
+        if trainer.progress.step == 0:
+            trainer.score_with_reference()
+        else:
+            trainer.share_new_scores()
+
+
+class Preference(ChatTask):
+    """A batch is as in fine-tuning, with two rows for each pair: the chosen, then the rejected.
+
+    "reference" is (pairs, 2): the responses' log-probabilities under the reference model.
+    """
+
+    config_class = PreferenceConfig
+    is_scoring = False
+    """Whether an evaluation is the reference model's pass over the data."""
+    reference_is_pretrained = True
+    """Otherwise it had the weights of an --init_from."""
+
+    # Data
+
+    def reading_settings(self) -> list[Any]:
+        config = self.config
+        return ["pairs", config.prompt_column, config.chosen_column, config.rejected_column]
+
+    def read_groups(self, table: Table) -> list[Group]:
+        return list(read_preferences(table, *self.reading_settings()[1:]))
+
+    def open_examples(self, folder: Path, chosen: np.ndarray) -> Pairs:
+        inputs = Ragged(folder, "inputs")
+        self.check_fits(inputs.lengths.max(), "--max_length")
+        pairs = Pairs(inputs, Ragged(folder, "targets"), chosen)
+        if pairs.fingerprint in self.references:
+            stored = base64.b64decode(self.references[pairs.fingerprint])
+            pairs.reference[:] = np.frombuffer(stored, np.float32).reshape(-1, 2)
+        return pairs
+
+    def build_training_collator(self) -> PadPairs:
+        return PadPairs(self.tokenizer.pad_token_id)
+
+    # The loss
+
+    def log_probabilities(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
+        """Of the responses, (pairs, 2)."""
+        has_target = batch["targets"] >= 0
+        by_token = torch.zeros_like(has_target, dtype=torch.float32)
+        by_token = by_token.masked_scatter(has_target, -self.token_losses(logits, batch))
+        return by_token.sum(1).view(-1, 2)
+
+    def pair_metrics(self, logits: torch.Tensor, batch: Batch) -> dict[str, torch.Tensor]:
+        rewards = self.config.beta * (self.log_probabilities(logits, batch) - batch["reference"])
+        margin = rewards[:, 0] - rewards[:, 1]
+        return {
+            "loss": -F.logsigmoid(margin),
+            "margin": margin,
+            # A tie counts half. Before the first update every pair is one, but for rounding.
+            "accuracy": torch.where(margin.abs() < 1e-5, 0.5, (margin > 0).float()),
+            "chosen_reward": rewards[:, 0],
+            "rejected_reward": rewards[:, 1],
+        }
+
+    def pipeline_loss(self, output: torch.Tensor, batch: Batch) -> dict[str, torch.Tensor]:
+        return {name: values.mean() for name, values in self.pair_metrics(output, batch).items()}
+
+    def eval_step(self, model: Any, batch: Batch) -> dict[str, torch.Tensor]:
+        logits = target_logits(model, batch)
+        if self.is_scoring:
+            return {"reference": self.log_probabilities(logits, batch)}
+        return self.pair_metrics(logits, batch)
+
+    def compute_metrics(self, outputs: dict[str, torch.Tensor]) -> dict[str, float]:
+        return {name: values.double().mean().item() for name, values in outputs.items()}
+
+    # The reference model
+
+    @cached_property
+    def references(self) -> dict[str, str]:
+        """For each dataset's fingerprint, its `reference` array in base64."""
+        return {}
+
+    def task_state(self) -> dict[str, Any]:
+        own = {"references": self.references, "is_pretrained": self.reference_is_pretrained}
+        return super().task_state() | own
+
+    def load_task_state(self, state: dict[str, Any]) -> None:
+        super().load_task_state(state)
+        self.references = state.get("references", {})
+        self.reference_is_pretrained = state.get("is_pretrained", True)
+
+    def keep_reference(self, pairs: Pairs, scores: torch.Tensor) -> None:
+        pairs.reference[:] = scores.numpy()
+        self.references[pairs.fingerprint] = base64.b64encode(pairs.reference.tobytes()).decode()
+
+    def build_callbacks(self) -> list[Callback]:
+        return [ScoreWithReference(), *super().build_callbacks()]
+
+    def score_with_reference(self) -> None:
+        """As an evaluation of all the data, so that the ranks share the work and the model."""
+        config, eval_sets = self.config, self.eval_sets
+        self.references, self.reference_is_pretrained = {}, not config.init_from
+        limit, config.max_eval_batches, self.is_scoring = config.max_eval_batches, None, True
+        for pairs in (self.train_fetcher.dataset, *eval_sets.values()):
+            notify(f"Scoring {len(pairs)} pairs with the starting model, which is the reference.")
+            self.eval_sets = {"": pairs}
+            self.run_evaluation()
+        self.eval_sets, config.max_eval_batches, self.is_scoring = eval_sets, limit, False
+
+    def eval_loop(self, model: Any, batches: Iterable[Any]) -> Any:
+        if not self.is_scoring:
+            return super().eval_loop(model, batches)
+        outputs = self.gather(self.eval_step(model, batch) for batch in batches)
+        self.keep_reference(self.eval_sets[""], outputs["reference"])
+        return {}
+
+    def unscored_eval_sets(self) -> list[Pairs]:
+        """Data that is new to a run whose weights have moved on from the reference."""
+        mode = self.config.mode
+        if mode == "train" and self.train_fetcher.dataset.fingerprint not in self.references:
+            return []  # a new run, which scores everything in its first moment
+        if mode == "predict":
+            return []
+        return [p for p in self.eval_sets.values() if p.fingerprint not in self.references]
+
+    def needs_pretrained_weights(self) -> bool:
+        return super().needs_pretrained_weights() or bool(self.unscored_eval_sets())
+
+    def build_model(self) -> nn.Module:
+        model = super().build_model()
+        if self.world.is_main and self.reference_is_pretrained:
+            for pairs in self.unscored_eval_sets():
+                self.score_alone(model, pairs)
+        return model
+
+    def score_alone(self, model: Any, pairs: Pairs) -> None:
+        """Until the run's weights are loaded into it, rank 0's model is the reference."""
+        notify(f"Scoring {len(pairs)} new pairs with the reference model, on rank 0's CPU.")
+        collate, scores = self.build_training_collator(), []
+        with torch.no_grad():
+            for index in range(len(pairs)):
+                batch = collate([pairs[index]])
+                scores.append(self.log_probabilities(target_logits(model.eval(), batch), batch))
+        self.keep_reference(pairs, torch.cat(scores))
+
+    def share_new_scores(self) -> None:
+        for pairs in self.eval_sets.values():
+            if self.world.max([float(np.isnan(pairs.reference).any())])[0]:
+                if not self.reference_is_pretrained:
+                    raise TrainerError(
+                        "This evaluation data is new, and the run's reference model came from "
+                        "--init_from, so it cannot be scored now. Use the data that the run began "
+                        "with, or start runs from a --pretrained_model."
+                    )
+                scores = self.world.all_gather(pairs.reference)[0]
+                self.keep_reference(pairs, torch.from_numpy(scores))
+
+    def run_evaluation(self) -> dict[str, float]:
+        if self.config.mode == "eval":
+            self.share_new_scores()
+        return super().run_evaluation()
+
+    def adapt(self, model: Any) -> Any:
+        """Dropout would make the model differ from its reference before any training."""
+        layers = [m for m in model.modules() if isinstance(m, nn.Dropout) and m.p]
+        rates = [
+            (module, name)
+            for module in model.modules()
+            for name, rate in vars(module).items()
+            if name.endswith("dropout") and isinstance(rate, float) and rate
+        ]
+        for module, name in [*((layer, "p") for layer in layers), *rates]:
+            setattr(module, name, 0.0)
+        if (layers or rates) and self.config.mode == "train":
+            notify("Notice: the model's dropout is off, as the reference is scored without it.")
+        return super().adapt(model)

@@ -1,0 +1,189 @@
+"""Try a Hugging Face model on a few tokens at start-up, to see that it can be trained as assumed.
+
+A list of the families that work would go stale, and a config can change how one behaves.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from networks.causal_lm import Batch, logits_and_router_loss, target_logits
+from networks.lean import token_cross_entropy
+from trainer import TrainerError, notify
+from utils.data.packing import PadExamples
+
+from .generation import call_generate
+
+_TOLERANCE = 1e-3
+"""Relative. Far above fp32's rounding in a deep model, and far below a wrong mask or position."""
+_CPU_ONLY_ADVICE = "It is probed on the CPU, which its kernels may not support."
+
+
+def check_training(model: Any, is_packed: bool) -> None:
+    kind = f"this {model.config.model_type} model"
+    kind += " with LoRA's adapters" if hasattr(model, "peft_config") else ""
+    first, second = _texts(model)
+    with _probing(model, f"Cannot train {kind}", may_skip=not is_packed), _idle_adapters(model):
+        own = model(input_ids=second[None], labels=second[None], use_cache=False)
+        expected = own.logits[0, :-1]
+        padded = _batch([first], [second])
+        if _sees(model, _batch([second]), at=slice(0, 3), seen=slice(3, None)):
+            can_mend = getattr(model.config, "is_decoder", None) is False
+            raise TrainerError(
+                f"Cannot train {kind}: a token sees those after it, so it is not causal. "
+                + ("Add --model_config '{is_decoder: true}'." if can_mend else "Use one that is.")
+            )
+        if not _close(target_logits(model, padded)[-len(expected) :], expected):
+            raise TrainerError(
+                f"Cannot train {kind}: its output for a text changes with the padding or the other "
+                "texts in a batch, so no two batch sizes would agree. Use another model."
+            )
+        _check_loss(model, second, own.loss, kind)
+    if not is_packed:
+        return
+    refusal = f"--packing does not work with {kind}"
+    with _probing(model, refusal, advice="Leave it out: --micro_batch_tokens also saves padding."):
+        packed, edge = _batch([first, second], [second]), len(first) - 1
+        if _sees(model, packed, at=slice(edge, edge + len(expected)), seen=slice(0, edge)):
+            raise _Failed("an example sees the one before it in its row")
+        if not _close(target_logits(model, packed)[edge:], expected.repeat(2, 1)):
+            raise _Failed("an example's output depends on its place in the row")
+
+
+def check_generation(model: Any, config: Any) -> None:
+    """Prompts in a batch are padded on the left, which a model must be able to ignore."""
+    prompts = [text.tolist() for text in _texts(model)]
+    settings = {"max_new_tokens": 1, "do_sample": False, "pad_token_id": 0}
+    settings |= {"num_beams": 1, "return_dict_in_generate": True, "output_logits": True}
+    refusal = f"Cannot generate with this {model.config.model_type} model"
+    with _probing(model, refusal, may_skip=True):
+        alone = call_generate(model, prompts[1:], settings, "cpu").logits[0][0]
+        if (config.eval_batch_size or config.micro_batch_size) == 1:
+            return
+        if not _close(call_generate(model, prompts, settings, "cpu").logits[0][1], alone):
+            raise TrainerError(f"{refusal} in batches: it reads padding. Use --eval_batch_size 1.")
+
+
+class _Failed(Exception):
+    """What a probe found."""
+
+
+@contextmanager
+def _probing(
+    model: Any, refusal: str, advice: str = "Use another model.", may_skip: bool = False
+) -> Iterator[None]:
+    """Without dropout or gradients, and leaving the model and the generators as they were."""
+    described, was_training = model.config.get_text_config(), model.training
+    attention, totals = described._attn_implementation, _totals(model)
+    if attention not in ("sdpa", "eager"):  # the others have no kernels for a CPU
+        described._attn_implementation = "eager"
+    try:
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            model.eval()
+            yield
+        if changed := [name for name, total in _totals(model).items() if total != totals[name]]:
+            raise _Failed(f"evaluating it rewrites {changed[0]}")
+    except TrainerError:
+        raise
+    except _Failed as found:
+        raise TrainerError(f"{refusal}: {found}. {advice}") from None
+    except Exception as error:  # a model may raise anything
+        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.200}"
+        if not (may_skip and torch.cuda.is_available()):
+            raise TrainerError(f"{refusal}: it fails on a short text ({cause}). {advice}") from None
+        notify(f"Warning: the model goes unchecked ({cause}). {_CPU_ONLY_ADVICE}")
+    finally:
+        described._attn_implementation = attention
+        model.train(was_training)
+
+
+def _totals(model: nn.Module) -> dict[str, float]:
+    """Of a few values of each weight."""
+    named = model.named_parameters()
+    return {name: p.detach().flatten()[:1024].nan_to_num().sum().item() for name, p in named}
+
+
+def _texts(model: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """A longer and a shorter one, from the middle of the vocabulary, where no token is special."""
+    size = model.config.get_text_config().vocab_size
+    tokens = (size // 3 + torch.arange(16) * 3) % size
+    return tokens[:9], tokens[9:]
+
+
+def _batch(*rows: list[torch.Tensor]) -> Batch:
+    samples = [
+        {
+            "input_ids": np.concatenate([text[:-1].numpy() for text in row]),
+            "targets": np.concatenate([text[1:].numpy() for text in row]),
+            "position_ids": np.concatenate([np.arange(len(text) - 1) for text in row]),
+        }
+        for row in rows
+    ]
+    return PadExamples(0, is_packed=any(len(row) > 1 for row in rows))(samples)
+
+
+def _close(found: torch.Tensor, expected: torch.Tensor) -> bool:
+    found, expected = (each.nan_to_num(neginf=0) for each in (found, expected))
+    limit = _TOLERANCE * expected.abs().max()
+    return found.shape == expected.shape and bool((found - expected).abs().max() <= limit)
+
+
+def _sees(model: Any, batch: Batch, at: slice, seen: slice) -> bool:
+    """Whether the logits `at` some targets depend on the first row's tokens at `seen`.
+
+    By the gradient, which is exactly zero if not. A faint leak would be lost in rounding otherwise.
+    """
+    embedded = []
+
+    def keep(_: nn.Module, __: Any, output: torch.Tensor) -> torch.Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[-1].clone()  # the model may write to it
+
+    with torch.enable_grad(), model.get_input_embeddings().register_forward_hook(keep):
+        total = target_logits(model, batch)[at].nan_to_num(neginf=0).square().sum()
+        if not embedded:
+            raise _Failed("it does not use its input embeddings as a language model does")
+        (gradient,) = torch.autograd.grad(total, embedded[0])
+    if gradient.shape[0] > len(batch["input_ids"]):  # positions come first in this model
+        gradient = gradient.transpose(0, 1)
+    return bool(gradient[0, seen].abs().max() > 1e-12 * gradient.abs().max())
+
+
+def _check_loss(model: Any, text: torch.Tensor, own: torch.Tensor, kind: str) -> None:
+    logits, router_loss = logits_and_router_loss(model, _batch([text]))
+    loss = token_cross_entropy(logits, text[1:]).mean() + (router_loss or 0)
+    if torch.isclose(loss, own, rtol=1e-4, atol=1e-4):
+        return
+    # The decoders of translation models expect their labels shifted already.
+    shifted = model(input_ids=text[None, :-1], labels=text[None, 1:], use_cache=False).loss
+    if not torch.isclose(loss, shifted, rtol=1e-4, atol=1e-4):
+        raise TrainerError(
+            f"Cannot train {kind}: its own loss on a short text is {own:.4f}, but the next "
+            f"token's cross-entropy gives {loss:.4f}. If its config adds a term, such as a z-loss, "
+            "turn that off with --model_config."
+        )
+
+
+@contextmanager
+def _idle_adapters(model: nn.Module) -> Iterator[None]:
+    """Name the kinds of adapter that never run, as where a model reads a layer's weight itself."""
+    kinds = {
+        layer: re.sub(r"\.\d+\.", ".*.", path).removeprefix("base_model.model.")
+        for path, layer in model.named_modules()
+        if hasattr(layer, "lora_A")
+    }
+    called = set()
+    with ExitStack() as hooks:
+        for layer in kinds:
+            hooks.enter_context(layer.register_forward_hook(lambda m, *_: called.add(kinds[m])))
+        yield
+    if idle := sorted(set(kinds.values()) - called):
+        problem = f"The model never calls {', '.join(idle)}, so adapters there learn nothing."
+        if not called:
+            raise TrainerError(f"{problem} Name other layers with --lora_targets.")
+        notify(f"Notice: {problem}")

@@ -1,0 +1,235 @@
+"""Conversations as tokens, through the tokenizer's own template, with the responses marked."""
+
+import datetime
+import itertools
+import os
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from .messages import Conversation, Message
+from .options import DataError
+
+_MARK = "zq7"
+"""Added to a field, to see where the template puts it, if anywhere."""
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+_TAG = re.compile(r"\s*(<[^<>]*>|\[[^\[\]]*\])")
+_UNFINISHED_TAG = re.compile(r"[<\[][^<>\[\]\s]*\Z")
+
+
+class ChatTemplate:
+    """A response is what the template adds for that turn, so it needs no generation markers."""
+
+    def __init__(self, tokenizer: Any, date: str | None = None) -> None:
+        """`date` stands in for today, in a template that asks for it."""
+        self.tokenizer = tokenizer
+        self._preamble = _fixed_clock(date) if date else ""
+        self._dropped: dict[str, list[str]] = {}
+
+    def encode_prompt(self, chat: Sequence[Message], place: str = "a prompt") -> list[int]:
+        """The tokens after which the model is to respond."""
+        text = self._render(Conversation(chat), place, ready_to_respond=True)
+        tokens = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return self._opening() + tokens
+
+    def encode_example(self, chat: Sequence[Message], place: str) -> tuple[list[int], list[bool]]:
+        """The tokens, and which of them belong to a response, its closing token included."""
+        chat = Conversation(chat)
+        text = self._render(chat, place)
+        self.note_dropped(chat, place)
+        spans = [self._response_span(chat, turn, text, place) for turn in chat.learnt_turns()]
+        if not self.tokenizer.is_fast:
+            raise DataError(
+                f"{type(self.tokenizer).__name__} cannot say where its tokens lie in a text, so "
+                "the responses cannot be found. Use a model with a tokenizer.json."
+            )
+        encoded = self.tokenizer(
+            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        )
+        is_response = [
+            any(start < last and max(end, start + 1) > first for first, last in spans)
+            for start, end in encoded["offset_mapping"]
+        ]
+        opening = self._opening()
+        return opening + encoded["input_ids"], [False] * len(opening) + is_response
+
+    def closing(self) -> str:
+        """What the template writes after the last response."""
+        turns = {"user": "a", "assistant": _MARK}
+        chat = Conversation({"role": role, "content": text} for role, text in turns.items())
+        return self._render(chat, "a test").rpartition(_MARK)[2].strip()
+
+    def closing_tokens(self) -> list[int]:
+        """Those of the closing that are no ordinary text, and so can stop generation."""
+        tokens = self.tokenizer(self.closing(), add_special_tokens=False)["input_ids"]
+        added = {n for text, n in self.tokenizer.get_added_vocab().items() if text.strip()}
+        return [token for token in tokens if token in {*added, *self.tokenizer.all_special_ids}]
+
+    def show(self, tokens: Sequence[int], is_learnt: Sequence[bool]) -> str:
+        """On one line, with the learnt tokens in [[double brackets]]."""
+        parts = []
+        pairs = zip(tokens, is_learnt, strict=True)
+        for learnt, run in itertools.groupby(pairs, key=lambda pair: pair[1]):
+            text = self.tokenizer.decode([token for token, _ in run]).replace("\n", "\\n")
+            text = text if len(text) < 400 else f"{text[:200]} ... {text[-150:]}"
+            parts.append(f"[[{text}]]" if learnt else text)
+        return "".join(parts)
+
+    # What the template leaves out
+
+    def notes(self) -> list[str]:
+        """Of all the conversations so far."""
+        return [
+            what.format(where=f"in {len(set(places))} records, the first at {places[0]}")
+            for what, places in self._dropped.items()
+        ]
+
+    def note_dropped(self, chat: Conversation, place: str) -> None:
+        """A field is dropped if the text is the same after a change to it."""
+        text = self._render(chat, place)
+        for what, changed in _changes(chat):
+            if self._differs_at(changed, text) is not None:
+                continue
+            if what == "tool_calls":
+                raise DataError(
+                    f"{place}: the chat template leaves out tool_calls, so the model would learn "
+                    "a turn without its call. Give a --chat_template that writes every call."
+                )
+            note = f"the chat template ignores {what} {{where}}. To use it, give a --chat_template"
+            if what == "reasoning":
+                note = (
+                    "the chat template strips the reasoning (reasoning_content or <think>) "
+                    "{where}, so it is not learnt. If the template keeps that of the last turn, "
+                    "add --example_per_response; or else give a --chat_template"
+                )
+            self._dropped.setdefault(note, []).append(place)
+        if chat[0]["role"] == "assistant" and chat[0].get("weight", 1):
+            note = "a response that opens its chat has no prompt, and is not learnt, {where}"
+            self._dropped.setdefault(note, []).append(place)
+
+    # Finding a response
+
+    def _response_span(
+        self, chat: Conversation, turn: int, text: str, place: str
+    ) -> tuple[int, int]:
+        asked, answered = chat.up_to(turn), chat.up_to(turn + 1)
+        before = self._render(asked, place, ready_to_respond=True)
+        after = self._render(answered, place).rstrip()
+        if text.startswith(before) and text.startswith(after):
+            return len(before), len(after)
+
+        # The template writes a turn differently once others follow. So go by two landmarks: the
+        # end of the message before, which the header follows, and the end of this one.
+        for earlier in reversed(range(turn)):
+            if (start := self._differs_at(_marked(chat, earlier), text)) is not None:
+                break
+        header = self._differs_at(_marked(asked, earlier), before, ready_to_respond=True)
+        end = self._differs_at(_marked(chat, turn), text)
+        closing = self._differs_at(_marked(answered, turn), after)
+        if start is None or header is None or end is None or closing is None or end < start:
+            raise DataError(
+                f"{place}: the response in message {turn + 1} cannot be found in the chat "
+                "template's text. Try --example_per_response, or give a --chat_template."
+            )
+        start += len(_shared_start(before[header:], text[start:end]))
+        if turn == len(chat) - 1:
+            return start, len(after)
+        unanswered = self._render(asked, place)
+        end_of_chat = unanswered.removeprefix(_shared_start(unanswered, before)).strip()
+        wanted = after[closing:].removesuffix(end_of_chat).rstrip()
+        found = _shared_start(wanted, text[end:])
+        end += len(found)
+        other_closing = _TAG.match(text, end) if found != wanted else None
+        return start, other_closing.end() if other_closing else end
+
+    def _differs_at(
+        self, changed: Conversation, text: str, ready_to_respond: bool = False
+    ) -> int | None:
+        try:
+            other = self._render(changed, "", ready_to_respond)
+        except DataError:  # so the template does look at what was changed
+            return 0
+        return None if other == text else len(os.path.commonprefix([other, text]))
+
+    # Rendering
+
+    def _render(self, chat: Conversation, place: str, ready_to_respond: bool = False) -> str:
+        tokenizer = self.tokenizer
+        if not tokenizer.chat_template:
+            endings = {"assistant": tokenizer.eos_token}
+            return "".join(turn["content"] + endings.get(turn["role"], "\n") for turn in chat)
+        from jinja2 import TemplateError
+
+        try:
+            template = tokenizer.get_chat_template(tools=chat.variables.get("tools"))
+            return tokenizer.apply_chat_template(
+                [{k: v for k, v in message.items() if k != "weight"} for message in chat],
+                chat_template=self._preamble + template,
+                tokenize=False,
+                add_generation_prompt=ready_to_respond,
+                **chat.variables,
+            )
+        except (TemplateError, TypeError, ValueError) as error:
+            raise DataError(
+                f"{place}: the chat template refuses {list(chat)!s:.200}: {error}"
+            ) from None
+
+    def _opening(self) -> list[int]:
+        """The token that a model without a template expects first, if it expects one."""
+        tokenizer = self.tokenizer
+        if tokenizer.chat_template or tokenizer.bos_token_id is None:
+            return []
+        return [t for t in tokenizer("a")["input_ids"][:1] if t == tokenizer.bos_token_id]
+
+
+def asks_for_the_date(tokenizer: Any) -> bool:
+    return "strftime_now" in str(tokenizer.chat_template)
+
+
+def _fixed_clock(date: str) -> str:
+    """A macro that hides transformers' `strftime_now`, as a template cannot be handed functions."""
+    day = datetime.date.fromisoformat(date)
+    codes = [f"%{code}" for code in (*"aAbBcdDeFHIjmMpSTuUwWxXyYzZ", "-d", "-m")]
+    filled = "".join(f" | replace('{code}', '{day.strftime(code)}')" for code in codes)
+    return "{% macro strftime_now(format) %}{{ format" + filled + " }}{% endmacro %}\n"
+
+
+def _shared_start(first: str, second: str) -> str:
+    """Where they part inside a tag, as <|end|> and <|eos|> do, without that tag's beginning."""
+    shared = os.path.commonprefix([first, second])
+    return shared if shared == first else _UNFINISHED_TAG.sub("", shared)
+
+
+def _marked(chat: Conversation, turn: int, call: int = -1) -> Conversation:
+    """With a mark at the end of a message: on a call's name if it has calls, else on its text."""
+    message = chat[turn]
+    if calls := list(message.get("tool_calls", ())):
+        function = calls[call]["function"]
+        calls[call] = {**calls[call], "function": {**function, "name": function["name"] + _MARK}}
+        return chat.with_message(turn, {**message, "tool_calls": calls})
+    return chat.with_message(turn, {**message, "content": message["content"] + _MARK})
+
+
+def _changes(chat: Conversation) -> Iterator[tuple[str, Conversation]]:
+    """For each field: its name in messages, and the conversation with that field changed."""
+    for name in chat.variables:
+        # Not removed, as a value may equal the template's default.
+        value = chat.variables[name]
+        other = not value if isinstance(value, bool) else None
+        yield name, Conversation(chat, {**chat.variables, name: other})
+    learnt = chat.learnt_turns()
+    for turn, message in enumerate(chat):
+        role, content = message["role"], message["content"]
+        changed = [(f"the content of a {role} message", "content", content + _MARK)] * bool(content)
+        if turn in learnt and re.search(r"(?<!<think>)(?<!\s)\s*</think>", content):
+            changed += [("reasoning", "content", content.replace("</think>", f"{_MARK}</think>"))]
+        for name in sorted(message.keys() - {"role", "content", "weight", "tool_calls"}):
+            if name not in _REASONING:
+                changed += [(f"a message's {name}", name, _MARK)]
+            elif turn in learnt and message[name]:
+                changed += [("reasoning", name, _MARK)]
+        for what, name, value in changed:
+            yield what, chat.with_message(turn, {**message, name: value})
+        for call in range(len(message.get("tool_calls", ()))):
+            what = "tool_calls" if turn in learnt else "tool_calls that are not learnt"
+            yield what, _marked(chat, turn, call)
