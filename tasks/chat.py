@@ -16,11 +16,12 @@ from networks.lean import make_lora_lean
 from trainer import TrainerError, empty_parameters, notify, require_at_least, require_extra
 from trainer.config import SchedulerName
 from utils.data.cache import cached
-from utils.data.chat_template import ChatTemplate, asks_for_the_date
+from utils.data.chat_template import ChatTemplate
 from utils.data.conversations import read_conversations
 from utils.data.examples import Group, write_examples
 from utils.data.messages import Conversation
 from utils.data.options import DataError
+from utils.data.rendering import asks_for_the_date
 from utils.data.sources import content_key
 from utils.data.tables import Table, read_table
 from utils.data.tokenizers import fingerprint_of
@@ -198,8 +199,11 @@ class ChatTask(LanguageModel):
         return self.config.mode == "train" or self.config.lora_rank > 0
 
     def adapt(self, model: Any) -> Any:
-        if self.config.lora_rank:
+        config = self.config
+        if config.lora_rank:
             model = self.add_adapters(model)
+            if self.world.is_main and config.mode == "train" and not config.merge_lora:
+                lora.check_export_reloads(model)
             make_lora_lean(model)
         return model
 

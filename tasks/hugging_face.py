@@ -115,7 +115,7 @@ class HuggingFaceTask(FileTask):
         model.save_pretrained(folder)
         if type(model.config) is not type(self.model_config):
             notify(
-                f"Notice: the export is the language model ({model.config.model_type}) of this "
+                f"Notice: the export is a {type(model).__name__}: the language model of this "
                 f"{self.model_config.model_type} model, without its other parts."
             )
         elif model.config.get_text_config() is not model.config:

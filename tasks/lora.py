@@ -206,15 +206,30 @@ def _check_flags_agree(adapter: dict[str, Any], config: Any) -> None:
             )
 
 
-def _load_adapter(model: Any, path: Path) -> None:
+def check_export_reloads(model: Any) -> None:
+    """In some families peft renames an adapter as it saves or loads it, and then loses it."""
+    from peft import get_peft_model_state_dict
+
+    if lost := _misfits(model, get_peft_model_state_dict(model, save_embedding_layers=False)):
+        raise TrainerError(
+            f"peft would not find {lost[0]} again in this model's exported adapter. Add "
+            "--merge_lora to export a whole model, or name other layers with --lora_targets."
+        )
+
+
+def _misfits(model: Any, weights: dict[str, torch.Tensor]) -> list[str]:
+    """Load an adapter. Returns the weights that are missing from it, or have no place."""
     from peft import set_peft_model_state_dict
 
     try:
-        result = set_peft_model_state_dict(model, load_file(path))
-        misfits = [*result.unexpected_keys, *(k for k in result.missing_keys if "lora_" in k)]
+        result = set_peft_model_state_dict(model, weights)
     except RuntimeError as error:
-        misfits = [str(error).splitlines()[-1].strip()]
-    if misfits:
+        return [str(error).splitlines()[-1].strip()]
+    return [*(name for name in result.missing_keys if "lora_" in name), *result.unexpected_keys]
+
+
+def _load_adapter(model: Any, path: Path) -> None:
+    if misfits := _misfits(model, load_file(path)):
         raise TrainerError(
             f"{path} does not fit its base model: {misfits[0]}. Check base_model_name_or_path in "
             "adapter_config.json."

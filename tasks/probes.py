@@ -33,10 +33,10 @@ def check_training(model: Any, is_packed: bool) -> None:
         expected = own.logits[0, :-1]
         padded = _batch([first], [second])
         if _sees(model, _batch([second]), at=slice(0, 3), seen=slice(3, None)):
-            can_mend = getattr(model.config, "is_decoder", None) is False
+            off = [n for n in ("causal", "is_decoder") if getattr(model.config, n, None) is False]
             raise TrainerError(
                 f"Cannot train {kind}: a token sees those after it, so it is not causal. "
-                + ("Add --model_config '{is_decoder: true}'." if can_mend else "Use one that is.")
+                + (f"Add --model_config '{{{off[0]}: true}}'." if off else "Use one that is.")
             )
         if not _close(target_logits(model, padded)[-len(expected) :], expected):
             raise TrainerError(
@@ -61,7 +61,12 @@ def check_generation(model: Any, config: Any) -> None:
     settings = {"max_new_tokens": 1, "do_sample": False, "pad_token_id": 0}
     settings |= {"num_beams": 1, "return_dict_in_generate": True, "output_logits": True}
     refusal = f"Cannot generate with this {model.config.model_type} model"
-    with _probing(model, refusal, may_skip=True):
+    advice = "Use another model."
+    if "use_cache" in config.generation_options:
+        settings["use_cache"] = config.generation_options["use_cache"]
+    else:
+        advice = "Try --generation_options '{use_cache: false}'."
+    with _probing(model, refusal, advice, may_skip=True):
         alone = call_generate(model, prompts[1:], settings, "cpu").logits[0][0]
         if (config.eval_batch_size or config.micro_batch_size) == 1:
             return
@@ -87,7 +92,10 @@ def _probing(
             model.eval()
             yield
         if changed := [name for name, total in _totals(model).items() if total != totals[name]]:
-            raise _Failed(f"evaluating it rewrites {changed[0]}")
+            raise TrainerError(
+                f"{refusal}: evaluating it rewrites {changed[0]}, which would be saved that way. "
+                "Turn that off in its config, as RWKV's with --model_config '{rescale_every: 0}'."
+            )
     except TrainerError:
         raise
     except _Failed as found:

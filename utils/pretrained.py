@@ -26,7 +26,7 @@ def loading(name: str) -> Iterator[None]:
             )
         elif "does not recognize this architecture" in text:
             advice = "This transformers does not know its type: pip install -U transformers"
-        elif "Unrecognized configuration class" in text:
+        elif "Unrecognized configuration class" in text or "valid text configs" in text:
             advice = "It is another kind of model than this task trains."
         elif Path(name).is_dir() or not isinstance(error, OSError) or "safetensors" in text:
             advice = "It must be a whole model with safetensors weights; pickles are never loaded."
@@ -54,7 +54,9 @@ def load_config(name: str) -> Any:
     from transformers import AutoConfig
 
     with loading(name):
-        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config.get_text_config()  # fails where there are several, as in a model of music
+    return config
 
 
 def load_model(auto_class: Any, name: str | None, config: Any, **options: Any) -> Any:
@@ -63,7 +65,16 @@ def load_model(auto_class: Any, name: str | None, config: Any, **options: Any) -
     with loading(name or config.name_or_path):
         if name is None:
             return auto_class.from_config(config, **options)
-        return auto_class.from_pretrained(name, config=config, use_safetensors=True, **options)
+        model, report = auto_class.from_pretrained(
+            name, config=config, use_safetensors=True, output_loading_info=True, **options
+        )
+    # A new head is usual, and transformers warns of it. A new model is a mistake.
+    if len(report["missing_keys"]) > len(model.state_dict()) / 2:
+        raise DataError(
+            f"{name} lacks most weights of a {type(model).__name__}, such as "
+            f"{min(report['missing_keys'])}. Use a folder that was saved from that class."
+        )
+    return model
 
 
 def find_file(name: str, file: str) -> str | None:

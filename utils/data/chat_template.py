@@ -1,6 +1,5 @@
 """Conversations as tokens, through the tokenizer's own template, with the responses marked."""
 
-import datetime
 import itertools
 import os
 import re
@@ -9,11 +8,9 @@ from typing import Any
 
 from .messages import Conversation, Message
 from .options import DataError
+from .rendering import MARK, TAG, Renderer
 
-_MARK = "zq7"
-"""Added to a field, to see where the template puts it, if anywhere."""
 _REASONING = ("reasoning_content", "thinking", "reasoning")
-_TAG = re.compile(r"\s*(<[^<>]*>|\[[^\[\]]*\])")
 _UNFINISHED_TAG = re.compile(r"[<\[][^<>\[\]\s]*\Z")
 
 
@@ -23,7 +20,8 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, date: str | None = None) -> None:
         """`date` stands in for today, in a template that asks for it."""
         self.tokenizer = tokenizer
-        self._preamble = _fixed_clock(date) if date else ""
+        self.renderer = Renderer(tokenizer, date)
+        self._render, self._differs_at = self.renderer.render, self.renderer.differs_at
         self._dropped: dict[str, list[str]] = {}
 
     def encode_prompt(self, chat: Sequence[Message], place: str = "a prompt") -> list[int]:
@@ -53,15 +51,9 @@ class ChatTemplate:
         opening = self._opening()
         return opening + encoded["input_ids"], [False] * len(opening) + is_response
 
-    def closing(self) -> str:
-        """What the template writes after the last response."""
-        turns = {"user": "a", "assistant": _MARK}
-        chat = Conversation({"role": role, "content": text} for role, text in turns.items())
-        return self._render(chat, "a test").rpartition(_MARK)[2].strip()
-
     def closing_tokens(self) -> list[int]:
         """Those of the closing that are no ordinary text, and so can stop generation."""
-        tokens = self.tokenizer(self.closing(), add_special_tokens=False)["input_ids"]
+        tokens = self.tokenizer(self.renderer.closing(), add_special_tokens=False)["input_ids"]
         added = {n for text, n in self.tokenizer.get_added_vocab().items() if text.strip()}
         return [token for token in tokens if token in {*added, *self.tokenizer.all_special_ids}]
 
@@ -90,10 +82,10 @@ class ChatTemplate:
         for what, changed in _changes(chat):
             if self._differs_at(changed, text) is not None:
                 continue
-            if what == "tool_calls":
+            if what in ("tool_calls", "a response"):
                 raise DataError(
-                    f"{place}: the chat template leaves out tool_calls, so the model would learn "
-                    "a turn without its call. Give a --chat_template that writes every call."
+                    f"{place}: the chat template leaves out {what}, so the model would learn an "
+                    "empty turn in its place. Give a --chat_template that writes it."
                 )
             note = f"the chat template ignores {what} {{where}}. To use it, give a --chat_template"
             if what == "reasoning":
@@ -114,7 +106,9 @@ class ChatTemplate:
     ) -> tuple[int, int]:
         asked, answered = chat.up_to(turn), chat.up_to(turn + 1)
         before = self._render(asked, place, ready_to_respond=True)
-        after = self._render(answered, place).rstrip()
+        after = (
+            self._render(answered, place).rstrip().removesuffix(self.renderer.stray_header).rstrip()
+        )
         if text.startswith(before) and text.startswith(after):
             return len(before), len(after)
 
@@ -139,40 +133,8 @@ class ChatTemplate:
         wanted = after[closing:].removesuffix(end_of_chat).rstrip()
         found = _shared_start(wanted, text[end:])
         end += len(found)
-        other_closing = _TAG.match(text, end) if found != wanted else None
+        other_closing = TAG.match(text, end) if found != wanted else None
         return start, other_closing.end() if other_closing else end
-
-    def _differs_at(
-        self, changed: Conversation, text: str, ready_to_respond: bool = False
-    ) -> int | None:
-        try:
-            other = self._render(changed, "", ready_to_respond)
-        except DataError:  # so the template does look at what was changed
-            return 0
-        return None if other == text else len(os.path.commonprefix([other, text]))
-
-    # Rendering
-
-    def _render(self, chat: Conversation, place: str, ready_to_respond: bool = False) -> str:
-        tokenizer = self.tokenizer
-        if not tokenizer.chat_template:
-            endings = {"assistant": tokenizer.eos_token}
-            return "".join(turn["content"] + endings.get(turn["role"], "\n") for turn in chat)
-        from jinja2 import TemplateError
-
-        try:
-            template = tokenizer.get_chat_template(tools=chat.variables.get("tools"))
-            return tokenizer.apply_chat_template(
-                [{k: v for k, v in message.items() if k != "weight"} for message in chat],
-                chat_template=self._preamble + template,
-                tokenize=False,
-                add_generation_prompt=ready_to_respond,
-                **chat.variables,
-            )
-        except (TemplateError, TypeError, ValueError) as error:
-            raise DataError(
-                f"{place}: the chat template refuses {list(chat)!s:.200}: {error}"
-            ) from None
 
     def _opening(self) -> list[int]:
         """The token that a model without a template expects first, if it expects one."""
@@ -180,18 +142,6 @@ class ChatTemplate:
         if tokenizer.chat_template or tokenizer.bos_token_id is None:
             return []
         return [t for t in tokenizer("a")["input_ids"][:1] if t == tokenizer.bos_token_id]
-
-
-def asks_for_the_date(tokenizer: Any) -> bool:
-    return "strftime_now" in str(tokenizer.chat_template)
-
-
-def _fixed_clock(date: str) -> str:
-    """A macro that hides transformers' `strftime_now`, as a template cannot be handed functions."""
-    day = datetime.date.fromisoformat(date)
-    codes = [f"%{code}" for code in (*"aAbBcdDeFHIjmMpSTuUwWxXyYzZ", "-d", "-m")]
-    filled = "".join(f" | replace('{code}', '{day.strftime(code)}')" for code in codes)
-    return "{% macro strftime_now(format) %}{{ format" + filled + " }}{% endmacro %}\n"
 
 
 def _shared_start(first: str, second: str) -> str:
@@ -205,9 +155,9 @@ def _marked(chat: Conversation, turn: int, call: int = -1) -> Conversation:
     message = chat[turn]
     if calls := list(message.get("tool_calls", ())):
         function = calls[call]["function"]
-        calls[call] = {**calls[call], "function": {**function, "name": function["name"] + _MARK}}
+        calls[call] = {**calls[call], "function": {**function, "name": function["name"] + MARK}}
         return chat.with_message(turn, {**message, "tool_calls": calls})
-    return chat.with_message(turn, {**message, "content": message["content"] + _MARK})
+    return chat.with_message(turn, {**message, "content": message["content"] + MARK})
 
 
 def _changes(chat: Conversation) -> Iterator[tuple[str, Conversation]]:
@@ -220,14 +170,16 @@ def _changes(chat: Conversation) -> Iterator[tuple[str, Conversation]]:
     learnt = chat.learnt_turns()
     for turn, message in enumerate(chat):
         role, content = message["role"], message["content"]
-        changed = [(f"the content of a {role} message", "content", content + _MARK)] * bool(content)
-        if turn in learnt and re.search(r"(?<!<think>)(?<!\s)\s*</think>", content):
-            changed += [("reasoning", "content", content.replace("</think>", f"{_MARK}</think>"))]
+        is_response = turn in learnt and "tool_calls" not in message
+        what = "a response" if is_response else f"the content of {role} messages"
+        changed = [(what, "content", content + MARK)] if content else []
+        if turn in learnt and content.rpartition("</think>")[0].replace("<think>", "").strip():
+            changed += [("reasoning", "content", content.replace("</think>", f"{MARK}</think>"))]
         for name in sorted(message.keys() - {"role", "content", "weight", "tool_calls"}):
             if name not in _REASONING:
-                changed += [(f"a message's {name}", name, _MARK)]
+                changed += [(f"a message's {name}", name, MARK)]
             elif turn in learnt and message[name]:
-                changed += [("reasoning", name, _MARK)]
+                changed += [("reasoning", name, MARK)]
         for what, name, value in changed:
             yield what, chat.with_message(turn, {**message, name: value})
         for call in range(len(message.get("tool_calls", ()))):

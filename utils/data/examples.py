@@ -52,7 +52,7 @@ def write_examples(
     notes = [f"left out {len(v)} examples {k}, the first at {v[0]}" for k, v in left_out.items()]
     if not inputs:
         raise DataError(f"No example has a response to learn: {'; '.join(notes)}.")
-    if not template.closing():
+    if not template.renderer.closing():
         notes.append("the chat template puts no token after a response, so none is learnt to stop")
     lengths = Ragged.write(held_out.parent, "inputs", inputs)
     Ragged.write(held_out.parent, "targets", targets)

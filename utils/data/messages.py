@@ -20,7 +20,9 @@ _ROLES = {
 class Conversation(list[Message]):
     """Messages, and the template's other `variables`, such as tools."""
 
-    def __init__(self, messages: Iterable[Message], variables: dict[str, Any] | None = None):
+    def __init__(
+        self, messages: Iterable[Message], variables: dict[str, Any] | None = None
+    ) -> None:
         super().__init__(messages)
         self.variables = getattr(messages, "variables", {}) if variables is None else variables
 
