@@ -17,9 +17,13 @@ BENCHMARKS = {
     "memory": "peak memory per rank of a 100M-parameter model, and over 100,000 steps",
     "reading": "ten times the data (needs beijing_pm25.csv, tiny_shakespeare.txt)",
     "programs": "1,000 generated programs beside a plain loop; writes docs/supported.md",
+    "families": "every causal model type beside its own loss; writes docs/model-families.md",
+    "templates": "the tokens that are learnt, under the chat templates that TRL ships",
+    "dpo_parity": "DPO's loss and gradient beside TRL's",
+    "dpo_reviews": "DPO on SmolLM2-135M (needs imdb_sentences.tsv)",
     "kills": "kill -9 at 100 random moments",
 }
-MODULES = {"programs": "programs.benchmark"}
+MODULES = {"programs": "programs.benchmark", "families": "families.benchmark"}
 RESULTS = Path(__file__).parent / "results"
 
 

@@ -1,0 +1,1 @@
+"""Every causal model type in transformers, as a tiny random model, beside its own loss."""
