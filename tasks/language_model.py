@@ -46,8 +46,6 @@ class LanguageModelConfig(HuggingFaceConfig):
         super().__post_init__()
         require_at_least(self, 1, "max_new_tokens")
         require_at_least(self, 0, "temperature")
-        if self.generation_options and not self.pretrained_model:
-            raise TrainerError("--generation_options needs a --pretrained_model.")
 
 
 class LanguageModel(HuggingFaceTask):
@@ -103,6 +101,8 @@ class LanguageModel(HuggingFaceTask):
     def generate(self, model: Any, prompts: list[list[int]]) -> list[list[int]]:
         config, stops = self.config, self.stop_tokens(model)
         if isinstance(model, Decoder):
+            if config.generation_options:
+                raise TrainerError("--generation_options is for a --pretrained_model. Drop it.")
             generated = model.generate(prompts, config.max_new_tokens, config.temperature)
         else:
             stops = self.all_stop_tokens(model)
@@ -118,8 +118,10 @@ class LanguageModel(HuggingFaceTask):
         return []
 
     def all_stop_tokens(self, model: Any) -> list[int]:
-        """The task's, after those of the model's generation_config.json."""
-        own = getattr(self.generation_config, "eos_token_id", None)
+        """The model's own, and then the task's."""
+        owners = (self.generation_config, model.config, model.config.get_text_config())
+        named = (getattr(owner, "eos_token_id", None) for owner in owners)
+        own = next((tokens for tokens in named if tokens is not None), None)
         listed = [own] if isinstance(own, int) else own or []
         return list(dict.fromkeys([*listed, *self.stop_tokens(model)]))
 

@@ -14,14 +14,19 @@ TEMPLATE = (
 )
 
 
-def make_model(kind, folder, seed=0, **changes):
+def make_tokenizer(template):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({token: n for n, token in enumerate(["</s>", *alphabet])}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
-    # Only Llama has a chat template, and none has a pad token.
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
-    tokenizer.chat_template = TEMPLATE if kind == "llama" else None
+    tokenizer.chat_template = template
+    return tokenizer
+
+
+def make_model(kind, folder, seed=0, **changes):
+    # Only Llama has a chat template, and none has a pad token.
+    tokenizer = make_tokenizer(TEMPLATE if kind == "llama" else None)
     shape = dict(
         vocab_size=257,
         hidden_size=16,

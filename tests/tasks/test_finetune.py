@@ -1,6 +1,7 @@
 """Fine-tuning, through real transformers and peft."""
 
 import csv
+import datetime
 import json
 import shutil
 from pathlib import Path
@@ -12,11 +13,12 @@ import transformers
 from harness import difference, on_ranks, series, weights
 from networks.causal_lm import target_logits
 from tasks.finetune import Finetune, answers_match
-from tiny_models import make_model, write_records, write_sums
+from tiny_models import TEMPLATE, make_model, write_records, write_sums
 from toy import build, call, fit
 from utils.data.conversations import encode_example, read_conversations
 from utils.data.options import ReadOptions
 from utils.data.packing import PadExamples
+from utils.data.ragged import Ragged
 from utils.data.tables import read_table
 
 
@@ -229,6 +231,71 @@ def test_a_model_that_cannot_be_loaded_gets_one_clear_message():
     fit(
         "cpu", 1, "c", Finetune, **settings_for("opt", lora_rank=1, lora_targets=["q_proj", "typo"])
     ).refused("typo is no layer")
+
+
+def test_each_response_can_be_an_example_and_the_first_is_shown(capsys):
+    messages = [{"role": ("user", "assistant")[n % 2], "content": c} for n, c in enumerate("abcd")]
+    settings = settings_for("llama", train_data=write_records("a.jsonl", [{"messages": messages}]))
+    folder = build("cpu", Finetune, example_per_response=True, **settings).prepare("train")[0]
+    assert [(row >= 0).sum() for row in map(Ragged(folder, "targets").__getitem__, (0, 1))] == [
+        2,
+        2,
+    ]
+    build("cpu", Finetune, **settings).prepare_data()
+    assert "<assistant>[[b</s>]]\\n<user>c</s>\\n<assistant>[[d</s>]]" in capsys.readouterr().out
+
+
+class Tomorrow(Finetune):
+    def first_day(self):
+        return datetime.date.today() + datetime.timedelta(days=1)
+
+
+def test_a_run_whose_template_has_the_date_resumes_tomorrow():
+    Path("dated.jinja").write_text("{{ strftime_now('%d %b %Y') }}" + TEMPLATE)
+    settings = settings_for("llama", chat_template="dated.jinja")
+    build("cpu", Finetune, output_dir="run", stop_at_step=1, **settings).fit()
+    for name in ("run", "new"):
+        build("cpu", Tomorrow, output_dir=name, **settings).fit()
+    assert difference("run", "new") > 0
+
+
+def test_generation_settings_reach_every_rank_and_the_export():
+    Path("own.jinja").write_text(TEMPLATE.replace("</s>", "<|end|>"))
+    settings = settings_for("llama", chat_template="own.jinja", added_tokens=["<|end|>"])
+    own = {"eos_token_id": [5, 0], "repetition_penalty": 5.0, "top_p": 0.9}
+    Path("llama/generation_config.json").write_text(json.dumps(own))
+    build("cpu", Finetune, output_dir="run", **settings).fit()
+    exported = transformers.AutoModelForCausalLM.from_pretrained("run/export").generation_config
+    assert (exported.eos_token_id, exported.repetition_penalty) == ([5, 0, 257], 5.0)
+
+    shutil.rmtree("llama")
+    predict = dict(output_dir="run", predict_data="eval.jsonl", max_new_tokens=4)
+
+    def predicted(**options):
+        return build("cpu", Finetune, **predict, **options).predict()["prediction"]
+
+    greedy = predicted()
+    sharded = on_ranks(2, call, "predict", "fsdp", Finetune, **predict).ok()
+    assert sharded.results[0]["prediction"] == greedy and "repetition_penalty" in sharded.output
+    assert predicted(generation_options={"repetition_penalty": 1.0}) != greedy
+    narrow = predicted(temperature=2.0, generation_options={"top_p": 1e-6})
+    assert narrow == greedy != predicted(temperature=2.0)
+    with pytest.raises(ValueError, match="Set --temperature"):
+        predicted(generation_options={"top_p": 0.5})
+
+
+def test_training_goes_on_from_an_adapters_folder():
+    options = {"lora_options": {"use_dora": True, "use_rslora": True}, "added_tokens": ["####"]}
+    build("cpu", Finetune, output_dir="a", **settings_for("llama", lora_rank=2, **options)).fit()
+    adapter = json.loads(Path("a/export/adapter_config.json").read_text())
+    assert options["lora_options"].items() <= adapter.items()
+    settings = settings_for("llama", pretrained_model="a/export", eval_at_start=True)
+    fit("fsdp", 2, "b", Finetune, **settings).ok()
+    first, last = series("b", "eval/loss")
+    assert last < first == pytest.approx(series("a", "eval/loss")[-1], abs=1e-5)
+    assert exported_loss("b/export", "eval.jsonl") == pytest.approx(last, abs=1e-5)
+    with pytest.raises(ValueError, match="whose r is 2, not 3"):
+        build("cpu", Finetune, output_dir="c", lora_rank=3, **settings).fit()
 
 
 @pytest.mark.quick
