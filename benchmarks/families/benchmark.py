@@ -59,6 +59,11 @@ def measure(data: Path, rounds: int) -> list[Table]:
         trained = [kind for kind in kinds if isinstance(outcomes[kind].get("step"), float)]
         for kind, split in on_ranks(2, 1, _split_by_tensors, Path(scratch), trained)[0].items():
             outcomes[kind]["tensor_parallel"] = split
+    return write_page(outcomes)
+
+
+def write_page(outcomes: Outcomes) -> list[Table]:
+    """Returns the summary."""
     built = {kind: own for kind, own in outcomes.items() if "step" in own}
     cells = {kind: _cells(own) for kind, own in built.items()}
     summary = [["Check", "Passes if", "yes", "no", "wrong"]]
@@ -71,7 +76,7 @@ def measure(data: Path, rounds: int) -> list[Table]:
     ]
     values = [v for own in built.values() for v in own.values() if isinstance(v, float)]
     versions = {"transformers": transformers.__version__, "peft": peft.__version__}
-    unbuilt = ", ".join(kind for kind in kinds if kind not in built)
+    unbuilt = ", ".join(kind for kind in outcomes if kind not in built)
     parts = [
         INTRODUCTION.format(**versions, tolerance=TOLERANCE, worst=max(values)),
         *map(format_table, tables),
