@@ -151,7 +151,7 @@ class Task(ABC):
     # Splitting the model, for those who opt in
 
     def tensor_parallel_plan(self, model: Any) -> Mapping[str, str]:
-        """Patterns of linear layers' paths, each with "colwise" or "rowwise"."""
+        """Patterns of paths: "colwise" or "rowwise" linear layers, and "headwise" norms."""
         raise NotImplementedError
 
     def pipeline_layers(self, model: Any) -> list[PipelineLayer]:

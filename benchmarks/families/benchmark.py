@@ -16,6 +16,8 @@ from .checks import TOLERANCE, Checks, outcome_of
 from .tiny import save_tiny_model
 
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "model-families.md"
+TYPES_PER_LAUNCH = 16
+"""Each run leaves its process groups behind, whose threads slow the next ones down."""
 Outcomes = dict[str, dict[str, float | str]]
 COLUMNS = {
     "step": "The loss and gradient of one step on three padded examples equal the model's own, "
@@ -56,10 +58,20 @@ def measure(data: Path, rounds: int) -> list[Table]:
     with tempfile.TemporaryDirectory() as scratch:
         kinds = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
         (outcomes,) = on_ranks(1, 1, _in_one_process, Path(scratch), kinds)
-        trained = [kind for kind in kinds if isinstance(outcomes[kind].get("step"), float)]
-        for kind, split in on_ranks(2, 1, _split_by_tensors, Path(scratch), trained)[0].items():
-            outcomes[kind]["tensor_parallel"] = split
+        add_tensor_parallel(outcomes, Path(scratch))
     return write_page(outcomes)
+
+
+def add_tensor_parallel(outcomes: Outcomes, scratch: Path) -> None:
+    planned = []
+    for kind, own in outcomes.items():
+        if isinstance(own.get("step"), float):
+            own["tensor_parallel"] = outcome_of(Checks(scratch / kind).has_a_plan)
+            planned += [kind] * isinstance(own["tensor_parallel"], float)
+    for first in range(0, len(planned), TYPES_PER_LAUNCH):
+        kinds = planned[first : first + TYPES_PER_LAUNCH]
+        for kind, split in on_ranks(2, 1, _split_by_tensors, scratch, kinds)[0].items():
+            outcomes[kind]["tensor_parallel"] = split
 
 
 def write_page(outcomes: Outcomes) -> list[Table]:
@@ -100,7 +112,12 @@ def _in_one_process(scratch: Path, kinds: list[str]) -> Outcomes:
 
 
 def _split_by_tensors(scratch: Path, kinds: list[str]) -> dict[str, float | str]:
-    return {kind: outcome_of(Checks(scratch / kind).tensor_parallel) for kind in kinds}
+    outcomes = {}
+    for kind in kinds:
+        outcomes[kind] = outcome_of(Checks(scratch / kind).tensor_parallel)
+        if str(outcomes[kind]).startswith("crashed"):  # the other rank may be waiting for this one
+            raise SystemExit(f"{kind} {outcomes[kind]}")
+    return outcomes
 
 
 def _cells(outcomes: dict[str, float | str]) -> list[str]:

@@ -95,6 +95,11 @@ class Checks:
             differences.append(tuner.decode(alone[0, len(prompt) :].tolist()) != text)
         return sum(differences) / len(differences)
 
+    def has_a_plan(self) -> float:
+        """The refusal that needs no second rank."""
+        self._tuner("split", SplitTuner, tensor_parallel=2).check_can_split()
+        return 0.0
+
     def tensor_parallel(self) -> float:
         """On each of 2 ranks, after `step`: the update, beside that of one process."""
         self._tuner("split", SplitTuner, tensor_parallel=2).fit()

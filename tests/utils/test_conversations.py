@@ -1,4 +1,4 @@
-"""From a record to the tokens that are learnt. The expected texts are written out by hand."""
+"""From a record to the tokens that are learnt. The expected texts are spelt out in full."""
 
 import json
 
