@@ -103,6 +103,9 @@ class Checks:
     def tensor_parallel(self) -> float:
         """On each of 2 ranks, after `step`: the update, beside that of one process."""
         self._tuner("split", SplitTuner, tensor_parallel=2).fit()
+        return self.split_beside_whole()
+
+    def split_beside_whole(self) -> float:
         folders = (self.folder / "split" / "export", self.folder / "whole" / "export", self.model)
         split, whole, start = (parameters_to_vector(_load(f).parameters()) for f in folders)
         return _difference(split - start, whole - start)

@@ -35,7 +35,13 @@ FAMILIES = {
 SGD = dict(optimizer="sgd", learning_rate=0.1, warmup=0, global_batch_size=5, eval_fraction=0.2)
 
 
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param(kind, marks=() if kind in ("gemma3", "mixtral", "lfm2") else pytest.mark.slow)
+        for kind in FAMILIES
+    ],
+)
 def test_each_feature_is_exact_or_refused(kind, tmp_path):
     save_tiny_model(kind, tmp_path / "model")
     for name, outcome in Checks(tmp_path).outcomes().items():

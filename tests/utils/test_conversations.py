@@ -128,6 +128,7 @@ def test_responses_are_found_where_a_template_rewrites_turns(template, first, la
         ({"prompt": "a", "response": "b", "reasoning_content": "r"}, TEMPLATE, "reasoning"),
         ({"messages": chat("a", "b"), "tools": [{"name": "f"}]}, TEMPLATE, "ignores tools"),
         ({"messages": [turn("user", "a", name="Al"), turn("assistant", "b")]}, None, "name"),
+        ({"messages": [turn("asistant", "x"), *chat("a", "b")]}, TEMPLATE, "no usual role"),
         ({"messages": chat("a", "b"), "score": 3}, TEMPLATE, "not used: score"),
     ],
 )
@@ -142,6 +143,8 @@ def test_a_field_that_goes_unused_is_named(record, template, word):
         (WITH_A_CALL, "line 1: the chat template leaves out tool_calls"),
         ({"messages": chat([{"type": "image", "url": "x"}], "b")}, "only text"),
         ({"messages": [*chat("a"), turn("assistant", "b", weight=0.5)]}, "weight is 1"),
+        ({"messages": chat("a", [{"type": "thinking", "text": "x"}])}, "reasoning_content"),
+        ({"messages": chat("a", "b"), "chat_template_kwargs": {"tokenize": 1}}, "cannot set"),
         ({"prompt": "a", "response": "b", "history": ["c"]}, "history must"),
     ],
 )
@@ -170,3 +173,10 @@ def test_of_a_pair_only_the_last_responses_count(record):
     asked = "<user>a<|end|><assistant>x<|end|><user>c<|end|><assistant>"
     texts = [template.show(*template.encode_example(each, place)) for each in pair]
     assert texts == [f"{asked}[[b<|end|>]]", f"{asked}[[z<|end|>]]"]
+
+
+def test_a_pair_whose_prompts_differ_is_refused():
+    record = {"prompt": "a", "chosen": chat("a", "b"), "rejected": chat("a ", "z")}
+    table = read_table(write_records("pair.jsonl", [record]), ReadOptions())
+    with pytest.raises(DataError, match="differ in message 1"):
+        list(read_preferences(table, None, "chosen", "rejected"))

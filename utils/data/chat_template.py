@@ -11,6 +11,7 @@ from .options import DataError
 from .rendering import MARK, TAG, Renderer
 
 _REASONING = ("reasoning_content", "thinking", "reasoning")
+_USUAL_ROLES = {"system", "developer", "user", "assistant", "tool", "ipython"}
 _UNFINISHED_TAG = re.compile(r"[<\[][^<>\[\]\s]*\Z")
 
 
@@ -94,6 +95,10 @@ class ChatTemplate:
                     "{where}, so it is not learnt. If the template keeps that of the last turn, "
                     "add --example_per_response; or else give a --chat_template"
                 )
+            self._dropped.setdefault(note, []).append(place)
+        for role in sorted({message["role"] for message in chat} - _USUAL_ROLES):
+            name = role.replace("{", "{{").replace("}", "}}")
+            note = f'"{name}" is no usual role, so its messages are not learnt, {{where}}'
             self._dropped.setdefault(note, []).append(place)
         if chat[0]["role"] == "assistant" and chat[0].get("weight", 1):
             note = "a response that opens its chat has no prompt, and is not learnt, {where}"

@@ -13,6 +13,7 @@ from .tables import Table
 _CHATS = ("messages", "conversations", "conversation")
 _PROMPTS = ("prompt", "question", "instruction", "query", "input", "text")
 _RESPONSES = ("response", "answer", "completion", "output", "target")
+_SET_BY_THE_TASK = {"tokenize", "add_generation_prompt", "chat_template", "messages"}
 Record = dict[str, Any]
 
 
@@ -65,6 +66,11 @@ def read_preferences(
         while shared < min(map(len, pair)) - 1 and pair[0][shared] == pair[1][shared]:
             shared += 1
         asked = pair[0][:shared]
+        if any(each[shared:] and each[shared]["role"] in ("system", "user") for each in pair):
+            raise DataError(
+                f"{place}: {chosen} and {rejected} differ in message {shared + 1}, which is no "
+                "response. Give both the same prompt."
+            )
         if any(message["role"] == "user" for message in asked):
             if record["prompt"]:
                 reader.note(f"{prompt} is not used where {chosen} and {rejected} are whole chats")
@@ -154,6 +160,8 @@ class _Reader:
             elif opening[0]["content"].strip() != system:
                 self.note("the system column is not used where a chat has its own system message")
         variables = _nested(record, "chat_template_kwargs", dict, place)
+        if taken := sorted(variables.keys() & _SET_BY_THE_TASK):
+            raise DataError(f"{place}: chat_template_kwargs cannot set {taken[0]}. Take it out.")
         tools = _nested(record, "tools", list, place) or _nested(record, "functions", list, place)
         if tools:  # templates expect OpenAI's wrapper around each function
             variables["tools"] = [
