@@ -18,6 +18,8 @@ TENSOR_STYLES = {
     "replicated_with_grad_allreduce": "headwise",
 }
 """Hugging Face's ways to split a layer, each with its name here."""
+WRONG_TENSOR_PLANS = ("apertus", "apertus1p5_text", "gemma3n_text", "param2moe", "sarvam_moe")
+"""Split by their own plans, these take another step than one process. See benchmarks/families."""
 _INPUTS = ("input_ids", "position_ids", "attention_mask")
 Batch = dict[str, torch.Tensor]
 Link = tuple[Callable[[Any, Batch], torch.Tensor], list[nn.Module]]

@@ -14,6 +14,7 @@ import torch
 from networks.causal_lm import (
     LLAMA_FAMILY,
     TENSOR_STYLES,
+    WRONG_TENSOR_PLANS,
     Batch,
     balances_experts,
     logits_and_router_loss,
@@ -210,6 +211,11 @@ class LanguageModel(HuggingFaceTask):
 
     def check_can_split(self) -> None:
         kind = self.model_config.model_type
+        if self.config.tensor_parallel > 1 and kind in WRONG_TENSOR_PLANS:
+            raise TrainerError(
+                f"Splitting a {kind} model by its own plan changes its update. The nearest layout "
+                "that works is --tensor_parallel 1."
+            )
         styles = set((self.model_config.base_model_tp_plan or {}).values())
         can_split = {
             "pipeline_parallel": kind in LLAMA_FAMILY,

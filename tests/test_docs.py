@@ -63,7 +63,9 @@ def test_links_and_flags_exist(page):
         assert linked.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.M)
-            assert anchor in [heading.lower().replace(" ", "-").replace("'", "") for heading in headings]
+            assert anchor in [
+                heading.lower().replace(" ", "-").replace("'", "") for heading in headings
+            ]
     known = set(re.findall(r"\| `--(\w+)`", (ROOT / "docs/flags.md").read_text()))
     assert set(re.findall(r"--([a-z]+_\w+)", text)) - known <= {"include_path"}  # lm-eval's
 

@@ -38,6 +38,7 @@ REASONS = {
     "rewrites": "rewrites weights",
     "would not find": "needs `--merge_lora`",
     "no plan|Cannot split": "no plan",
+    "changes its update": "inexact plan",
     "does not divide": "too few heads",
     "lacks most weights": "weights do not load",
     "fails on a short text": "the model raises",

@@ -95,6 +95,12 @@ def test_packed_rows_stay_apart_under_flash_attention(tmp_path):
     assert torch.allclose(target_logits(model, batch), alone.repeat(2, 1), atol=1e-5)
 
 
+def test_a_plan_that_changes_the_update_is_refused(tmp_path):
+    save_tiny_model("apertus", tmp_path / "model")
+    assert "changes its update" in str(outcome_of(Checks(tmp_path).has_a_plan))
+
+
+@pytest.mark.slow
 def test_qwen3_splits_by_tensors():
     save_tiny_model("qwen3", Path("model"))
     settings = dict(pretrained_model="model", train_data=write_sums(), max_grad_norm=0.5, **SGD)

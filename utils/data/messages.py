@@ -113,7 +113,10 @@ def _text(content: Any, place: str) -> str:
     texts = [part.get("text") if isinstance(part, dict) else part for part in content]
     for part, text in zip(content, texts, strict=True):
         kind = part.get("type") if isinstance(part, dict) else None
-        if kind in ("thinking", "reasoning"):  # joined to the text, it would be learnt as the answer
+        if kind in (
+            "thinking",
+            "reasoning",
+        ):  # joined to the text, it would be learnt as the answer
             raise DataError(f"{place}: move the {kind} part to the message's reasoning_content.")
         if not isinstance(text, str):
             raise DataError(
