@@ -20,11 +20,15 @@ BENCHMARKS = {
     "reading": "ten times the data (needs beijing_pm25.csv, tiny_shakespeare.txt)",
     "limits": "ten times the rows or columns of a table, and files past the limits",
     "programs": "1,000 generated programs beside a plain loop; writes docs/supported.md",
+    "families": "every causal model type beside its own loss; writes docs/model-families.md",
+    "templates": "the tokens that are learnt, under the chat templates that TRL ships",
+    "dpo_parity": "DPO's loss and gradient beside TRL's",
+    "dpo_reviews": "DPO on SmolLM2-135M (needs imdb_sentences.tsv)",
     "kills": "kill -9 at 100 random moments",
     "kills_across_backends": "1,000 kills of --deterministic runs, each restarted on other ranks",
     "deterministic": "what --deterministic costs in time, memory and traffic",
 }
-MODULES = {"programs": "programs.benchmark"}
+MODULES = {"programs": "programs.benchmark", "families": "families.benchmark"}
 RESULTS = Path(__file__).parent / "results"
 
 
