@@ -100,12 +100,23 @@ def add_adapters(model: Any, config: Any, with_weights: bool) -> Any:
             f"peft cannot adapt this {model.config.model_type} model: {error!s:.300} "
             "Change --lora_targets or --lora_options, or train the whole model."
         ) from None
+    if config.merge_lora:
+        _check_embeddings_merge(model)
     if trains_embeddings(config):
         model.get_input_embeddings().requires_grad_(True)
         model.get_output_embeddings().requires_grad_(True)
     if adapter and with_weights:
         _load_adapter(model, Path(config.pretrained_model, _WEIGHTS))
     return model
+
+
+def _check_embeddings_merge(model: Any) -> None:
+    layers = (model.get_input_embeddings(), model.get_output_embeddings())
+    if any(hasattr(layer, "lora_A") for layer in layers) and layers[0].weight is layers[1].weight:
+        raise TrainerError(
+            "The embeddings and the output layer share their weights, so an adapter that is merged "
+            "into one would change the other. Leave out --merge_lora, or adapt other layers."
+        )
 
 
 def trains_embeddings(config: Any) -> bool:

@@ -20,6 +20,7 @@ from networks.causal_lm import Batch, target_logits
 from trainer import Callback, TrainerError, notify
 from utils.data.conversations import read_preferences
 from utils.data.examples import Group
+from utils.data.messages import Conversation
 from utils.data.pairs import PadPairs, Pairs
 from utils.data.ragged import Ragged
 from utils.data.tables import Table
@@ -75,6 +76,16 @@ class Preference(ChatTask):
 
     def read_groups(self, table: Table) -> list[Group]:
         return list(read_preferences(table, *self.reading_settings()[1:]))
+
+    def prompts_in(self, table: Table) -> list[tuple[int, str, Conversation, str]]:
+        if not (table.find(self.config.chosen_column) and table.find(self.config.rejected_column)):
+            return super().prompts_in(table)
+        prompts = []
+        for row, place, (chosen, _) in self.read_groups(table):
+            turn = [*chosen.learnt_turns(), len(chosen)][0]
+            actual = chosen[turn]["content"] if chosen[turn:] else ""
+            prompts.append((row, place, chosen.up_to(turn), actual))
+        return prompts
 
     def open_examples(self, folder: Path, chosen: np.ndarray) -> Pairs:
         inputs = Ragged(folder, "inputs")

@@ -303,3 +303,25 @@ def test_exact_match_compares_the_final_number():
     assert answers_match("2 and 3\n#### 1,200.0 apples 7", "so\n#### 1200")
     assert answers_match("first 5, then 72.", "#### 72")
     assert not answers_match("72 then #### 7", "#### 72") and not answers_match("none", "#### 72")
+
+
+@pytest.mark.quick
+def test_exact_match_takes_no_markdown_heading_for_a_final_number():
+    assert answers_match("#### Steps\nStir.", "#### Steps\nStir.")
+    assert not answers_match("#### 1. Burn it", "#### 1. Stir it")
+
+
+@pytest.mark.quick
+def test_a_closing_that_cannot_stop_generation_is_named():
+    Path("own.jinja").write_text(TEMPLATE.replace("</s>", "<|end|>"))
+    settings = settings_for("llama", chat_template="own.jinja")
+    for added in ([], ["<|end|>"]):
+        _, entry = build("cpu", Finetune, added_tokens=added, **settings).prepare("train")
+        assert any("--added_tokens" in line for line in entry["report"]) == (not added)
+
+
+@pytest.mark.parametrize("target", ["lm_head", "embed_tokens"])
+def test_an_adapter_is_not_merged_into_tied_embeddings(target):
+    settings = settings_for("llama", lora_rank=2, lora_targets=[target], merge_lora=True)
+    with pytest.raises(ValueError, match="Leave out --merge_lora"):
+        build("cpu", Finetune, output_dir="run", **settings).fit()

@@ -107,6 +107,24 @@ def test_every_backend_takes_the_same_step(backend, options):
     assert all("lora_" in name for name in weights("run")) == ("lora_rank" in options)
 
 
+def test_prompts_are_read_from_pairs_of_whole_chats():
+    def whole(pair, side):
+        said = {"user": pair["prompt"], "assistant": pair[side]}
+        return [{"role": role, "content": text} for role, text in said.items()]
+
+    chats = [{side: whole(pair, side) for side in ("chosen", "rejected")} for pair in PAIRS[:2]]
+    build("cpu", Preference, output_dir="run", **settings_for(max_epochs=1)).fit()
+
+    def predicted(records):
+        data = write_records("predict.jsonl", records)
+        run = build("cpu", Preference, output_dir="run", predict_data=data, max_new_tokens=2)
+        return run.predict()
+
+    assert predicted(chats)["prompt"] == predicted(PAIRS[:2])["prompt"] == ["0+0", "1+1?"]
+    with pytest.raises(ValueError, match=r"set --prompt_column\. "):
+        predicted([{"other": "a"}])
+
+
 def run_grpo(backend, ranks, *flags):
     code = (ROOT / "examples/grpo.py").read_text().replace("DDPTrainer", f"{backend}Trainer")
     Path("grpo.py").write_text(code)

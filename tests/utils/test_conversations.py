@@ -180,3 +180,57 @@ def test_a_pair_whose_prompts_differ_is_refused():
     table = read_table(write_records("pair.jsonl", [record]), ReadOptions())
     with pytest.raises(DataError, match="differ in message 1"):
         list(read_preferences(table, None, "chosen", "rejected"))
+
+
+def calling(call, result="9"):
+    said = turn("assistant", None, tool_calls=[call])
+    return {"messages": [*chat("a"), said, turn("tool", result)]}
+
+
+@pytest.mark.parametrize("name", ["parameters", "args", "input"])
+def test_a_call_keeps_arguments_that_have_another_name(name):
+    assert '[[f{"x": 1}</s>]]' in shown(calling({"name": "f", name: {"x": 1}}), TOOLS)[0]
+
+
+def test_a_call_whose_arguments_cannot_be_found_is_refused():
+    assert "[[f{}</s>]]" in shown(calling({"name": "f", "id": "1"}), TOOLS)[0]
+    with pytest.raises(DataError, match='needs a "name" and "arguments"'):
+        shown(calling({"name": "f", "kwargs": {"x": 1}}), TOOLS)
+
+
+@pytest.mark.parametrize("result", [["x", "y"], [{"text": "x", "url": "y"}], [1, 2], []])
+def test_a_tools_result_that_is_a_list_stays_one(result):
+    assert shown(calling(CALL, result), TOOLS)[0].endswith(f"<tool>{json.dumps(result)}</s>")
+    parts = [{"type": "text", "text": text} for text in "xy"]
+    assert shown(calling(CALL, parts), TOOLS)[0].endswith("<tool>xy</s>")
+
+
+def test_a_response_that_is_a_whole_chat_does_not_repeat_the_prompt():
+    expected = "<user>a|<assistant>[[b</s>]]"
+    assert shown({"prompt": "a", "response": chat("a", "b")})[0] == expected
+    whole = [turn("system", "s"), *chat("a", "b")]
+    assert shown({"prompt": "a", "response": whole})[0] == f"<system>s|{expected}"
+    longer = {"prompt": chat("c", "x", "a"), "response": chat("c", "x", "a", "b")}
+    assert shown(longer)[0] == f"<user>c|<assistant>x|{expected}"
+    with pytest.raises(DataError, match="another prompt"):
+        shown({"prompt": "c", "response": chat("a", "b")})
+
+
+@pytest.mark.parametrize(
+    ("record", "words"),
+    [
+        ({"prompt": " ", "response": "b"}, "a user's message is empty in 1 records"),
+        ({"messages": chat("a", None, "c", "d")}, "a response is empty"),
+        ({"prompt": chat("a", "x"), "response": "b"}, "ends with an assistant's message"),
+    ],
+)
+def test_a_turn_that_looks_like_a_mistake_is_named(record, words):
+    (note,) = shown(record)[1]
+    assert words in note
+
+
+def test_a_context_beside_whole_chats_is_named():
+    record = {"context": "c", "chosen": chat("a", "b"), "rejected": chat("a", "z")}
+    table = read_table(write_records("pair.jsonl", [record]), ReadOptions())
+    list(read_preferences(table, None, "chosen", "rejected"))
+    assert table.notes == ["context is not used where chosen and rejected are whole chats"]

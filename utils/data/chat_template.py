@@ -96,13 +96,8 @@ class ChatTemplate:
                     "add --example_per_response; or else give a --chat_template"
                 )
             self._dropped.setdefault(note, []).append(place)
-        for role in sorted({message["role"] for message in chat} - _USUAL_ROLES):
-            name = role.replace("{", "{{").replace("}", "}}")
-            note = f'"{name}" is no usual role, so its messages are not learnt, {{where}}'
-            self._dropped.setdefault(note, []).append(place)
-        if chat[0]["role"] == "assistant" and chat[0].get("weight", 1):
-            note = "a response that opens its chat has no prompt, and is not learnt, {where}"
-            self._dropped.setdefault(note, []).append(place)
+        for oddity in _oddities(chat):
+            self._dropped.setdefault(oddity, []).append(place)
 
     # Finding a response
 
@@ -163,6 +158,23 @@ def _marked(chat: Conversation, turn: int, call: int = -1) -> Conversation:
         calls[call] = {**calls[call], "function": {**function, "name": function["name"] + MARK}}
         return chat.with_message(turn, {**message, "tool_calls": calls})
     return chat.with_message(turn, {**message, "content": message["content"] + MARK})
+
+
+def _oddities(chat: Conversation) -> Iterator[str]:
+    """What can be trained on, but is more often a mistake in the data."""
+    for role in sorted({message["role"] for message in chat} - _USUAL_ROLES):
+        name = role.replace("{", "{{").replace("}", "}}")
+        yield f'"{name}" is no usual role, so its messages are not learnt, {{where}}'
+    if chat[0]["role"] == "assistant" and chat[0].get("weight", 1):
+        yield "a response that opens its chat has no prompt, and is not learnt, {where}"
+    if any(message["role"] == "user" and not message["content"].strip() for message in chat):
+        yield "a user's message is empty {where}"
+    for turn in chat.learnt_turns():
+        message, before = chat[turn], chat[turn - 1]
+        if not any(message.get(name) for name in ("content", "tool_calls", *_REASONING)):
+            yield "a response is empty, and is learnt as such, {where}"
+        if before["role"] == "assistant" and not before.get("weight", 1):
+            yield "a prompt ends with an assistant's message, so two follow each other, {where}"
 
 
 def _changes(chat: Conversation) -> Iterator[tuple[str, Conversation]]:

@@ -38,15 +38,14 @@ def read_conversations(
         response = table.find(*([response] if response else _RESPONSES))
     instances = None if response else table.find("instances")
     if prompt is None or (needs_response and not (response or instances)):
-        raise DataError(
-            f"{table.source}: set --prompt_column and --response_column. "
-            f"Its columns are: {', '.join(table.frame)}."
-        )
+        flags = "--prompt_column" + " and --response_column" * needs_response
+        raise DataError(f"{table.source}: set {flags}. Its columns are: {', '.join(table.frame)}.")
     reasoning = table.find("reasoning_content")
     columns = {"prompt": prompt, "response": response, "instances": instances}
     for row, place, record in reader.records(**columns, reasoning=reasoning):
         for case in reader.cases(record, place):
-            messages = reader.prompt(case, place) + reader.response(case["response"], place)
+            asked, answer = reader.prompt(case, place), reader.response(case["response"], place)
+            messages = _joined(asked, answer, place)
             if record["reasoning"] and messages[-1]["role"] == "assistant":
                 messages[-1]["reasoning_content"] = str(record["reasoning"])
             yield row, place, reader.conversation(record, messages, place)
@@ -72,8 +71,10 @@ def read_preferences(
                 "response. Give both the same prompt."
             )
         if any(message["role"] == "user" for message in asked):
-            if record["prompt"]:
-                reader.note(f"{prompt} is not used where {chosen} and {rejected} are whole chats")
+            for name, column in {"prompt": prompt, "input": "input", "context": "context"}.items():
+                if record[name]:
+                    whole = f"{chosen} and {rejected} are whole chats"
+                    reader.note(f"{column} is not used where {whole}")
         elif record["prompt"] is None:
             raise DataError(
                 f"{place} has no prompt. Set --prompt_column, or let {chosen} and {rejected} be "
@@ -86,6 +87,24 @@ def read_preferences(
             context = len(chat) - len(each[shared:])
             chat[:context] = as_context(chat[:context])
         yield row, place, chats
+
+
+def _joined(prompt: list[Message], response: list[Message], place: str) -> list[Message]:
+    """A response's column may hold the whole chat, with the prompt in it again."""
+    if not response or response[0]["role"] not in ("system", "user"):
+        return prompt + response
+
+    def said(messages: list[Message]) -> list[tuple[str, str]]:
+        return [(message["role"], message["content"].strip()) for message in messages]
+
+    start = int(response[0]["role"] == "system" != prompt[0]["role"])
+    end = start + len(prompt)
+    if said(response[start:end]) != said(prompt):
+        raise DataError(
+            f"{place}: the response is a chat that begins with another prompt. To train on that "
+            'chat alone, call its column "messages".'
+        )
+    return as_context(response[:end]) + response[end:]
 
 
 class _Reader:

@@ -30,7 +30,8 @@ def write_examples(
     row_is_held = hold_out(pd.Series(0, range(len(table.frame))), fraction)
     inputs: list[list[int]] = []
     targets: list[list[int]] = []
-    is_held, shown = [], []
+    is_held: list[bool] = []
+    shown: list[str] = []
     left_out: dict[str, list[str]] = {}
     for row, place, chats in groups:
         encoded = [template.encode_example(chat, place) for chat in chats]
@@ -52,8 +53,13 @@ def write_examples(
     notes = [f"left out {len(v)} examples {k}, the first at {v[0]}" for k, v in left_out.items()]
     if not inputs:
         raise DataError(f"No example has a response to learn: {'; '.join(notes)}.")
-    if not template.renderer.closing():
+    if not (closing := template.renderer.closing()):
         notes.append("the chat template puts no token after a response, so none is learnt to stop")
+    elif not template.closing_tokens():
+        notes.append(
+            f"the chat template closes a response with {closing!r}, which has no token that can "
+            "stop generation. Make it one with --added_tokens"
+        )
     lengths = Ragged.write(held_out.parent, "inputs", inputs)
     Ragged.write(held_out.parent, "targets", targets)
     np.save(held_out.with_name("is_held.npy"), is_held)

@@ -15,6 +15,7 @@ _ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai"), "assistant"),
     **dict.fromkeys(("observation", "function"), "tool"),
 }
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
 
 
 class Conversation(list[Message]):
@@ -90,7 +91,10 @@ def _message(fields: dict[str, Any], place: str) -> Message:
     if not isinstance(role, str):
         raise _malformed(place)
     role = role.strip().lower()
-    content = _text(message.pop("content" if "content" in message else "value", ""), place)
+    body = message.pop("content" if "content" in message else "value", "")
+    if _ROLES.get(role, role) in ("tool", "ipython") and not _is_parts(body):
+        body = body if isinstance(body, str) else json.dumps(body, ensure_ascii=False)
+    content = _text(body, place)
     calls = parsed(message.pop("tool_calls", None) or message.pop("function_call", None))
     if role == "function_call":  # ShareGPT's. A call that is not JSON is learnt as it is written.
         role = "assistant"
@@ -106,6 +110,13 @@ def _message(fields: dict[str, Any], place: str) -> Message:
     return {"role": _ROLES.get(role, role), "content": content, **message}
 
 
+def _is_parts(content: Any) -> bool:
+    """Of a tool's result, which may also be a list of its own."""
+    parts = content if isinstance(content, list) else []
+    kinds = ("text", "image", "image_url", "audio")
+    return bool(parts) and all(isinstance(p, dict) and p.get("type") in kinds for p in parts)
+
+
 def _text(content: Any, place: str) -> str:
     """Parts are joined, as many templates would print a list, or nothing in its place."""
     if not isinstance(content, list):
@@ -113,10 +124,7 @@ def _text(content: Any, place: str) -> str:
     texts = [part.get("text") if isinstance(part, dict) else part for part in content]
     for part, text in zip(content, texts, strict=True):
         kind = part.get("type") if isinstance(part, dict) else None
-        if kind in (
-            "thinking",
-            "reasoning",
-        ):  # joined to the text, it would be learnt as the answer
+        if kind in ("thinking", "reasoning"):  # in the text, it would be learnt as the answer
             raise DataError(f"{place}: move the {kind} part to the message's reasoning_content.")
         if not isinstance(text, str):
             raise DataError(
@@ -129,10 +137,13 @@ def _text(content: Any, place: str) -> str:
 def _tool_call(call: Any, place: str) -> dict[str, Any]:
     """OpenAI stores the arguments as text, which a template would quote a second time."""
     function = call.get("function", call) if isinstance(call, dict) else None
-    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+    fields = dict(function) if isinstance(function, dict) else {}
+    found = [fields.pop(name) for name in _ARGUMENTS if name in fields]
+    may_hide_them = not found and fields.keys() - {"name", "id", "type", "index"}
+    if not isinstance(fields.get("name"), str) or may_hide_them:
         raise DataError(f'{place}: a tool call needs a "name" and "arguments": {call!s:.80}')
     around = {} if function is call else call
-    if "id" in function and function is call:
-        around = {"id": function["id"]}
-    arguments = parsed(function.get("arguments") or {})
-    return {"type": "function", **around, "function": {**function, "arguments": arguments}}
+    if "id" in fields and function is call:
+        around = {"id": fields["id"]}
+    arguments = parsed(next(filter(None, found), {}))
+    return {"type": "function", **around, "function": {**fields, "arguments": arguments}}
