@@ -38,7 +38,9 @@ def _compare(rank: int) -> list[str]:
     job: Any = type("Job", (Preference, CPUTrainer), {})
     job.build_callbacks = lambda self: [*Preference.build_callbacks(self), KeepsLastStep()]
     config = PreferenceConfig(
-        **{"pretrained_model": "model", "train_data": "pairs.json", "output_dir": "run"},
+        pretrained_model="model",
+        train_data="pairs.json",
+        output_dir="run",
         global_batch_size=len(PAIRS),
         learning_rate=0.003,
         max_steps=3,

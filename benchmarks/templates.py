@@ -16,7 +16,7 @@ _CALL = {"id": "call00001", "function": {"name": "SAYclock", "arguments": '{"cit
 _CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "READ"}}}
 _TOOL = {"name": "clock", "description": "READtool", "parameters": _CITY}
 _FIRST, _SECOND = ({"role": "user", "content": f"READ{n}"} for n in (1, 2))
-CHATS = {
+CHATS: dict[str, list[Any]] = {
     "one turn": [_FIRST, {"role": "assistant", "content": "SAY1"}],
     "three turns": [
         message
