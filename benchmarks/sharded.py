@@ -17,7 +17,7 @@ from .decoder_job import decoder_job, next_token_loss, random_tokens
 from .processes import Clock, can_run, cores_for, on_ranks
 from .report import Table, alternate
 
-ROUNDS, WARM_UP, STEPS, BATCH = 15, 3, 23, 16
+ROUNDS, WARM_UP, STEPS, BATCH = 15, 8, 28, 16
 SHAPE: dict[str, Any] = {"vocabulary": 256, "context": 64, "width": 128, "layers": 4, "heads": 4}
 
 

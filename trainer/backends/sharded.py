@@ -90,7 +90,7 @@ class ShardedEngine(Engine):
 
     def watch_blocks(self, blocks: list[nn.Module], shards: dict[str, Shard]) -> None:
         """The engine must also put `enter_block` and `leave_block` around each one's gathering."""
-        self._order.checks_each_call = bool(blocks)
+        self._order = CallOrder(self.world, has_blocks=bool(blocks))
         if blocks and self.shards_model:
             in_blocks = {name: shards[name] for unit in self.units[:-1] for name in unit.places}
             self._lending = BorrowOnDemand(in_blocks, self._borrow)
@@ -134,12 +134,7 @@ class ShardedEngine(Engine):
 
         for name, parameter in parameters.items() if is_training else ():
             self.usage.watch(name, parameter)
-        trained = {
-            n: p for n, p in parameters.items() if p.requires_grad and n not in self.unmanaged
-        }
-        if needs_zeros and trained:
-            zero = _ZeroGradients.apply(self.usage, [*trained], *trained.values())
-            zero.grad_fn._set_sequence_nr(place_in_order)
+        if needs_zeros and (zero := self._zero_for(parameters, place_in_order)) is not None:
             if is_recomputed:
                 output = tree_map_only(
                     torch.Tensor, lambda x: x + zero.to(x.dtype) if x.requires_grad else x, output
@@ -174,13 +169,21 @@ class ShardedEngine(Engine):
     def root_forward(self, compute_loss: Callable[[], torch.Tensor]) -> torch.Tensor:
         """A micro-batch's loss, from which every called unit's parameters get a gradient."""
         self._is_in_forward, self._ran_without_graph = True, set()
+        last_place = _next_place_in_backward()
         try:
             loss = self.run_unit(self.units[-1], self._lending_to, compute_loss)
         finally:
             self._is_in_forward = False
         zeros, self._zeros = self._zeros, {}
         self._ran_without_graph -= zeros.keys()
-        self._order.note(0)
+        self._order.end_micro_batch()
+        if not self.shards_model:  # the loss may still use the weights of a block that has not run
+            idle = (u for u in self.units if u not in zeros and u not in self._ran_without_graph)
+            parameters = {name: p for unit in idle for name, p in unit.parameters().items()}
+            for name, parameter in parameters.items():
+                self.usage.watch(name, parameter)
+            if (zero := self._zero_for(parameters, last_place)) is not None:
+                loss = loss + zero
         return sum(zeros.values(), start=loss)
 
     def root_call(self, work: Callable[[], Any]) -> Any:
@@ -210,7 +213,7 @@ class ShardedEngine(Engine):
             [name in self.usage.used for name in self.shards],
             [name in self._written for name in self.shards],
         )
-        self._order.checks_each_call = False
+        self._order.end_pass()
         if any(written):
             raise TrainerError(
                 f"The forward pass writes to {list(self.shards)[written.index(True)]}, but it has "
@@ -233,6 +236,16 @@ class ShardedEngine(Engine):
     def clear_gradients(self) -> None:
         super().clear_gradients()
         self.usage.used.clear()
+
+    def _zero_for(self, parameters: dict[str, Any], place_in_order: int) -> torch.Tensor | None:
+        trained = {
+            n: p for n, p in parameters.items() if p.requires_grad and n not in self.unmanaged
+        }
+        if not trained:
+            return None
+        zero = _ZeroGradients.apply(self.usage, [*trained], *trained.values())
+        zero.grad_fn._set_sequence_nr(place_in_order)
+        return zero
 
     def _lending_to(self, work: Callable[[], Any]) -> Any:
         self._is_model_running = True
@@ -297,16 +310,34 @@ class ShardedEngine(Engine):
 class CallOrder:
     """Refuses ranks that call different sharded blocks, which would mix up their weights.
 
-    The first step is checked call by call, and the later ones in the status exchange.
+    Each call is checked before it is made, until the calls have settled into one pattern. From then
+    on the status exchange checks them, which is too late to keep a collective from failing.
     """
 
-    def __init__(self, world: World) -> None:
-        self.world, self.digest, self.checks_each_call = world, 0, False
+    SETTLED_AFTER = 8
+    """Micro-batches in a row with the same calls."""
+
+    def __init__(self, world: World, has_blocks: bool = False) -> None:
+        self.world, self.digest = world, 0
+        self._has_blocks = self.checks_each_call = has_blocks
+        self._calls: list[int] = []
+        self._pattern: list[int] = []
+        self._repeats = 0
 
     def note(self, number: int) -> None:
         self.digest = (self.digest * 31 + number + 1) % 1_000_003
+        self._calls.append(number)
         if self.checks_each_call:
             self.exchange()
+
+    def end_micro_batch(self) -> None:
+        self.note(0)
+        self._repeats = self._repeats + 1 if self._calls == self._pattern else 1
+        self._pattern, self._calls = self._calls, []
+
+    def end_pass(self) -> None:
+        """After an exchange, so that all ranks decide alike."""
+        self.checks_each_call = self._has_blocks and self._repeats < self.SETTLED_AFTER
 
     def exchange(self, *lists: Sequence[bool]) -> list[list[bool]]:
         """One message: whether any rank has set each flag, and the highest and lowest digest."""

@@ -10,6 +10,8 @@ from torch.autograd.graph import get_gradient_edge
 
 from ..errors import TrainerError
 
+_BEFORE_ANY_OPERATION = 2**62
+
 
 class GradientUsage:
     def __init__(self, is_padding: Callable[[], bool]) -> None:
@@ -27,6 +29,7 @@ class GradientUsage:
         self.before_each: Callable[[str, Any], None] | None = None
         self._is_padding = is_padding
         self._accumulators: dict[str, Any] = {}
+        self._places: dict[str, int] = {}
 
     def watch(self, name: str, parameter: torch.Tensor) -> None:
         """Call it again whenever the parameter may have a new accumulator, as after `set_`."""
@@ -35,6 +38,10 @@ class GradientUsage:
                 node = get_gradient_edge(parameter).node
             if node is not self._accumulators.get(name):
                 self._accumulators[name] = node
+                # torch gives them all one priority, and breaks ties by what else is waiting. That
+                # differs between ranks, and ZeRO pairs up gradients in their order of arrival.
+                place = self._places.setdefault(name, len(self._places))
+                node._set_sequence_nr(_BEFORE_ANY_OPERATION + place)  # type: ignore[attr-defined]
                 # Not a hook on the tensor: torch 2.9 can lose those under checkpointing.
                 node.register_hook(partial(self._note, name))
                 if self.before_each:

@@ -9,10 +9,11 @@ import torch
 from torch import nn
 from torch.torch_version import TorchVersion
 
-from ..errors import TrainerError
+from ..errors import TrainerError, notify
 from ..model.buffers import Buffers
 from ..model.modes import modes_of, set_modes
 from ..model.shards import Shard
+from ..model.structure import sharing_memory
 from ..world import World
 from .fingerprints import fingerprint_tensors
 from .format import Checkpoint, WeightsFile
@@ -146,17 +147,34 @@ class ModelState:
             "modes": dict(sorted(modes_of(self.model).items() - self._built_modes.items())),
             "renamed": sorted(self.names.aliases.keys() - self.current_names().keys()),
             "changed_buffers": self.buffers.changed_since_start(),
+            "sharing_memory": self._sharing_memory(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._set_at_start = list(state["set_at_start"])
         """This comes before the weights, as an unfrozen parameter may need a wider master."""
+        self._set_at_start = list(state["set_at_start"])
+        self._follow_sharing(state.get("sharing_memory", self._sharing_memory()))
         for name in state["unfrozen"]:
             self.shards[name].parameter.requires_grad_(True)
             self.shards[name].follow_model()
         for name in state["frozen"]:
             self.shards[name].parameter.requires_grad_(False)
         set_modes(self.model, self._built_modes | state["modes"])
+
+    def _sharing_memory(self) -> list[list[str]]:
+        plain = {name: s.parameter for name, s in self.shards.items() if type(s) is Shard}
+        return sorted(map(sorted, sharing_memory(plain)))
+
+    def _follow_sharing(self, saved: list[list[str]]) -> None:
+        """Giving a parameter other `.data` parts it from those that it shared memory with."""
+        built = self._sharing_memory()
+        for name in (name for pair in built if pair not in saved for name in pair):
+            self.shards[name].parameter.data = self.shards[name].parameter.data.clone()
+        for first, second in (pair for pair in saved if pair not in built):
+            notify(
+                f"Warning: {first} and {second} shared memory when they were saved, and now each "
+                "has its own. To tie them, assign the parameter itself in build_model."
+            )
 
 
 def _check_storable(name: str, tensor: torch.Tensor) -> None:

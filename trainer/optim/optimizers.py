@@ -118,12 +118,15 @@ def step_optimizer(optimizer: Optimizer) -> None:
 
 def is_elementwise(optimizer: Optimizer) -> bool:
     """Whether it is known to treat each element by itself, and so may step slices of tensors."""
+    if "elementwise" in vars(optimizer):
+        return bool(vars(optimizer)["elementwise"])
+    hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    if hooks or has_wrapped_step(optimizer):  # which its class cannot speak for
+        return False
     if hasattr(optimizer, "elementwise"):
         return bool(optimizer.elementwise)
     step = inspect.unwrap(type(optimizer).step)
     return (
         step.__module__.startswith(("torch.optim.", "deepspeed."))
         and step.__qualname__.partition(".")[0] in _ELEMENTWISE
-        and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
-        and not has_wrapped_step(optimizer)
     )

@@ -28,6 +28,22 @@ def test_a_sample_is_right_or_refused(ranks):
         assert [kind for kind, _ in verdicts].count("right") >= 9
 
 
+ONCE_WRONG = [
+    ("ddp", "layout=repeated tie=inside_a_block parametrize=old_weight_norm write=assign stop=2"),
+    ("zero1", "hook=optimizer optimizer=elementwise"),
+    ("zero2", "block=gru penalty=input_gradient data=some_without_targets micro_batch=3"),
+    ("zero2", "unused=skipped_block penalty=one_weight stop=2"),
+]
+PART_WAYS_IN_STEP_2 = "block=experts layout=one_block data=some_without_targets micro_batch=2"
+
+
+def test_the_small_cases_of_faults_that_the_generator_found():
+    cases = [*ONCE_WRONG, ("fsdp", PART_WAYS_IN_STEP_2)]
+    for *verdicts, last in on_ranks(2, judge_each, cases).ok().results:
+        assert verdicts == [("right", "")] * len(ONCE_WRONG)
+        assert last.kind == "refused" and "called different blocks" in last.detail
+
+
 def test_shrinking_finds_the_small_case_of_a_planted_fault(monkeypatch, tmp_path):
     update = Engine.update
 
