@@ -4,4 +4,4 @@
 set_up dev deepspeed hf tensorboard
 unset SAMESTEP_INSTALLER
 cd "$root"
-exec "$python" -m pytest "$@"
+exec "$python" -m pytest -n 2 --dist loadfile "$@" # a file's tests share their launches

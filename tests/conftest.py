@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 import tempfile
 
 import pytest
@@ -17,7 +19,13 @@ os.environ.update(
 )
 os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{tempfile.gettempdir()}/samestep-inductor")
 
+if sys.platform == "linux":
+    # Or a woken gloo thread preempts the one whose lock it needs, and spins: 3 ms a collective.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
 from hypothesis import settings  # noqa: E402
+
+from trainer.metrics.loggers import LOGGERS  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -31,16 +39,30 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_DATA_DIR", str(tmp_path / "wandb-data"))
 
 
-@pytest.fixture
-def gpu_environment():
-    import subprocess
-    import sys
+@pytest.fixture(autouse=True)
+def with_every_logger():
+    """Helpers that are written for a rank of their own remove some."""
+    before = dict(LOGGERS)
+    yield
+    LOGGERS.update(before)
 
+
+@pytest.fixture(scope="session")
+def has_gpu():
+    probe = "import torch, sys; sys.exit(not torch.cuda.is_available())"
+    return not subprocess.run([sys.executable, "-c", probe], env=_with_gpus()).returncode
+
+
+@pytest.fixture
+def gpu_environment(has_gpu):
+    if not has_gpu:
+        pytest.skip("needs a GPU")
+    return _with_gpus()
+
+
+def _with_gpus():
     hidden = ("CUDA_VISIBLE_DEVICES", "DS_ACCELERATOR")
     environment = {name: value for name, value in os.environ.items() if name not in hidden}
     if VISIBLE_GPUS is not None:
         environment["CUDA_VISIBLE_DEVICES"] = VISIBLE_GPUS
-    probe = "import torch, sys; sys.exit(not torch.cuda.is_available())"
-    if subprocess.run([sys.executable, "-c", probe], env=environment).returncode:
-        pytest.skip("needs a GPU")
     return environment

@@ -127,7 +127,8 @@ def test_the_users_own_step_optimizer_and_callbacks_raise_no_false_alarm():
 
 @pytest.mark.parametrize("way", [own_steps.SimultaneousGan, own_steps.JointForOneOptimizer])
 def test_several_optimizers_and_joint_losses_are_checked(way):
-    assert verdicts(way, global_batch_size=7, max_grad_norm=0.8) == ["same"] * 4
+    settings = dict(global_batch_size=7, max_grad_norm=0.8, sampler="sequential")
+    assert verdicts(way, **settings) == ["same"] * 4
 
 
 class Summed(Toy):
