@@ -18,7 +18,7 @@ DEFAULT_DATA = "raw_data/jfk_weather.csv"  # the forecast looks for it beside ta
 IMPORTABLE = (*(f"{package}/**/*" for package in PACKAGES), DEFAULT_DATA)
 TEMPLATE = (
     *IMPORTABLE,
-    *("configs/**/*", "scripts/*", "tests/**/*", "docs/**/*", "benchmarks/*.py", "*_train.py"),
+    *("configs/**/*", "scripts/*", "tests/**/*", "docs/**/*", "benchmarks/**/*.py", "*_train.py"),
     *(".vscode/*", ".ci/*", ".github/**/*", "raw_data/README.md", "preprocess.py", "*.md"),
     *("LICENSE", "pyproject.toml", "constraints*.txt", ".gitignore", ".pre-commit-config.yaml"),
 )

@@ -95,6 +95,9 @@ class Builder:
             awaits_evaluation = bool(run.progress.before_evaluation)
             world.on_main(lambda: run.run_folder.begin(config, run.step, awaits_evaluation))
             world.on_main(lambda: forget_after(run.run_folder, run.step))
+        elif run.is_complete and not config.resume_from:
+            world.on_main(lambda: run.run_folder.forget_unsaved_extension(run.step))
+            world.on_main(lambda: forget_after(run.run_folder, run.step))
         if is_branch and (not has_work or run.progress.best_step):
             run.checkpoints.save(wait=True)  # so that this folder holds a whole run of its own
         if not has_work:

@@ -87,6 +87,12 @@ class RunFolder:
                 )
         metrics_file.truncate(self.path / "metrics.jsonl", step, awaits_evaluation)
 
+    def forget_unsaved_extension(self, step: int) -> None:
+        """The run ends at `step`, so later metrics are of weights that no longer exist."""
+        if any(row["step"] > step for row in self.read_metrics()):
+            notify(f"Notice: a launch went past step {step} and never saved. Its metrics are gone.")
+            metrics_file.truncate(self.path / "metrics.jsonl", step, awaits_evaluation=False)
+
     def note_saved(self) -> None:
         self._write_settings()
         if not self.is_on_trial:
