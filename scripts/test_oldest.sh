@@ -14,4 +14,4 @@ if ! cmp -s "$versions" "$folder/$versions"; then
     "$folder/bin/python" -m pip install --quiet --requirement "$versions"
     cp "$versions" "$folder/$versions"
 fi
-exec "$folder/bin/python" -m pytest -n 2 --dist loadfile -m oldest "$@"
+exec "$folder/bin/python" -m pytest -n 2 --dist loadfile -m "oldest and not sweep" "$@"

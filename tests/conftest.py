@@ -25,10 +25,19 @@ if sys.platform == "linux":
 
 from hypothesis import settings  # noqa: E402
 
+from tiers import SLOW, SWEEP  # noqa: E402
 from trainer.metrics.loggers import LOGGERS  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for marker, parts in (("slow", SLOW + SWEEP), ("sweep", SWEEP)):
+            if any(part in item.nodeid for part in parts):
+                item.add_marker(marker)
 
 
 @pytest.fixture(autouse=True)
