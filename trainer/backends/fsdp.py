@@ -303,6 +303,13 @@ class _MeshShard(Shard):
     def model_copy(self) -> None:
         """The shard is the master: FSDP halves the weights as it gathers them."""
 
+    def follow_model(self) -> None:
+        local = self.parameter._local_tensor.data  # type: ignore[attr-defined]
+        if local.data_ptr() != self.master.data_ptr():
+            # torch 2.9 pads an uneven shard into new memory at each `load_state_dict` or `to`.
+            self.master.data = local.copy_(self.master.data)
+        super().follow_model()
+
     def unfreeze(self) -> None:
         if self.dtype.itemsize == 2:
             raise TrainerError(

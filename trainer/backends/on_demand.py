@@ -151,11 +151,11 @@ class GatherOnDemand(_Substitution):
                     f"A view of {name} from an earlier hook was written to, but here it is only a "
                     "copy. Keep the parameter itself, not its `.data` or a state dict's entry."
                 )
-            if _users_of(weight) <= 2:  # this one, and the storage object that asks
+            if not _has_views(weight):
                 del self._kept[name]
         for name, shard in self._whole.shards.items() if self._references else ():
             is_copy = shard in self._references and not shard.is_whole_in_model
-            if is_copy and _users_of(shard.whole) > 2:
+            if is_copy and _has_views(shard.whole):
                 if not self._has_warned:
                     notify(
                         f"Warning: a callback keeps a view of {name}. Here that is a copy, which "
@@ -172,6 +172,10 @@ class GatherOnDemand(_Substitution):
 
 def _users_of(tensor: torch.Tensor) -> int:
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
+def _has_views(tensor: torch.Tensor) -> bool:
+    return _users_of(tensor) > _users_of(torch.empty(1))  # 1 or 2, by torch's version
 
 
 def _references(shard: Shard) -> int:
