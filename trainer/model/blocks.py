@@ -86,8 +86,10 @@ def checkpoint_activations(model: nn.Module, blocks: list[nn.Module]) -> None:
 def _recomputed(module: nn.Module, forward: Any, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
+    # torch finds the devices whose generators it must replay among the positional arguments only.
     return checkpoint(
-        partial(forward, **kwargs),
+        lambda named, *positional: forward(*positional, **named),
+        kwargs,
         *args,
         use_reentrant=False,
         context_fn=lambda: (nullcontext(), _BuffersUnchanged(module)),
