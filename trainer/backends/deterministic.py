@@ -36,6 +36,8 @@ _REFUSED = {
     "sync_batch_norm": "its statistics depend on the number of ranks",
     "log_layer_norms": "those norms depend on the sharding",
 }
+_SMALL = 2**14
+"""Tensors of fewer elements are joined, since an operation on each would cost more than a copy."""
 
 
 def deterministic(engine_class: type[Engine]) -> type[Engine]:
@@ -128,8 +130,12 @@ class DeterministicEngine(Engine):
         Engine.backward_micro_batch(self, compute_loss, is_last=False)
 
     def norm_over_ranks(self, stepped: list[Shard]) -> float:
-        own = [shard.master.grad for shard in stepped if shard.is_primary]
-        return exact_norm([g for g in own if g is not None and g.numel()], self.world)
+        own, world = [], self.world
+        for shard in stepped:
+            if (gradient := shard.master.grad) is not None:  # the ranks share out a whole one
+                flat = _as_real(gradient)
+                own.append(flat if shard.is_piece else flat.tensor_split(world.size)[world.rank])
+        return exact_norm([piece for piece in own if piece.numel()], world)
 
     def _watched(self, micro: MicroBatch, function: Callable[[Any], Any], argument: Any) -> Any:
         if micro.index == WHOLE_BATCH or not micro.weight:
@@ -275,8 +281,10 @@ class _Identity(torch.autograd.Function):
 
 
 def exact_norm(pieces: list[torch.Tensor], world: World) -> float:
-    """Each square is rounded to 62 bits below the largest, after which no order can matter."""
-    flat = [part for piece in pieces for part in _as_real(piece).split(2**20)]
+    """Of flat tensors. Each square is rounded to 62 bits below the largest, so no order matters."""
+    flat = [part for piece in pieces if len(piece) >= _SMALL for part in piece.split(2**20)]
+    if small := [piece for piece in pieces if len(piece) < _SMALL]:
+        flat += torch.cat(small).split(2**20)
     largest = torch.stack([part.abs().max() for part in flat]).max().item() if flat else 0.0
     (largest,) = world.max([largest if math.isfinite(largest) else math.inf])
     if largest in (0, math.inf):
@@ -287,8 +295,9 @@ def exact_norm(pieces: list[torch.Tensor], world: World) -> float:
         squares = part.to(torch.float64, copy=True).mul_(scale).square_().long()
         low = (squares & (2**31 - 1)).sum()
         halves += torch.stack([squares.bitwise_right_shift_(31).sum() + (low >> 31), low % 2**31])
-    total = sum((high << 31) + low for high, low in world.all_gather(halves.tolist()))
-    return math.sqrt(total) / scale
+    high, low = halves.tolist()
+    digits = world.sum([high >> 31, high % 2**31, low])  # each small enough for an exact float64
+    return math.sqrt(sum(int(d) << 31 * (2 - place) for place, d in enumerate(digits))) / scale
 
 
 def _as_real(tensor: torch.Tensor) -> torch.Tensor:
