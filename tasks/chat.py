@@ -232,6 +232,6 @@ class ChatTask(LanguageModel):
             base = Path(self.base_model_name)
             base_name = str(base.resolve()) if base.is_dir() else self.base_model_name
             model.peft_config["default"].base_model_name_or_path = base_name
-            model.save_pretrained(folder, save_embedding_layers=lora.trains_embeddings(config))
+            lora.save_adapter(model, folder, lora.trains_embeddings(config))
             generation.save(model.generation_config, folder)
         self.tokenizer.save_pretrained(folder)

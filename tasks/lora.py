@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 from trainer import TrainerError, notify, require_at_least
@@ -215,6 +215,17 @@ def _check_flags_agree(adapter: dict[str, Any], config: Any) -> None:
                 f"{own}, not {value}. Leave that setting out, or start from a whole model, such as "
                 "--merge_lora exports."
             )
+
+
+def save_adapter(model: Any, folder: Path, with_embeddings: bool) -> None:
+    model.save_pretrained(folder, save_embedding_layers=with_embeddings)
+    # If just one of the embeddings and the output layer has an adapter, peft drops the other.
+    layers = (model.get_input_embeddings(), model.get_output_embeddings())
+    plain = [layer for layer in layers if not hasattr(layer, "base_layer")]
+    if with_embeddings and len(plain) == 1:
+        path = next(path for path, layer in model.named_modules() if layer is plain[0])
+        whole = {k: v.detach() for k, v in plain[0].named_parameters(path, recurse=False)}
+        save_file(whole | load_file(folder / _WEIGHTS), folder / _WEIGHTS, {"format": "pt"})
 
 
 def check_export_reloads(model: Any) -> None:

@@ -325,3 +325,14 @@ def test_an_adapter_is_not_merged_into_tied_embeddings(target):
     settings = settings_for("llama", lora_rank=2, lora_targets=[target], merge_lora=True)
     with pytest.raises(ValueError, match="Leave out --merge_lora"):
         build("cpu", Finetune, output_dir="run", **settings).fit()
+
+
+@pytest.mark.parametrize("target", ["lm_head", "embed_tokens"])
+def test_the_export_has_both_trained_embeddings_where_one_is_adapted(target):
+    untied = make_model("llama", "untied", tie_word_embeddings=False)
+    options = dict(lora_rank=2, lora_targets=[target], added_tokens=["####"])
+    for name, start in (("a", untied), ("b", "a/export")):
+        settings = settings_for("llama", pretrained_model=start, learning_rate=1.0, **options)
+        build("cpu", Finetune, output_dir=name, **settings).fit()
+        last = series(name, "eval/loss")[-1]
+        assert exported_loss(f"{name}/export", "eval.jsonl") == pytest.approx(last, abs=1e-5)
