@@ -94,6 +94,7 @@ class Finetune(ChatTask):
 
 def answers_match(predicted: str, actual: str) -> bool:
     """Where the reference ends in "#### 72", as GSM8K's do, only that final number counts."""
+    predicted, actual = (text.rpartition("</think>")[2] for text in (predicted, actual))
     if not re.search(r"####\s*\$?-?\d[\d,.]*\s*\Z", actual):
         return predicted.strip() == actual.strip()
 

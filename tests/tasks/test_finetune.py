@@ -336,3 +336,10 @@ def test_the_export_has_both_trained_embeddings_where_one_is_adapted(target):
         build("cpu", Finetune, output_dir=name, **settings).fit()
         last = series(name, "eval/loss")[-1]
         assert exported_loss(f"{name}/export", "eval.jsonl") == pytest.approx(last, abs=1e-5)
+
+
+@pytest.mark.quick
+def test_exact_match_leaves_the_reasoning_out():
+    assert answers_match("<think>\n\n</think>\n\nParis", "Paris")
+    assert answers_match("#### 5? No.</think>#### 7", "<think>Hm.</think>#### 7")
+    assert not answers_match("<think>Paris</think>Rome", "<think>Paris</think>Paris")
