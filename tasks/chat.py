@@ -234,4 +234,9 @@ class ChatTask(LanguageModel):
             model.peft_config["default"].base_model_name_or_path = base_name
             lora.save_adapter(model, folder, lora.trains_embeddings(config))
             generation.save(model.generation_config, folder)
+            if changes := ", ".join(f"{k} {v}" for k, v in config.model_config.items()):
+                notify(
+                    f"Notice: an adapter cannot hold --model_config. Set {changes} again wherever "
+                    "the export is loaded, or add --merge_lora for a whole model with its config."
+                )
         self.tokenizer.save_pretrained(folder)

@@ -343,3 +343,10 @@ def test_exact_match_leaves_the_reasoning_out():
     assert answers_match("<think>\n\n</think>\n\nParis", "Paris")
     assert answers_match("#### 5? No.</think>#### 7", "<think>Hm.</think>#### 7")
     assert not answers_match("<think>Paris</think>Rome", "<think>Paris</think>Paris")
+
+
+def test_a_change_to_the_config_that_an_adapter_cannot_hold_is_named(capsys):
+    settings = settings_for("llama", lora_rank=2, model_config={"rms_norm_eps": 0.1})
+    for merge in (False, True):
+        build("cpu", Finetune, output_dir="run", merge_lora=merge, **settings).fit()
+        assert ("rms_norm_eps 0.1 again" in capsys.readouterr().out) != merge
