@@ -101,7 +101,7 @@ def add_adapters(model: Any, config: Any, with_weights: bool) -> Any:
             "Change --lora_targets or --lora_options, or train the whole model."
         ) from None
     if config.merge_lora:
-        _check_embeddings_merge(model)
+        _check_can_merge(model, described)
     if trains_embeddings(config):
         model.get_input_embeddings().requires_grad_(True)
         model.get_output_embeddings().requires_grad_(True)
@@ -110,7 +110,14 @@ def add_adapters(model: Any, config: Any, with_weights: bool) -> Any:
     return model
 
 
-def _check_embeddings_merge(model: Any) -> None:
+def _check_can_merge(model: Any, described: Any) -> None:
+    adapted = [layer.base_layer for layer in model.modules() if hasattr(layer, "lora_A")]
+    lacks_bias = any(getattr(layer, "bias", None) is None for layer in adapted)
+    for name in ("alora_invocation_tokens", "layer_replication", *["lora_bias"] * lacks_bias):
+        if getattr(described, name, None):
+            raise TrainerError(
+                f"Adapters with {name} cannot be merged into this model. Leave out --merge_lora."
+            )
     layers = (model.get_input_embeddings(), model.get_output_embeddings())
     if any(hasattr(layer, "lora_A") for layer in layers) and layers[0].weight is layers[1].weight:
         raise TrainerError(
@@ -140,12 +147,13 @@ def _options(model: Any, config: Any) -> dict[str, Any]:
         if name not in known:
             raise TrainerError(f"--lora_options has {name}. There are: {', '.join(sorted(known))}.")
     paths = [f".{path}" for path, _ in model.named_modules()]
-    for target in config.lora_targets:  # peft is content if any one of them matches
-        if not any(path.endswith(f".{target}") for path in paths):
+    whole = config.lora_options.get("modules_to_save") or ()
+    wanted = [("--lora_targets", target, f".{target}") for target in config.lora_targets]
+    wanted += [("modules_to_save", name, str(name)) for name in whole]
+    for setting, target, ending in wanted:  # peft passes over those that match nothing
+        if not any(path.endswith(ending) for path in paths):
             names = sorted({path.rpartition(".")[2] for path in paths if not path[-1].isdigit()})
-            raise TrainerError(
-                f"--lora_targets {target} is no layer. There are:{', '.join(names)[1:]}."
-            )
+            raise TrainerError(f"{setting} {target} is no layer. There are:{', '.join(names)[1:]}.")
     return {
         "task_type": "CAUSAL_LM",
         "r": config.lora_rank,

@@ -350,3 +350,19 @@ def test_a_change_to_the_config_that_an_adapter_cannot_hold_is_named(capsys):
     for merge in (False, True):
         build("cpu", Finetune, output_dir="run", merge_lora=merge, **settings).fit()
         assert ("rms_norm_eps 0.1 again" in capsys.readouterr().out) != merge
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"lora_bias": True}, "cannot be merged"),
+        ({"alora_invocation_tokens": [5]}, "cannot be merged"),
+        ({"layer_replication": [[0, 2], [1, 2]]}, "cannot be merged"),
+        ({"modules_to_save": ["norm", "typo"]}, "modules_to_save typo is no layer"),
+    ],
+)
+def test_lora_options_that_cannot_be_honoured_are_refused_before_training(options, words):
+    settings = settings_for("llama", lora_rank=2, lora_options=options, merge_lora=True)
+    with pytest.raises(ValueError, match=words):
+        build("cpu", Finetune, output_dir="run", **settings).fit()
+    assert not list(Path("run").glob("checkpoints/*"))
