@@ -52,6 +52,15 @@ class ChatConfig(lora.LoraSettings):
         require_at_least(self, 2, "max_length")
 
 
+def _read_template(path: str) -> str:
+    try:
+        return Path(path).read_text("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise TrainerError(
+            f"--chat_template takes the path of a Jinja file in UTF-8, or none: {error!s:.200}"
+        ) from None
+
+
 class ChatTask(LanguageModel):
     date: str | None = None
     """Today, for a template that writes it: the day on which the run began."""
@@ -79,7 +88,7 @@ class ChatTask(LanguageModel):
         if config.chat_template == "none":
             tokenizer.chat_template = None
         elif config.chat_template and not self.kept("tokenizer"):
-            tokenizer.chat_template = Path(config.chat_template).read_text("utf-8-sig")
+            tokenizer.chat_template = _read_template(config.chat_template)
         return tokenizer
 
     def new_template(self) -> ChatTemplate:

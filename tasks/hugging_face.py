@@ -54,9 +54,13 @@ class HuggingFaceTask(FileTask):
             if not any(hasattr(part, name) for part in parts):
                 known = ", ".join({key: None for part in parts for key in part.to_diff_dict()})
                 raise TrainerError(f"--model_config has {name}, but the model's are: {known}.")
-            for part in parts:
-                if hasattr(part, name):
-                    setattr(part, name, value)
+            try:
+                for part in parts:
+                    if hasattr(part, name):
+                        setattr(part, name, value)
+            except Exception as error:  # a config's validators have errors of their own
+                cause = str(error).strip().rpartition("\n")[2].strip()
+                raise TrainerError(f"--model_config cannot set {name}: {cause}") from None
         return described
 
     def kept(self, name: str) -> str | None:

@@ -366,3 +366,16 @@ def test_lora_options_that_cannot_be_honoured_are_refused_before_training(option
     with pytest.raises(ValueError, match=words):
         build("cpu", Finetune, output_dir="run", **settings).fit()
     assert not list(Path("run").glob("checkpoints/*"))
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"chat_template": "absent.jinja"}, "--chat_template takes"),
+        ({"chat_template": TEMPLATE.replace("/", "") * 3}, "--chat_template takes"),
+        ({"model_config": {"rms_norm_eps": "small"}}, "--model_config cannot set rms_norm_eps"),
+    ],
+)
+def test_a_bad_template_file_or_config_value_is_named(options, words):
+    with pytest.raises(ValueError, match=words):
+        build("cpu", Finetune, output_dir="run", **settings_for("llama", **options)).fit()
