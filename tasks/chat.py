@@ -199,6 +199,9 @@ class ChatTask(LanguageModel):
         """The end of the text, and the tokens with which the chat template closes a response."""
         return sorted({self.tokenizer.eos_token_id, *self.new_template().closing_tokens()})
 
+    def stop_string_tokenizer(self) -> Any:
+        return self.tokenizer
+
     # Model
 
     def build_model(self) -> nn.Module:

@@ -53,10 +53,13 @@ def continue_prompts(
     settings: dict[str, Any],
     device: torch.device,
     is_shared: bool,
+    tokenizer: Any = None,
 ) -> list[list[int]]:
     """`is_shared`: a rank that has finished keeps calling the model, for the others' sake."""
     try:
-        tokens = call_generate(model, prompts, settings, device, synced_gpus=is_shared)
+        tokens = call_generate(
+            model, prompts, settings, device, synced_gpus=is_shared, tokenizer=tokenizer
+        )
     except (ValueError, TypeError) as error:
         raise TrainerError(f"The model cannot generate with {settings}: {error}") from None
     return tokens[:, max(map(len, prompts)) :].tolist()

@@ -109,7 +109,12 @@ class LanguageModel(HuggingFaceTask):
             stops = self.all_stop_tokens(model)
             settings = generation.settings_from_flags(config, stops)
             generated = generation.continue_prompts(
-                model, prompts, settings, self.device, is_shared=self.world.size > 1
+                model,
+                prompts,
+                settings,
+                self.device,
+                self.world.size > 1,
+                self.stop_string_tokenizer(),
             )
         return [
             list(itertools.takewhile(lambda token: token not in stops, row)) for row in generated
@@ -117,6 +122,10 @@ class LanguageModel(HuggingFaceTask):
 
     def stop_tokens(self, model: Any) -> list[int]:
         return []
+
+    def stop_string_tokenizer(self) -> Any:
+        """The Hugging Face tokenizer, if there is one, which `stop_strings` needs."""
+        return None
 
     def all_stop_tokens(self, model: Any) -> list[int]:
         """The model's own, and then the task's."""

@@ -310,6 +310,9 @@ class Pretrain(LanguageModel):
     def stop_tokens(self, model: Any) -> list[int]:
         return self.tokenizer.separator if isinstance(self.tokenizer, Pretrained) else []
 
+    def stop_string_tokenizer(self) -> Any:
+        return self.tokenizer.tokenizer if isinstance(self.tokenizer, Pretrained) else None
+
     def task_state(self) -> dict[str, Any]:
         return {"characters": self.characters, "sources": self.names}
 

@@ -379,3 +379,12 @@ def test_lora_options_that_cannot_be_honoured_are_refused_before_training(option
 def test_a_bad_template_file_or_config_value_is_named(options, words):
     with pytest.raises(ValueError, match=words):
         build("cpu", Finetune, output_dir="run", **settings_for("llama", **options)).fit()
+
+
+def test_generation_ends_at_a_stop_string():
+    build("cpu", Finetune, output_dir="run", **settings_for("llama")).fit()
+    predict = dict(output_dir="run", predict_data="eval.jsonl", max_new_tokens=4)
+    forced = {"sequence_bias": [[[65], 100.0]]}  # the token of "a"
+    for options, text in ((forced, "aaaa"), (forced | {"stop_strings": ["aa"]}, "aa")):
+        run = build("cpu", Finetune, generation_options=options, **predict)
+        assert set(run.predict()["prediction"]) == {text}
