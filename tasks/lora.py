@@ -90,6 +90,14 @@ def add_adapters(model: Any, config: Any, with_weights: bool) -> Any:
                 f"init_lora_weights {described.init_lora_weights} needs data or changes the base "
                 "model, which checkpoints do not hold. Use true, gaussian or orthogonal."
             )
+        # The probe cannot see this, as new adapters change nothing yet.
+        if getattr(described, "alora_invocation_tokens", None) and getattr(
+            config, "packing", False
+        ):
+            raise TrainerError(
+                "peft looks for alora_invocation_tokens once in a row, and not in each of its "
+                "examples. Leave out --packing."
+            )
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right by itself
             model = get_peft_model(model, described)

@@ -388,3 +388,9 @@ def test_generation_ends_at_a_stop_string():
     for options, text in ((forced, "aaaa"), (forced | {"stop_strings": ["aa"]}, "aa")):
         run = build("cpu", Finetune, generation_options=options, **predict)
         assert set(run.predict()["prediction"]) == {text}
+
+
+def test_adapters_that_start_at_a_token_are_not_packed():
+    settings = settings_for("llama", lora_rank=2, lora_options={"alora_invocation_tokens": [5]})
+    with pytest.raises(ValueError, match="Leave out --packing"):
+        build("cpu", Finetune, output_dir="run", packing=True, **settings).fit()
