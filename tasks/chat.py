@@ -52,6 +52,15 @@ class ChatConfig(lora.LoraSettings):
         require_at_least(self, 2, "max_length")
 
 
+def _read_template(path: str) -> str:
+    try:
+        return Path(path).read_text("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise TrainerError(
+            f"--chat_template takes the path of a Jinja file in UTF-8, or none: {error!s:.200}"
+        ) from None
+
+
 class ChatTask(LanguageModel):
     date: str | None = None
     """Today, for a template that writes it: the day on which the run began."""
@@ -79,7 +88,7 @@ class ChatTask(LanguageModel):
         if config.chat_template == "none":
             tokenizer.chat_template = None
         elif config.chat_template and not self.kept("tokenizer"):
-            tokenizer.chat_template = Path(config.chat_template).read_text("utf-8-sig")
+            tokenizer.chat_template = _read_template(config.chat_template)
         return tokenizer
 
     def new_template(self) -> ChatTemplate:
@@ -190,6 +199,9 @@ class ChatTask(LanguageModel):
         """The end of the text, and the tokens with which the chat template closes a response."""
         return sorted({self.tokenizer.eos_token_id, *self.new_template().closing_tokens()})
 
+    def stop_string_tokenizer(self) -> Any:
+        return self.tokenizer
+
     # Model
 
     def build_model(self) -> nn.Module:
@@ -232,6 +244,11 @@ class ChatTask(LanguageModel):
             base = Path(self.base_model_name)
             base_name = str(base.resolve()) if base.is_dir() else self.base_model_name
             model.peft_config["default"].base_model_name_or_path = base_name
-            model.save_pretrained(folder, save_embedding_layers=lora.trains_embeddings(config))
+            lora.save_adapter(model, folder, lora.trains_embeddings(config))
             generation.save(model.generation_config, folder)
+            if changes := ", ".join(f"{k} {v}" for k, v in config.model_config.items()):
+                notify(
+                    f"Notice: an adapter cannot hold --model_config. Set {changes} again wherever "
+                    "the export is loaded, or add --merge_lora for a whole model with its config."
+                )
         self.tokenizer.save_pretrained(folder)

@@ -325,3 +325,72 @@ def test_an_adapter_is_not_merged_into_tied_embeddings(target):
     settings = settings_for("llama", lora_rank=2, lora_targets=[target], merge_lora=True)
     with pytest.raises(ValueError, match="Leave out --merge_lora"):
         build("cpu", Finetune, output_dir="run", **settings).fit()
+
+
+@pytest.mark.parametrize("target", ["lm_head", "embed_tokens"])
+def test_the_export_has_both_trained_embeddings_where_one_is_adapted(target):
+    untied = make_model("llama", "untied", tie_word_embeddings=False)
+    options = dict(lora_rank=2, lora_targets=[target], added_tokens=["####"])
+    for name, start in (("a", untied), ("b", "a/export")):
+        settings = settings_for("llama", pretrained_model=start, learning_rate=1.0, **options)
+        build("cpu", Finetune, output_dir=name, **settings).fit()
+        last = series(name, "eval/loss")[-1]
+        assert exported_loss(f"{name}/export", "eval.jsonl") == pytest.approx(last, abs=1e-5)
+
+
+@pytest.mark.quick
+def test_exact_match_leaves_the_reasoning_out():
+    assert answers_match("<think>\n\n</think>\n\nParis", "Paris")
+    assert answers_match("#### 5? No.</think>#### 7", "<think>Hm.</think>#### 7")
+    assert not answers_match("<think>Paris</think>Rome", "<think>Paris</think>Paris")
+
+
+def test_a_change_to_the_config_that_an_adapter_cannot_hold_is_named(capsys):
+    settings = settings_for("llama", lora_rank=2, model_config={"rms_norm_eps": 0.1})
+    for merge in (False, True):
+        build("cpu", Finetune, output_dir="run", merge_lora=merge, **settings).fit()
+        assert ("rms_norm_eps 0.1 again" in capsys.readouterr().out) != merge
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"lora_bias": True}, "cannot be merged"),
+        ({"alora_invocation_tokens": [5]}, "cannot be merged"),
+        ({"layer_replication": [[0, 2], [1, 2]]}, "cannot be merged"),
+        ({"modules_to_save": ["norm", "typo"]}, "modules_to_save typo is no layer"),
+    ],
+)
+def test_lora_options_that_cannot_be_honoured_are_refused_before_training(options, words):
+    settings = settings_for("llama", lora_rank=2, lora_options=options, merge_lora=True)
+    with pytest.raises(ValueError, match=words):
+        build("cpu", Finetune, output_dir="run", **settings).fit()
+    assert not list(Path("run").glob("checkpoints/*"))
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"chat_template": "absent.jinja"}, "--chat_template takes"),
+        ({"chat_template": TEMPLATE.replace("/", "") * 3}, "--chat_template takes"),
+        ({"model_config": {"rms_norm_eps": "small"}}, "--model_config cannot set rms_norm_eps"),
+    ],
+)
+def test_a_bad_template_file_or_config_value_is_named(options, words):
+    with pytest.raises(ValueError, match=words):
+        build("cpu", Finetune, output_dir="run", **settings_for("llama", **options)).fit()
+
+
+def test_generation_ends_at_a_stop_string():
+    build("cpu", Finetune, output_dir="run", **settings_for("llama")).fit()
+    predict = dict(output_dir="run", predict_data="eval.jsonl", max_new_tokens=4)
+    forced = {"sequence_bias": [[[65], 100.0]]}  # the token of "a"
+    for options, text in ((forced, "aaaa"), (forced | {"stop_strings": ["aa"]}, "aa")):
+        run = build("cpu", Finetune, generation_options=options, **predict)
+        assert set(run.predict()["prediction"]) == {text}
+
+
+def test_adapters_that_start_at_a_token_are_not_packed():
+    settings = settings_for("llama", lora_rank=2, lora_options={"alora_invocation_tokens": [5]})
+    with pytest.raises(ValueError, match="Leave out --packing"):
+        build("cpu", Finetune, output_dir="run", packing=True, **settings).fit()
