@@ -160,3 +160,18 @@ def test_a_short_later_file_is_read_as_the_run_was():
 def test_a_file_without_a_header_keeps_its_empty_column():
     Path("a.csv").write_text("2024-01-01,,5\n2024-01-02,,6\n")
     assert read_table("a.csv", ReadOptions(), ["1", "2", "0"]).text("2").tolist() == ["5", "6"]
+
+
+@pytest.mark.parametrize(
+    ("cities", "other"),
+    [
+        (2, {"min": np.arange(80) % 19}),
+        (20, {"min": np.arange(800) % 19}),
+        (2, {"hrs": np.arange(80) % 9}),
+        (2, {"sunrise": [f"0{6 + row % 2}:{10 + row // 2}" for row in range(80)]}),
+    ],
+)
+def test_a_measurement_is_no_time_of_day_if_a_key_tells_the_rows_apart(cities, other):
+    names = [f"city {number}" for number in range(cities)] * 40
+    roles = read({"date": DAYS.repeat(cities), "city": names, **other})[1]
+    assert (roles.time, roles.series) == (["date"], "city")

@@ -39,6 +39,7 @@ _PART_VALUES = {
 _TIME_NAMES = (
     r"(.* )?(date|datetime|timestamp|unix|unixtime)( .*)?|(unix )?time|ts|t|epoch|period|step"
 )
+_CLOCK_NAMES = re.compile("(?i)time|hour|clock|zeit|hora|heure")
 _COUNTER_NAMES = r"no\.?|nr|#|id|row|row (id|number)|index|idx|unnamed:? \d+|index level 0"
 
 
@@ -67,6 +68,12 @@ def recognise_time(
             found = clocks[0] if unit == "hour" and clocks else parts.get(unit)
             if found is None or found in columns:
                 continue
+            is_named = found in certain or (found in clocks and _CLOCK_NAMES.search(found))
+            if not is_named and unit in _PARTS[3:]:
+                coarser = parts.get(_PARTS[_PARTS.index(unit) - 1])
+                is_adrift = unit != "hour" and coarser not in columns  # min, beside no hour
+                if is_adrift or _has_simpler_key(table, columns, found):
+                    continue
             if found in certain + clocks or _tells_apart(table, columns, found):
                 columns = [*columns, found]
                 if found in clocks:
@@ -155,6 +162,16 @@ def _clock_digits(text: pd.Series, numbers: pd.Series) -> int:
 def _tells_apart(table: Table, columns: list[str], another: str) -> bool:
     cells = pd.DataFrame({column: table.text(column) for column in [*columns, another]})
     return cells.duplicated().sum() < cells.duplicated(columns).sum()
+
+
+def _has_simpler_key(table: Table, columns: list[str], part: str) -> bool:
+    """Whether a column of fewer values tells all rows apart, as a city does beside its sunrise."""
+    times = pd.DataFrame({column: table.text(column) for column in columns})
+    fewest, most = times.value_counts().max(), table.text(part).nunique()
+    return 1 < fewest < most and any(
+        fewest == key.nunique() and not pd.concat([times, key], axis=1).duplicated().any()
+        for key in (table.text(column) for column in table.frame if column not in columns)
+    )
 
 
 def _choose(table: Table, candidates: list[list[str]]) -> list[str]:
