@@ -175,3 +175,16 @@ def test_a_measurement_is_no_time_of_day_if_a_key_tells_the_rows_apart(cities, o
     names = [f"city {number}" for number in range(cities)] * 40
     roles = read({"date": DAYS.repeat(cities), "city": names, **other})[1]
     assert (roles.time, roles.series) == (["date"], "city")
+
+
+@pytest.mark.parametrize(
+    ("step", "spellings"),
+    [
+        ("6h", {"YYYY": "%Y", "MM": "%m", "DD": "%d", "hh": "%H"}),
+        ("D", {"year": "%Y", "month": "%m", "doy": "%j"}),
+    ],
+)
+def test_a_day_is_counted_within_its_own_month_or_year(step, spellings):
+    times = pd.date_range("2023-03-12", periods=40, freq=step)
+    rows = read({name: spelt(times, each) for name, each in spellings.items()})[0]
+    assert rows["time"].tolist() == times.tolist()

@@ -75,6 +75,9 @@ def recognise_time(
                 if is_adrift or _has_simpler_key(table, columns, found):
                     continue
             if found in certain + clocks or _tells_apart(table, columns, found):
+                if unit == "day" and "month" in parts:  # a day needs its month, but day 32 has none
+                    is_of_month = not _plain_numbers(table, found).max() > 31
+                    columns = [columns[0], *[parts["month"]] * is_of_month]
                 columns = [*columns, found]
                 if found in clocks:
                     break
