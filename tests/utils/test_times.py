@@ -188,3 +188,15 @@ def test_a_day_is_counted_within_its_own_month_or_year(step, spellings):
     times = pd.date_range("2023-03-12", periods=40, freq=step)
     rows = read({name: spelt(times, each) for name, each in spellings.items()})[0]
     assert rows["time"].tolist() == times.tolist()
+
+
+@pytest.mark.parametrize("direction", [1, -1])
+def test_a_year_that_begins_in_april_keeps_its_order(direction):
+    months = pd.date_range("2020-04", periods=30, freq="MS")[::direction]
+    columns = {"fiscal year": months.year - (months.month < 4), "month": spelt(months, "%b")}
+    rows, roles, notes = read(columns)
+    assert rows["time"].tolist() == sorted(months) and "begins in month 4" in notes
+    later = read({"fiscal year": [2023], "month": ["Feb"]}, roles)[0]
+    assert later["time"][0] == pd.Timestamp("2024-02")
+    by_month = pd.DataFrame({"year": months.year, "month": months.month}).sort_values("month")
+    assert read(by_month)[0]["time"].tolist() == sorted(months)

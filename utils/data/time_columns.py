@@ -260,6 +260,9 @@ def _from_parts(table: Table, columns: list[str]) -> pd.Series:
     if parts["year"].dropna().between(0, 99).all() and parts["year"].count():
         parts["year"] = with_century(parts["year"].to_numpy())
         table.note(f"the two-digit years are taken to begin in {parts['year'].min():.0f}")
+    if (first := _first_month(table, columns[0], parts)) > 1:
+        table.note(f"each year begins in month {first}, and is taken to end in the next one")
+        parts["year"] += parts["month"] < first
     is_whole = parts.notna().all(axis=1)
     time = pd.to_datetime(parts.fillna(1), errors="coerce")
     if (invalid := time.isna() & is_whole).any():
@@ -267,6 +270,17 @@ def _from_parts(table: Table, columns: list[str]) -> pd.Series:
     for part, column in named.items():
         time = _add_part(table, column, part, time).dt.as_unit(time.dt.unit)
     return time.where(is_whole)
+
+
+def _first_month(table: Table, column: str, parts: pd.DataFrame) -> int:
+    """A fiscal year's number changes between two other months than December and January."""
+    years, months = parts["year"].diff(), parts["month"].diff()
+    is_next = (months.abs() % 10 == 1) & (years.abs() <= 1)  # 1, or 11 from December
+    firsts = (parts["month"] - months.clip(upper=0))[is_next & (years != 0)].unique()
+    is_fiscal = len(firsts) == 1 and (years == months)[is_next & (years != 0)].all()
+    if is_fiscal and is_next[months != 0].mean() > 0.8:
+        table.formats.setdefault(f"{column} begins", f"{firsts[0]:.0f}")
+    return int(table.formats.get(f"{column} begins", 1))
 
 
 def _part_numbers(table: Table, column: str, part: str) -> np.ndarray:
