@@ -200,3 +200,10 @@ def test_a_year_that_begins_in_april_keeps_its_order(direction):
     assert later["time"][0] == pd.Timestamp("2024-02")
     by_month = pd.DataFrame({"year": months.year, "month": months.month}).sort_values("month")
     assert read(by_month)[0]["time"].tolist() == sorted(months)
+
+
+def test_an_offset_is_one_that_a_place_has():
+    for clock, hour in {"10:00:00 +0100 CET": 9, "10:00 AM ET": 10}.items():
+        assert read({"date": [f"01/13/2024 {clock}"]})[0]["time"][0].hour == hour
+    with pytest.raises(DataError, match="not a date"):
+        read({"date": spelt(pd.date_range("2023", periods=40, freq="15min"), "%F %H-%M")})

@@ -36,8 +36,8 @@ _PERIODS += ["%C~%W", "%W~%C", "%b~%y", "%y~%b", "%M/%y"]
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?"
 _CLOCK = (
     r"(?P<hour>\d\d?)(?:[:.h]?(?P<minute>\d\d)(?:[:.]?(?P<second>\d\d(?:[.,]\d+)?))?)?"
-    r" ?(?:(?P<half>[ap])\.?m\b\.?|h\b)? ?(?P<zone>z|[a-z]{2,4}t|utc|ut|msk|[a-z]+/[a-z_/]+)?"
-    r" ?(?P<offset>[+−-]\d\d?(?::?\d\d)?)?(?: ?[(\[].*[)\]])?"
+    r" ?(?:(?P<half>[ap])\.?m\b\.?|h\b)? ?(?P<zone>z|[a-z]{1,4}t|utc|ut|msk|[a-z]+/[a-z_/]+)?"
+    r" ?(?P<offset>[+−-]\d\d?(?::?\d\d)?)?(?: ?[(\[].*[)\]]|(?<=[+-]\d{4}) [a-z]{3,4})?"
 )
 
 
@@ -130,6 +130,8 @@ def _clock_fields(found: dict[str, str]) -> tuple[int, str]:
     if offset := found["offset"]:
         digits = int(offset[1:].replace(":", ""))
         hours, minutes = divmod(digits, 100) if len(offset) > 3 else (digits, 0)
+        if hours > 14:
+            raise ValueError("no such offset")
         seconds -= (3600 * hours + 60 * minutes) * (1 if offset[0] == "+" else -1)
     return round(seconds * 1e6), "" if offset else found["zone"] or ""
 
