@@ -207,3 +207,11 @@ def test_an_offset_is_one_that_a_place_has():
         assert read({"date": [f"01/13/2024 {clock}"]})[0]["time"][0].hour == hour
     with pytest.raises(DataError, match="not a date"):
         read({"date": spelt(pd.date_range("2023", periods=40, freq="15min"), "%F %H-%M")})
+
+
+def test_a_newest_first_file_under_another_name_is_turned_or_refused():
+    years = range(2023, 2000, -1)
+    assert read({"Jahr": years})[0]["n0"].is_monotonic_decreasing
+    for name, spelling in {"FY": "FY{}", "Monat": "Januar {}"}.items():
+        with pytest.raises(DataError, match="newest rows come first"):
+            read({name: list(map(spelling.format, years))})

@@ -45,7 +45,8 @@ _COUNTER_NAMES = r"no\.?|nr|#|id|row|row (id|number)|index|idx|unnamed:? \d+|ind
 
 def names_a_time(column: str) -> bool:
     words = "year|yr|quarter|month|week|day|hour|minute|period|interval|slot|datum|fecha|yyyymm"
-    return re.fullmatch(rf"{_TIME_NAMES}|(\w* ?)({words})", plain_name(column)) is not None
+    whole = f"{_TIME_NAMES}|{_PART_NAMES['year'][0]}|monat|mois|quartal|trimestre|woche"
+    return re.fullmatch(rf"{whole}|(\w* ?)({words})", plain_name(column)) is not None
 
 
 def recognise_time(
