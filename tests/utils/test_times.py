@@ -215,3 +215,8 @@ def test_a_newest_first_file_under_another_name_is_turned_or_refused():
     for name, spelling in {"FY": "FY{}", "Monat": "Januar {}"}.items():
         with pytest.raises(DataError, match="newest rows come first"):
             read({name: list(map(spelling.format, years))})
+
+
+def test_rows_that_the_sorting_moves_are_reported():
+    assert "out of order" not in read({"date": DAYS[::-1]})[2]
+    assert "line 12" in read({"date": DAYS.insert(10, pd.Timestamp("2013-01-11"))})[2]

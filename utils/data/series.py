@@ -102,6 +102,7 @@ def tidy(table: Table, roles: Roles) -> pd.DataFrame:
 
     rows = pd.DataFrame({**columns, "time": time.to_numpy()})
     _report_repeats(table, table.column(roles.time[0], flag), rows)
+    _report_disorder(table, rows)
     is_backwards = time.iloc[0] > time.iloc[-1]
     rows = rows.sort_values(["series", "time", "row"], ascending=[True, True, not is_backwards])
     steps = rows.groupby("series")["time"].diff().dropna()
@@ -125,6 +126,16 @@ def _report_repeats(table: Table, column: str, rows: pd.DataFrame) -> None:
         table.notes.append(
             f"{repeats.sum()} rows repeat the time of the row before, and are kept, the first on "
             f"line {table.frame.index[repeats.argmax()][1]}"
+        )
+
+
+def _report_disorder(table: Table, rows: pd.DataFrame) -> None:
+    before = rows.groupby("series")["time"].shift()
+    turns = min(rows["time"] < before, rows["time"] > before, key=np.sum)
+    if turns.any():
+        table.note(
+            f"{turns.sum()} rows are out of order, the first on line "
+            f"{table.frame.index[turns.argmax()][1]}, and are sorted by time (--time_column)"
         )
 
 
