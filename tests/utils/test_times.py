@@ -220,3 +220,8 @@ def test_a_newest_first_file_under_another_name_is_turned_or_refused():
 def test_rows_that_the_sorting_moves_are_reported():
     assert "out of order" not in read({"date": DAYS[::-1]})[2]
     assert "line 12" in read({"date": DAYS.insert(10, pd.Timestamp("2013-01-11"))})[2]
+
+
+def test_a_month_follows_months_with_a_gap():
+    rows = read({"date": ["2023-10", "2023-11", "2024-01", "2024-02"]})[0]
+    assert following_labels(rows)[-1] == "2024-03-01"

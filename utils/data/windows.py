@@ -157,6 +157,12 @@ def following_labels(rows: pd.DataFrame) -> list[str | int]:
     for _, time in rows.groupby("series")["time"]:
         recent = time.drop_duplicates().tail(20)
         step = recent.diff().median()
+        if time.dtype.kind == "M" and len(recent) >= 2 and step >= pd.Timedelta(days=28):
+            months = int((12 * recent.dt.year + recent.dt.month).diff().min())
+            if recent.dt.is_month_end.all():
+                step = pd.offsets.MonthEnd(months)
+            elif recent.dt.day.nunique() == 1:
+                step = pd.DateOffset(months=months)
         if time.dtype.kind == "M" and len(recent) >= 3:  # months and working days are uneven
             step = pd.DatetimeIndex(recent, freq="infer").freq or step
         following[time.index[-1]] = time.iloc[-1] + step
