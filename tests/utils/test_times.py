@@ -225,3 +225,12 @@ def test_rows_that_the_sorting_moves_are_reported():
 def test_a_month_follows_months_with_a_gap():
     rows = read({"date": ["2023-10", "2023-11", "2024-01", "2024-02"]})[0]
     assert following_labels(rows)[-1] == "2024-03-01"
+
+
+@pytest.mark.parametrize("spelling", ["%d%m%y", "%m%d%y"])
+def test_six_digits_with_the_year_last_are_not_sorted_as_numbers(spelling):
+    days = pd.date_range("2022-12-01", periods=90)
+    rows, roles, _ = read({"date": spelt(days, spelling)})
+    assert rows["time"].tolist() == days.tolist()
+    assert read({"date": spelt(days[40:41], spelling)}, roles)[0]["time"][0] == days[40]
+    assert read({"date": spelt(days, "%y%m%d")})[0]["n0"].is_monotonic_increasing

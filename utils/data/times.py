@@ -28,9 +28,23 @@ def date_text(table: Table, column: str) -> pd.Series:
         return text
     parts = text.str.extract(r"^(\d\d?)??(\d\d|^\d)((?:19|20)\d\d)$")
     is_year_last = (parts[2].notna() | is_gap(table, text)).all()
+    if not is_year_last and (text.str.fullmatch(r"\d{5,6}") | is_gap(table, text)).all():
+        slashed = text.str.replace(r"^(\d\d?)(\d\d)(\d\d)$", r"\1/\2/\3", regex=True)
+        if f"{column} digits" in table.formats or _runs_better_as_dates(text, slashed):
+            table.formats[f"{column} digits"] = "year last"
+            return slashed
     if not is_year_last or compact_dates(pd.to_numeric(text, errors="coerce")) is not None:
         return text
     return ((parts[0] + "/").fillna("") + parts[1] + "/" + parts[2]).fillna("")
+
+
+def _runs_better_as_dates(digits: pd.Series, slashed: pd.Series) -> bool:
+    numbers = pd.to_numeric(digits, errors="coerce").astype("float64")
+    if not (turns := count_turns(numbers.dropna().to_numpy())):
+        return False
+    fields = parse_dates(slashed[numbers.notna()])
+    readings = (days_in_order(fields, order) for order in ("dmy", "mdy"))
+    return any(not np.isnat(days).any() and count_turns(days) < turns / 2 for days in readings)
 
 
 def _is_named_date(column: str) -> bool:
