@@ -222,3 +222,11 @@ def test_a_table_reads_back_the_same_however_it_was_saved_or_is_refused_with_its
         read_back = list(zip(found["time"], found["series"], values, strict=True))
         assert read_back == sorted(rows, key=lambda row: row[1]), seed
     assert refused <= count / 5
+
+
+def test_cyrillic_is_refused_wherever_its_first_long_word_stands():
+    Path("a.csv").write_text("text,y\nда,1\n«ok»,1\nочень хороший фильм,0\n", encoding="cp1251")
+    with pytest.raises(DataError, match="--encoding"):
+        read(None)
+    Path("a.csv").write_text("text,y\n" + "café,1\n" * 9 + "ÄÖÜß,0\n", encoding="cp1252")
+    assert read(None)[0][-1] == "ÄÖÜß|0"

@@ -22,7 +22,7 @@ _ENCODINGS = ["utf_32", "utf_16", "utf_8", "cp1252"]
 cannot tell code pages apart by a name or two, so it is offered only one."""
 _WIDE = ["utf_32", "utf_16_le", "utf_16_be"]
 _BINARY = re.compile(r"(?s)(?=.*\0).*[\x01-\x08]")
-_FOREIGN_WORD = re.compile(r"[^\W\0-\x7f]{4}")
+_FOREIGN_WORD = re.compile(r"[^\W\0-\x7f]{4,}")
 """Any bytes fit a code page, but no Western word has four accented letters in a row."""
 _BEYOND_ASCII = re.compile(rb"[\0\x80-\xff][^\n]{0,4095}[\x80-\xbf]{0,3}")
 
@@ -36,24 +36,32 @@ def open_bytes(path: Path) -> Iterator[Any]:
         raise DataError(f"{path} cannot be read: {error}") from None
 
 
-def _sample(path: Path) -> bytes:
-    """The first line that is more than plain ASCII: a corpus is too large to hand over whole."""
+def _sample(path: Path) -> tuple[bytes, bytes]:
+    """The first line beyond plain ASCII, and what follows it: a corpus is too large."""
     with open_bytes(path) as file:
         for block in islice(iter(partial(file.read, 2**20), b""), 256):
             if not block.isascii() or b"\0" in block:
-                found = next(_BEYOND_ASCII.finditer(block + file.read(2**13)))
+                block += file.read(2**16)
+                found = next(_BEYOND_ASCII.finditer(block))
                 line = block[: found.start()].rpartition(b"\n")[2][-200:] + found[0]
-                return line + b"\n" * (len(line) % 2)  # no half of a wide character
-    return b""
+                line += b"\n" * (len(line) % 2)  # no half of a wide character
+                return line, block[found.start() :][: 2**16]
+    return b"", b""
+
+
+def _is_foreign(line: str, more: bytes) -> bool:
+    text = more.decode("cp1252", "replace")
+    foreign = sum(map(len, _FOREIGN_WORD.findall(text)))
+    return bool(_FOREIGN_WORD.search(line)) or foreign > len(re.findall(r"[^\W\0-\x7f]", text)) / 2
 
 
 def detect_encoding(path: Path, notes: list[str] | None = None) -> str:
-    sample = _sample(path)
+    sample, more = _sample(path)
     is_wide = 0 in sample[:2]
     fits = from_bytes(sample, cp_isolation=_WIDE if is_wide else _ENCODINGS, threshold=99)
     match = min(fits, key=lambda m: m if is_wide else _ENCODINGS.index(m.encoding), default=None)
     text, is_legacy = str(match), match is not None and match.encoding == "cp1252"
-    if match is None or _BINARY.match(text) or (is_legacy and _FOREIGN_WORD.search(text)):
+    if match is None or _BINARY.match(text) or (is_legacy and _is_foreign(text, more)):
         raise DataError(
             f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Set --encoding, such as cp1251, "
             "koi8-r, cp932 or gb18030, or save it as CSV, JSON Lines, Parquet or xlsx."
