@@ -230,3 +230,9 @@ def test_cyrillic_is_refused_wherever_its_first_long_word_stands():
         read(None)
     Path("a.csv").write_text("text,y\n" + "café,1\n" * 9 + "ÄÖÜß,0\n", encoding="cp1252")
     assert read(None)[0][-1] == "ÄÖÜß|0"
+
+
+def test_no_input_is_taken_for_a_second_row_of_names():
+    Path("a.csv").write_text("text,label\nso so,unrated\ngood,5\nbad,1\n")
+    table = read_table("a.csv", ReadOptions(), ["text", "label"], keep_empty_rows=True)
+    assert table.text("text").tolist() == ["so so", "good", "bad"]

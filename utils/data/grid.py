@@ -61,6 +61,9 @@ def find_table(
     above, start, names = first, first, [str(number) for number in range(grid.shape[1])]
     if has_header:
         above, start, names = _read_header(grid, first, expected)
+        inputs = [c for c, name in enumerate(grid[first]) if plain_name(name) in expected]
+        if keep_empty_rows and start > first + 1 and (grid[first + 1, inputs] != "").any():
+            start = first + 1  # better a prediction for a row of units than none for an input
         if start - above > 1 or not expected & set(map(plain_name, names)):
             place = " to ".join(dict.fromkeys(map(str, lines[[above, start - 1]])))
             notes.append(f"took line {place} as the header: {', '.join(names):.80} (--header)")
