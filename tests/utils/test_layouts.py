@@ -236,3 +236,13 @@ def test_no_input_is_taken_for_a_second_row_of_names():
     Path("a.csv").write_text("text,label\nso so,unrated\ngood,5\nbad,1\n")
     table = read_table("a.csv", ReadOptions(), ["text", "label"], keep_empty_rows=True)
     assert table.text("text").tolist() == ["so so", "good", "bad"]
+
+
+@pytest.mark.parametrize("form", ["h:mm", "[h]:mm"])
+def test_a_workbook_s_day_may_end_at_24(form):
+    book = openpyxl.Workbook()
+    for row in (["time", "y"], [23 / 24, 1], [1, 2]):
+        book.active.append(row)
+    book.active["A2"].number_format = book.active["A3"].number_format = form
+    book.save("a.xlsx")
+    assert read(None, name="a.xlsx")[0][1:] == ["23:00:00|1", "24:00:00|2"]

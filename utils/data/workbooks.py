@@ -4,6 +4,7 @@ import io
 import re
 import zipfile
 import zlib
+from datetime import datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from .options import DataError, ReadOptions
 from .text_files import open_bytes
 
 _EXCEL_ROWS = 2**20
+_MIDNIGHT = (timedelta(days=1), datetime(1900, 1, 1))
 Rows = dict[int, dict[int, str]]
 """The filled cells, by row and column from 1."""
 
@@ -75,6 +77,8 @@ def _filled_cells(path: Path, sheet: Any) -> Rows:
 
 def _as_text(cell: Any) -> str:
     value = cell.value
+    if cell.data_type == "d" and value in _MIDNIGHT and "y" not in cell.number_format.lower():
+        return "24:00:00"
     if cell.data_type != "n":
         return "" if cell.data_type == "e" else str(value)
     if "%" in re.sub(r'"[^"]*"|[\\_*].', "", cell.number_format):  # not a literal sign
