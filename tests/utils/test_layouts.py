@@ -246,3 +246,13 @@ def test_a_workbook_s_day_may_end_at_24(form):
     book.active["A2"].number_format = book.active["A3"].number_format = form
     book.save("a.xlsx")
     assert read(None, name="a.xlsx")[0][1:] == ["23:00:00|1", "24:00:00|2"]
+
+
+@pytest.mark.parametrize("orient", ["columns", "split"])
+def test_dates_that_index_a_json_table_are_a_column(orient):
+    frame = pd.DataFrame({"y": [4, 2, 1]}, pd.date_range("2023", periods=3)[::-1])
+    frame.to_json("a.json", orient=orient, date_format="iso")
+    table = read_table("a.json", ReadOptions(), ["y"])
+    assert tidy(table, assign_roles(table, "y", [], [], None))["n0"].tolist() == [1, 2, 4]
+    frame.reset_index(drop=True).to_json("a.json", orient=orient)
+    assert list(read_table("a.json", ReadOptions()).frame) == ["y"]

@@ -1,6 +1,7 @@
 """Tables whose files name their own columns: JSON and Parquet."""
 
 import io
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 import pandas as pd
 
+from .dates import match_date
 from .grid import plain_name
 from .limits import MAX_BYTES, MAX_CELLS, require_shape, require_within
 from .options import DataError
@@ -106,7 +108,8 @@ def read_json(path: Path, text: str) -> pd.DataFrame:
 
 def _records_in(path: Path, whole: dict[str, Any]) -> Any:
     if isinstance(whole.get("columns"), list) and isinstance(whole.get("data"), list):
-        return [dict(zip(whole["columns"], row, strict=False)) for row in whole["data"]]
+        records = [dict(zip(whole["columns"], row, strict=False)) for row in whole["data"]]
+        return _with_dates(records, whole.get("index"))
     lists = [value for value in whole.values() if isinstance(value, list) and value]
     of_records = [value for value in lists if isinstance(value[0], dict)]
     if len(of_records) == 1 and "messages" not in whole:
@@ -115,5 +118,15 @@ def _records_in(path: Path, whole: dict[str, Any]) -> Any:
     if len(sizes) == 1 and None not in sizes and not of_records:
         keys = {key for value in whole.values() if isinstance(value, dict) for key in value}
         require_shape(path, len(keys), len(whole))
-        return pd.DataFrame(whole, dtype=object).to_dict("records")
+        frame = pd.DataFrame(whole, dtype=object)
+        return _with_dates(frame.to_dict("records"), frame.index.tolist())
     return whole
+
+
+def _with_dates(records: list[dict[str, Any]], index: Any) -> list[dict[str, Any]]:
+    """pandas writes an index of dates as text, or as Unix time in milliseconds."""
+    if not isinstance(index, list) or len(index) != len(records):
+        return records
+    if all(re.fullmatch(r"\d{12}0", key) or match_date(key) for key in map(str, index[:200])):
+        return [{"index": key, **record} for key, record in zip(index, records, strict=True)]
+    return records
