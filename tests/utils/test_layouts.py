@@ -13,10 +13,11 @@ import pandas as pd
 import pytest
 
 from utils.data.corpus import read_pieces
+from utils.data.label_sets import find_separator, read_label_sets
 from utils.data.options import DataError, ReadOptions
 from utils.data.series import assign_roles, tidy
 from utils.data.sources import resolve
-from utils.data.tables import read_table
+from utils.data.tables import Table, read_table
 
 pytestmark = [pytest.mark.quick, pytest.mark.oldest]
 
@@ -256,3 +257,17 @@ def test_dates_that_index_a_json_table_are_a_column(orient):
     assert tidy(table, assign_roles(table, "y", [], [], None))["n0"].tolist() == [1, 2, 4]
     frame.reset_index(drop=True).to_json("a.json", orient=orient)
     assert list(read_table("a.json", ReadOptions()).frame) == ["y"]
+
+
+def test_lists_of_labels_as_programs_write_them():
+    def labels(*cells):
+        cells = pd.Series(cells)
+        table = Table("a.csv", pd.DataFrame(), ReadOptions())
+        return read_label_sets(cells, find_separator(table, "label", cells))
+
+    assert labels("[ 0 12]", "[1]") == [["0", "12"], ["1"]]
+    assert labels("['a b' 'c']", "['c']") == [["a b", "c"], ["c"]]
+    assert labels("0,2", "0", "2", "2.0")[-1] == ["2"]
+    assert labels("[0, 1, 0]", "[1, 0, 0]") == [["[0, 1, 0]"], ["[1, 0, 0]"]]
+    with pytest.raises(DataError, match="flags"):
+        labels("[0, 1, 0]", "[1, 0, 1]")

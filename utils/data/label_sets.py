@@ -7,26 +7,40 @@ from contextlib import suppress
 
 import pandas as pd
 
+from .options import DataError
 from .tables import Table
 
 SINGLE = "none"
 """The separator of a column with one label in each cell."""
+_ITEM = r"-?\d+|'[^']*'|" + '"[^"]*"'
 
 
 def split_labels(cell: str, separator: str) -> list[str]:
     if separator == SINGLE:
         return [cell] if cell else []
     parts = cell.split(separator)
-    if cell[:1] + cell[-1:] == "[]":
+    if re.fullmatch(rf"\[\s*(?:(?:{_ITEM})(?:\s+|(?=\])))+\]", cell):  # NumPy writes no commas
+        parts = [item[1:-1] if item[0] in "'\"" else item for item in re.findall(_ITEM, cell)]
+    elif cell[:1] + cell[-1:] == "[]":
         parts = cell[1:-1].split(separator)
         with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             parts = list(map(str, ast.literal_eval(cell)))
-    return list(dict.fromkeys(filter(None, map(str.strip, parts))))
+    parts = [re.sub(r"^(-?\d+)\.0+$", r"\1", part.strip()) for part in parts]
+    return list(dict.fromkeys(filter(None, parts)))
 
 
 def find_separator(table: Table, column: str, labels: pd.Series) -> str:
     """A sign separates labels if most of the parts also stand alone, as "Paris, Texas" does not."""
     cells = set(labels) - {""}
+    if cells and all(
+        re.fullmatch(r"\[[01](?:\.0?)?(?:[,\s]+[01](?:\.0?)?){2,}\]", c) for c in cells
+    ):
+        if all(cell.count("1") == 1 for cell in cells):
+            return SINGLE
+        raise DataError(
+            f'{table.source}: "{column}" holds flags such as {max(cells):.40}. List the labels '
+            "that a text has, as in [0, 2], or set --label_separator none for a class each."
+        )
     if all(cell[0] + cell[-1] == "[]" for cell in cells):
         return "," if any(len(split_labels(cell, ",")) > 1 for cell in cells) else SINGLE
     for separator in ",;|":
