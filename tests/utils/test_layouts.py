@@ -127,7 +127,7 @@ def test_what_a_folder_or_an_archive_leaves_out_is_said():
     notes = []
     assert [path.name for path in resolve("a.zip", ReadOptions(), notes=notes)] == ["a.csv", "b.md"]
     assert resolve("in", ReadOptions(), notes=notes) == [Path("in/a.csv")]
-    assert "README.txt" in notes[0] and "more/" in notes[1] and "'in/**/*'" in notes[1]
+    assert "README.txt" in notes[1] and "more/" in notes[2] and "'in/**/*'" in notes[2]
     assert len(resolve("in/**/*", ReadOptions())) == 2
 
 
@@ -271,3 +271,16 @@ def test_lists_of_labels_as_programs_write_them():
     assert labels("[0, 1, 0]", "[1, 0, 0]") == [["[0, 1, 0]"], ["[1, 0, 0]"]]
     with pytest.raises(DataError, match="flags"):
         labels("[0, 1, 0]", "[1, 0, 1]")
+
+
+def test_an_archive_says_what_it_joins_and_another_kind_is_refused():
+    with zipfile.ZipFile("a.zip", "w") as archive:
+        for name in ("train.csv", "test.csv", ".ipynb_checkpoints/train-checkpoint.csv"):
+            archive.writestr(name, "t,y\n1,2\n")
+    notes = []
+    assert len(resolve("a.zip", ReadOptions(), notes=notes)) == 2
+    assert "joined 2 files of a.zip: test.csv, train.csv" in notes[0]
+    for name in ("a.tar.gz", "a.csv.bz2"):
+        pd.DataFrame({"t": [1], "y": [2]}).to_csv(name, index=False)
+        with pytest.raises(DataError, match="Unpack it"):
+            read(None, name=name)

@@ -66,14 +66,20 @@ def _is_visible(name: str) -> bool:
     return not name.startswith((".", "~$"))
 
 
-def _left_out(folder: Path, paths: set[Path], remedy: str = "") -> list[str]:
+def _listed(folder: Path, paths: set[Path]) -> str:
     names = sorted(f"{path.relative_to(folder)}{'/' * path.is_dir()}" for path in paths)
-    listed = ", ".join(names[:8]) + " ..." * (len(names) > 8)
-    return [f"left out {len(names)} files or folders: {listed}{remedy}"] if names else []
+    return ", ".join(names[:8]) + " ..." * (len(names) > 8)
+
+
+def _left_out(folder: Path, paths: set[Path], remedy: str = "") -> list[str]:
+    note = f"left out {len(paths)} files or folders: {_listed(folder, paths)}{remedy}"
+    return [note] if paths else []
 
 
 def _unzipped(path: Path, options: ReadOptions, notes: list[str]) -> list[Path]:
     """The data files in a zip archive, unpacked into the cache. Any other file is itself."""
+    if suffix_of(path) in (".tar", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".rar"):
+        raise DataError(f"{path} is packed with neither gzip alone nor zip. Unpack it first.")
     if path.suffix.lower() != ".zip":
         return [path]
 
@@ -88,9 +94,12 @@ def _unzipped(path: Path, options: ReadOptions, notes: list[str]) -> list[Path]:
         return {}
 
     folder = cached(options, "zip", [path.name, file_digest(path)], build)[0] / path.name
-    members = {file for file in folder.rglob("*") if file.is_file() and _is_visible(file.name)}
+    members = {file for file in folder.rglob("*") if file.is_file()}
+    members = {file for file in members if all(map(_is_visible, file.relative_to(folder).parts))}
     data = {file for file in members if not re.match("(?i)read_?me|licen[cs]e", file.name)}
     data = {file for file in data if len(data) == 1 or suffix_of(file) in (*SUFFIXES, ".md")}
+    if len(data) > 1:
+        notes.append(f"joined {len(data)} files of {path.name}: {_listed(folder, data)}")
     notes += _left_out(folder, members - data)
     return list(data)
 
