@@ -234,3 +234,9 @@ def test_six_digits_with_the_year_last_are_not_sorted_as_numbers(spelling):
     assert rows["time"].tolist() == days.tolist()
     assert read({"date": spelt(days[40:41], spelling)}, roles)[0]["time"][0] == days[40]
     assert read({"date": spelt(days, "%y%m%d")})[0]["n0"].is_monotonic_increasing
+
+
+def test_a_few_numbers_beside_months_are_series_and_not_days():
+    months = pd.date_range("2020", periods=30, freq="MS")
+    assert read({"date": months.repeat(3), "tag": [1, 2, 3] * 30})[1].series == "tag"
+    assert read({"date": spelt(DAYS, "%Y-%m"), "tag": DAYS.day})[1].time == ["date", "tag"]

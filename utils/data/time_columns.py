@@ -108,6 +108,12 @@ def recognise_time(
         return [], dates + clocks + certain + stamps + counters
     chosen = _choose(table, candidates)
     if len(chosen) == 1 and chosen[0] in dates:  # 2024-01-01 beside a quarter stands for the year
+        if (
+            "day" in parts
+            and parts["day"] not in certain
+            and _plain_numbers(table, parts["day"]).max() < 28
+        ):
+            del parts["day"]
         finer = (parts[unit] for unit in ("week", "month", "quarter", "day") if unit in parts)
         chosen = next(([*chosen, c] for c in finer if _tells_apart(table, chosen, c)), chosen)
     return chosen, dates + clocks + certain + stamps + counters + chosen
