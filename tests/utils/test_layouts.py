@@ -13,10 +13,11 @@ import pandas as pd
 import pytest
 
 from utils.data.corpus import read_pieces
+from utils.data.label_sets import find_separator, read_label_sets
 from utils.data.options import DataError, ReadOptions
 from utils.data.series import assign_roles, tidy
 from utils.data.sources import resolve
-from utils.data.tables import read_table
+from utils.data.tables import Table, read_table
 
 pytestmark = [pytest.mark.quick, pytest.mark.oldest]
 
@@ -126,7 +127,7 @@ def test_what_a_folder_or_an_archive_leaves_out_is_said():
     notes = []
     assert [path.name for path in resolve("a.zip", ReadOptions(), notes=notes)] == ["a.csv", "b.md"]
     assert resolve("in", ReadOptions(), notes=notes) == [Path("in/a.csv")]
-    assert "README.txt" in notes[0] and "more/" in notes[1] and "'in/**/*'" in notes[1]
+    assert "README.txt" in notes[1] and "more/" in notes[2] and "'in/**/*'" in notes[2]
     assert len(resolve("in/**/*", ReadOptions())) == 2
 
 
@@ -222,3 +223,64 @@ def test_a_table_reads_back_the_same_however_it_was_saved_or_is_refused_with_its
         read_back = list(zip(found["time"], found["series"], values, strict=True))
         assert read_back == sorted(rows, key=lambda row: row[1]), seed
     assert refused <= count / 5
+
+
+def test_cyrillic_is_refused_wherever_its_first_long_word_stands():
+    Path("a.csv").write_text("text,y\nда,1\n«ok»,1\nочень хороший фильм,0\n", encoding="cp1251")
+    with pytest.raises(DataError, match="--encoding"):
+        read(None)
+    Path("a.csv").write_text("text,y\n" + "café,1\n" * 9 + "ÄÖÜß,0\n", encoding="cp1252")
+    assert read(None)[0][-1] == "ÄÖÜß|0"
+
+
+def test_no_input_is_taken_for_a_second_row_of_names():
+    Path("a.csv").write_text("text,label\nso so,unrated\ngood,5\nbad,1\n")
+    table = read_table("a.csv", ReadOptions(), ["text", "label"], keep_empty_rows=True)
+    assert table.text("text").tolist() == ["so so", "good", "bad"]
+
+
+@pytest.mark.parametrize("form", ["h:mm", "[h]:mm"])
+def test_a_workbook_s_day_may_end_at_24(form):
+    book = openpyxl.Workbook()
+    for row in (["time", "y"], [23 / 24, 1], [1, 2]):
+        book.active.append(row)
+    book.active["A2"].number_format = book.active["A3"].number_format = form
+    book.save("a.xlsx")
+    assert read(None, name="a.xlsx")[0][1:] == ["23:00:00|1", "24:00:00|2"]
+
+
+@pytest.mark.parametrize("orient", ["columns", "split"])
+def test_dates_that_index_a_json_table_are_a_column(orient):
+    frame = pd.DataFrame({"y": [4, 2, 1]}, pd.date_range("2023", periods=3)[::-1])
+    frame.to_json("a.json", orient=orient, date_format="iso")
+    table = read_table("a.json", ReadOptions(), ["y"])
+    assert tidy(table, assign_roles(table, "y", [], [], None))["n0"].tolist() == [1, 2, 4]
+    frame.reset_index(drop=True).to_json("a.json", orient=orient)
+    assert list(read_table("a.json", ReadOptions()).frame) == ["y"]
+
+
+def test_lists_of_labels_as_programs_write_them():
+    def labels(*cells):
+        cells = pd.Series(cells)
+        table = Table("a.csv", pd.DataFrame(), ReadOptions())
+        return read_label_sets(cells, find_separator(table, "label", cells))
+
+    assert labels("[ 0 12]", "[1]") == [["0", "12"], ["1"]]
+    assert labels("['a b' 'c']", "['c']") == [["a b", "c"], ["c"]]
+    assert labels("0,2", "0", "2", "2.0")[-1] == ["2"]
+    assert labels("[0, 1, 0]", "[1, 0, 0]") == [["[0, 1, 0]"], ["[1, 0, 0]"]]
+    with pytest.raises(DataError, match="flags"):
+        labels("[0, 1, 0]", "[1, 0, 1]")
+
+
+def test_an_archive_says_what_it_joins_and_another_kind_is_refused():
+    with zipfile.ZipFile("a.zip", "w") as archive:
+        for name in ("train.csv", "test.csv", ".ipynb_checkpoints/train-checkpoint.csv"):
+            archive.writestr(name, "t,y\n1,2\n")
+    notes = []
+    assert len(resolve("a.zip", ReadOptions(), notes=notes)) == 2
+    assert "joined 2 files of a.zip: test.csv, train.csv" in notes[0]
+    for name in ("a.tar.gz", "a.csv.bz2"):
+        pd.DataFrame({"t": [1], "y": [2]}).to_csv(name, index=False)
+        with pytest.raises(DataError, match="Unpack it"):
+            read(None, name=name)

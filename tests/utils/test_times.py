@@ -160,3 +160,83 @@ def test_a_short_later_file_is_read_as_the_run_was():
 def test_a_file_without_a_header_keeps_its_empty_column():
     Path("a.csv").write_text("2024-01-01,,5\n2024-01-02,,6\n")
     assert read_table("a.csv", ReadOptions(), ["1", "2", "0"]).text("2").tolist() == ["5", "6"]
+
+
+@pytest.mark.parametrize(
+    ("cities", "other"),
+    [
+        (2, {"min": np.arange(80) % 19}),
+        (20, {"min": np.arange(800) % 19}),
+        (2, {"hrs": np.arange(80) % 9}),
+        (2, {"sunrise": [f"0{6 + row % 2}:{10 + row // 2}" for row in range(80)]}),
+    ],
+)
+def test_a_measurement_is_no_time_of_day_if_a_key_tells_the_rows_apart(cities, other):
+    names = [f"city {number}" for number in range(cities)] * 40
+    roles = read({"date": DAYS.repeat(cities), "city": names, **other})[1]
+    assert (roles.time, roles.series) == (["date"], "city")
+
+
+@pytest.mark.parametrize(
+    ("step", "spellings"),
+    [
+        ("6h", {"YYYY": "%Y", "MM": "%m", "DD": "%d", "hh": "%H"}),
+        ("D", {"year": "%Y", "month": "%m", "doy": "%j"}),
+    ],
+)
+def test_a_day_is_counted_within_its_own_month_or_year(step, spellings):
+    times = pd.date_range("2023-03-12", periods=40, freq=step)
+    rows = read({name: spelt(times, each) for name, each in spellings.items()})[0]
+    assert rows["time"].tolist() == times.tolist()
+
+
+@pytest.mark.parametrize("direction", [1, -1])
+def test_a_year_that_begins_in_april_keeps_its_order(direction):
+    months = pd.date_range("2020-04", periods=30, freq="MS")[::direction]
+    columns = {"fiscal year": months.year - (months.month < 4), "month": spelt(months, "%b")}
+    rows, roles, notes = read(columns)
+    assert rows["time"].tolist() == sorted(months) and "begins in month 4" in notes
+    later = read({"fiscal year": [2023], "month": ["Feb"]}, roles)[0]
+    assert later["time"][0] == pd.Timestamp("2024-02")
+    by_month = pd.DataFrame({"year": months.year, "month": months.month}).sort_values("month")
+    assert read(by_month)[0]["time"].tolist() == sorted(months)
+
+
+def test_an_offset_is_one_that_a_place_has():
+    for clock, hour in {"10:00:00 +0100 CET": 9, "10:00 AM ET": 10}.items():
+        assert read({"date": [f"01/13/2024 {clock}"]})[0]["time"][0].hour == hour
+    with pytest.raises(DataError, match="not a date"):
+        read({"date": spelt(pd.date_range("2023", periods=40, freq="15min"), "%F %H-%M")})
+
+
+def test_a_newest_first_file_under_another_name_is_turned_or_refused():
+    years = range(2023, 2000, -1)
+    assert read({"Jahr": years})[0]["n0"].is_monotonic_decreasing
+    for name, spelling in {"FY": "FY{}", "Monat": "Januar {}"}.items():
+        with pytest.raises(DataError, match="newest rows come first"):
+            read({name: list(map(spelling.format, years))})
+
+
+def test_rows_that_the_sorting_moves_are_reported():
+    assert "out of order" not in read({"date": DAYS[::-1]})[2]
+    assert "line 12" in read({"date": DAYS.insert(10, pd.Timestamp("2013-01-11"))})[2]
+
+
+def test_a_month_follows_months_with_a_gap():
+    rows = read({"date": ["2023-10", "2023-11", "2024-01", "2024-02"]})[0]
+    assert following_labels(rows)[-1] == "2024-03-01"
+
+
+@pytest.mark.parametrize("spelling", ["%d%m%y", "%m%d%y"])
+def test_six_digits_with_the_year_last_are_not_sorted_as_numbers(spelling):
+    days = pd.date_range("2022-12-01", periods=90)
+    rows, roles, _ = read({"date": spelt(days, spelling)})
+    assert rows["time"].tolist() == days.tolist()
+    assert read({"date": spelt(days[40:41], spelling)}, roles)[0]["time"][0] == days[40]
+    assert read({"date": spelt(days, "%y%m%d")})[0]["n0"].is_monotonic_increasing
+
+
+def test_a_few_numbers_beside_months_are_series_and_not_days():
+    months = pd.date_range("2020", periods=30, freq="MS")
+    assert read({"date": months.repeat(3), "tag": [1, 2, 3] * 30})[1].series == "tag"
+    assert read({"date": spelt(DAYS, "%Y-%m"), "tag": DAYS.day})[1].time == ["date", "tag"]

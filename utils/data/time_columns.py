@@ -39,12 +39,14 @@ _PART_VALUES = {
 _TIME_NAMES = (
     r"(.* )?(date|datetime|timestamp|unix|unixtime)( .*)?|(unix )?time|ts|t|epoch|period|step"
 )
+_CLOCK_NAMES = re.compile("(?i)time|hour|clock|zeit|hora|heure")
 _COUNTER_NAMES = r"no\.?|nr|#|id|row|row (id|number)|index|idx|unnamed:? \d+|index level 0"
 
 
 def names_a_time(column: str) -> bool:
     words = "year|yr|quarter|month|week|day|hour|minute|period|interval|slot|datum|fecha|yyyymm"
-    return re.fullmatch(rf"{_TIME_NAMES}|(\w* ?)({words})", plain_name(column)) is not None
+    whole = f"{_TIME_NAMES}|{_PART_NAMES['year'][0]}|monat|mois|quartal|trimestre|woche"
+    return re.fullmatch(rf"{whole}|(\w* ?)({words})", plain_name(column)) is not None
 
 
 def recognise_time(
@@ -67,7 +69,16 @@ def recognise_time(
             found = clocks[0] if unit == "hour" and clocks else parts.get(unit)
             if found is None or found in columns:
                 continue
+            is_named = found in certain or (found in clocks and _CLOCK_NAMES.search(found))
+            if not is_named and unit in _PARTS[3:]:
+                coarser = parts.get(_PARTS[_PARTS.index(unit) - 1])
+                is_adrift = unit != "hour" and coarser not in columns  # min, beside no hour
+                if is_adrift or _has_simpler_key(table, columns, found):
+                    continue
             if found in certain + clocks or _tells_apart(table, columns, found):
+                if unit == "day" and "month" in parts:  # a day needs its month, but day 32 has none
+                    is_of_month = not _plain_numbers(table, found).max() > 31
+                    columns = [columns[0], *[parts["month"]] * is_of_month]
                 columns = [*columns, found]
                 if found in clocks:
                     break
@@ -97,6 +108,12 @@ def recognise_time(
         return [], dates + clocks + certain + stamps + counters
     chosen = _choose(table, candidates)
     if len(chosen) == 1 and chosen[0] in dates:  # 2024-01-01 beside a quarter stands for the year
+        if (
+            "day" in parts
+            and parts["day"] not in certain
+            and _plain_numbers(table, parts["day"]).max() < 28
+        ):
+            del parts["day"]
         finer = (parts[unit] for unit in ("week", "month", "quarter", "day") if unit in parts)
         chosen = next(([*chosen, c] for c in finer if _tells_apart(table, chosen, c)), chosen)
     return chosen, dates + clocks + certain + stamps + counters + chosen
@@ -155,6 +172,16 @@ def _clock_digits(text: pd.Series, numbers: pd.Series) -> int:
 def _tells_apart(table: Table, columns: list[str], another: str) -> bool:
     cells = pd.DataFrame({column: table.text(column) for column in [*columns, another]})
     return cells.duplicated().sum() < cells.duplicated(columns).sum()
+
+
+def _has_simpler_key(table: Table, columns: list[str], part: str) -> bool:
+    """Whether a column of fewer values tells all rows apart, as a city does beside its sunrise."""
+    times = pd.DataFrame({column: table.text(column) for column in columns})
+    fewest, most = times.value_counts().max(), table.text(part).nunique()
+    return 1 < fewest < most and any(
+        fewest == key.nunique() and not pd.concat([times, key], axis=1).duplicated().any()
+        for key in (table.text(column) for column in table.frame if column not in columns)
+    )
 
 
 def _choose(table: Table, candidates: list[list[str]]) -> list[str]:
@@ -240,6 +267,9 @@ def _from_parts(table: Table, columns: list[str]) -> pd.Series:
     if parts["year"].dropna().between(0, 99).all() and parts["year"].count():
         parts["year"] = with_century(parts["year"].to_numpy())
         table.note(f"the two-digit years are taken to begin in {parts['year'].min():.0f}")
+    if (first := _first_month(table, columns[0], parts)) > 1:
+        table.note(f"each year begins in month {first}, and is taken to end in the next one")
+        parts["year"] += parts["month"] < first
     is_whole = parts.notna().all(axis=1)
     time = pd.to_datetime(parts.fillna(1), errors="coerce")
     if (invalid := time.isna() & is_whole).any():
@@ -247,6 +277,17 @@ def _from_parts(table: Table, columns: list[str]) -> pd.Series:
     for part, column in named.items():
         time = _add_part(table, column, part, time).dt.as_unit(time.dt.unit)
     return time.where(is_whole)
+
+
+def _first_month(table: Table, column: str, parts: pd.DataFrame) -> int:
+    """A fiscal year's number changes between two other months than December and January."""
+    years, months = parts["year"].diff(), parts["month"].diff()
+    is_next = (months.abs() % 10 == 1) & (years.abs() <= 1)  # 1, or 11 from December
+    firsts = (parts["month"] - months.clip(upper=0))[is_next & (years != 0)].unique()
+    is_fiscal = len(firsts) == 1 and (years == months)[is_next & (years != 0)].all()
+    if is_fiscal and is_next[months != 0].mean() > 0.8:
+        table.formats.setdefault(f"{column} begins", f"{firsts[0]:.0f}")
+    return int(table.formats.get(f"{column} begins", 1))
 
 
 def _part_numbers(table: Table, column: str, part: str) -> np.ndarray:
