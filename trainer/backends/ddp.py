@@ -34,6 +34,9 @@ class DDPEngine(Engine):
             self._reducer, self.sums_gradients = _InOneMessage(list(dense.values())), True
         else:
             self._reducer = _InBuckets(dense, self.world, lambda: self.is_padding)
+            # Wrapping holds the buckets twice for a moment: best before any optimizer state.
+            if self.world.size > 1 and any(p.requires_grad for p in dense.values()):
+                self._reducer.wrap_trainable()
         return shards
 
     def backward_micro_batch(self, compute_loss: Callable[[], torch.Tensor], is_last: bool) -> None:
@@ -62,7 +65,7 @@ class DDPEngine(Engine):
 
 
 class _InOneMessage:
-    """The gradients and the status in one sum. A second message would add a fifth to a step."""
+    """The gradients and the status in one sum. A second message would add a quarter to a step."""
 
     def __init__(self, parameters: list[nn.Parameter]) -> None:
         self.parameters = parameters
@@ -104,7 +107,7 @@ class _InBuckets:
         """Whether that is possible. With reentrant checkpoints, the first step finds out."""
 
     def backward(self, loss: torch.Tensor, is_last: bool, is_padding: bool) -> None:
-        self._wrap_trainable()
+        self.wrap_trainable()
         self.usage.begin_pass()
         if is_last and self._overlaps is None and not _has_reentrant_checkpoint(loss):
             self._overlaps = True
@@ -134,7 +137,7 @@ class _InBuckets:
         self._overlaps = self._overlaps is not False
         return Status(*map(bool, flags[: len(own)]))
 
-    def _wrap_trainable(self) -> None:
+    def wrap_trainable(self) -> None:
         """DDP reduces a fixed set of parameters, so freezing or unfreezing calls for a new one."""
         trained = {name: p for name, p in self.parameters.items() if p.requires_grad}
         if self._ddp and trained.keys() == self._reduced.keys() and self._is_still_hooked():
