@@ -210,6 +210,9 @@ class ChatTask(LanguageModel):
     def needs_pretrained_weights(self) -> bool:
         return self.config.mode == "train" or self.config.lora_rank > 0
 
+    def freezes_base(self) -> bool:
+        return self.config.lora_rank > 0
+
     def adapt(self, model: Any) -> Any:
         config = self.config
         if config.lora_rank:

@@ -84,6 +84,9 @@ class HuggingFaceTask(FileTask):
         with nullcontext() if self.needs_initial_weights else empty_parameters():
             return self.new_pretrained(tokenizer, with_weights and self.needs_initial_weights)
 
+    def freezes_base(self) -> bool:
+        return False
+
     def save_model_config(self, folder: Path) -> None:
         self.model_config.save_pretrained(folder)
 
@@ -101,6 +104,7 @@ class HuggingFaceTask(FileTask):
         options: dict[str, Any] = {"attn_implementation": self.config.attention}
         if with_weights and "id2label" in self.config_changes:  # its head may have other classes
             options["ignore_mismatched_sizes"] = True
+        options["is_frozen"] = self.config.mode == "train" and self.freezes_base()
         name = self.base_model_name if with_weights else None
         model = load_model(getattr(transformers, self.auto_class_name), name, described, **options)
         if with_weights and vocabulary > model.config.get_text_config().vocab_size:

@@ -17,6 +17,12 @@ def loading(name: str) -> Iterator[None]:
     logging.disable_progress_bar()
     try:
         yield
+    except RuntimeError as error:
+        if "ignore_mismatched_sizes" not in str(error):
+            raise
+        raise DataError(
+            f"The weights of {name} have other shapes than its config. Check --model_config."
+        ) from None
     except (OSError, ValueError, ImportError) as error:
         text = str(error).strip()
         if "trust_remote_code" in text:
@@ -28,6 +34,8 @@ def loading(name: str) -> Iterator[None]:
             advice = "This transformers does not know its type: pip install -U transformers"
         elif "Unrecognized configuration class" in text or "valid text configs" in text:
             advice = "It is another kind of model than this task trains."
+        elif isinstance(error, ImportError):
+            advice = "With these settings, it needs a package that is not installed."
         elif Path(name).is_dir() or not isinstance(error, OSError) or "safetensors" in text:
             advice = "It must be a whole model with safetensors weights; pickles are never loaded."
         elif "gated" in text.lower():
@@ -59,7 +67,9 @@ def load_config(name: str) -> Any:
     return config
 
 
-def load_model(auto_class: Any, name: str | None, config: Any, **options: Any) -> Any:
+def load_model(
+    auto_class: Any, name: str | None, config: Any, *, is_frozen: bool = False, **options: Any
+) -> Any:
     """With the weights of `name`, or freshly initialised if that is None."""
     options |= {"dtype": torch.float32, "trust_remote_code": False}
     with loading(name or config.name_or_path):
@@ -73,6 +83,11 @@ def load_model(auto_class: Any, name: str | None, config: Any, **options: Any) -
         raise DataError(
             f"{name} lacks most weights of a {type(model).__name__}, such as "
             f"{min(report['missing_keys'])}. Use a folder that was saved from that class."
+        )
+    if is_frozen and report["missing_keys"]:
+        raise DataError(
+            f"{name} lacks {min(report['missing_keys'])}, which would stay random under LoRA. "
+            "Train the whole model, or check --model_config."
         )
     return model
 

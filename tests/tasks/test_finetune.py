@@ -394,3 +394,16 @@ def test_adapters_that_start_at_a_token_are_not_packed():
     settings = settings_for("llama", lora_rank=2, lora_options={"alora_invocation_tokens": [5]})
     with pytest.raises(ValueError, match="Leave out --packing"):
         build("cpu", Finetune, output_dir="run", packing=True, **settings).fit()
+
+
+def test_adapters_on_a_base_that_lacks_weights_are_refused():
+    """Those would be random and frozen, and the export would draw them anew."""
+    settings = settings_for("llama", lora_rank=2, model_config={"num_hidden_layers": 3})
+    with pytest.raises(ValueError, match=r"lacks model\.layers\.\d"):
+        build("cpu", Finetune, output_dir="run", **settings).fit()
+
+
+def test_a_config_that_does_not_fit_the_weights_is_named():
+    settings = settings_for("llama", model_config={"intermediate_size": 7})
+    with pytest.raises(ValueError, match="have other shapes"):
+        build("cpu", Finetune, output_dir="run", **settings).fit()
