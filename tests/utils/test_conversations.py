@@ -234,3 +234,11 @@ def test_a_context_beside_whole_chats_is_named():
     table = read_table(write_records("pair.jsonl", [record]), ReadOptions())
     list(read_preferences(table, None, "chosen", "rejected"))
     assert table.notes == ["context is not used where chosen and rejected are whole chats"]
+
+
+def test_a_prompt_keeps_the_turns_that_the_responses_do_not_repeat():
+    record = {"prompt": chat("a", "b", "c"), "chosen": chat("c", "y"), "rejected": chat("c", "z")}
+    table = read_table(write_records("pair.jsonl", [record]), ReadOptions())
+    ((_, _, chats),) = read_preferences(table, None, "chosen", "rejected")
+    assert ["".join(m["content"] for m in each) for each in chats] == ["abcy", "abcz"]
+    assert not table.notes

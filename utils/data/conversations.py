@@ -70,7 +70,10 @@ def read_preferences(
                 f"{place}: {chosen} and {rejected} differ in message {shared + 1}, which is no "
                 "response. Give both the same prompt."
             )
-        if any(message["role"] == "user" for message in asked):
+        given = reader.prompt(record, place) if holds_messages(record["prompt"]) else []
+        if len(given) > len(asked) > 0 and _said(given[-len(asked) :]) == _said(asked):
+            asked = given  # of which the responses repeat only the end
+        elif any(message["role"] == "user" for message in asked):
             for name, column in {"prompt": prompt, "input": "input", "context": "context"}.items():
                 if record[name]:
                     whole = f"{chosen} and {rejected} are whole chats"
@@ -89,17 +92,17 @@ def read_preferences(
         yield row, place, chats
 
 
+def _said(messages: list[Message]) -> list[tuple[str, str]]:
+    return [(message["role"], message["content"].strip()) for message in messages]
+
+
 def _joined(prompt: list[Message], response: list[Message], place: str) -> list[Message]:
     """A response's column may hold the whole chat, with the prompt in it again."""
     if not response or response[0]["role"] not in ("system", "user"):
         return prompt + response
-
-    def said(messages: list[Message]) -> list[tuple[str, str]]:
-        return [(message["role"], message["content"].strip()) for message in messages]
-
     start = int(response[0]["role"] == "system" != prompt[0]["role"])
     end = start + len(prompt)
-    if said(response[start:end]) != said(prompt):
+    if _said(response[start:end]) != _said(prompt):
         raise DataError(
             f"{place}: the response is a chat that begins with another prompt. To train on that "
             'chat alone, call its column "messages".'
