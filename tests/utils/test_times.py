@@ -240,3 +240,10 @@ def test_a_few_numbers_beside_months_are_series_and_not_days():
     months = pd.date_range("2020", periods=30, freq="MS")
     assert read({"date": months.repeat(3), "tag": [1, 2, 3] * 30})[1].series == "tag"
     assert read({"date": spelt(DAYS, "%Y-%m"), "tag": DAYS.day})[1].time == ["date", "tag"]
+
+
+def test_a_thousands_point_that_another_column_decides_is_spelt_out():
+    rows, _, notes = read({"y": ["1.001", "1.250", "1.100"], "z": ["3,5", "₹1,25", "2,5"]})
+    assert rows["n0"].tolist() == [1001, 1250, 1100]
+    assert rows["n1"].tolist() == [3.5, 1.25, 2.5]
+    assert "in y, 1.001 is read with a decimal comma, as other columns are (--decimal)" in notes

@@ -54,7 +54,7 @@ def _bare_digits(text: pd.Series) -> pd.Series:
         return text
     text = (
         text.str.normalize("NFKC")
-        .str.replace("[$€£¥%]", "", regex=True)
+        .str.replace("[$£¥%₠-₿]", "", regex=True)
         .str.strip()
         .str.replace("−", "-")
     )
@@ -82,7 +82,11 @@ def _decimal_style(table: Table, column: str, text: pd.Series, fits: dict[str, p
                 one_way = is_number & (fit["point"] != fit["comma"])
                 table.decimal_styles |= {style for style in fit if (fit[style] & one_way).any()}
     if len(table.decimal_styles) == 1:
-        return next(iter(table.decimal_styles))
+        (style,), example = table.decimal_styles, text[two_readings].iloc[0]
+        if ("." if style == "comma" else ",") in example:  # so it is taken for thousands
+            guess = f"{example} is read with a decimal {style}, as other columns are"
+            table.note(f"in {column}, {guess} (--decimal)")
+        return style
     # Then the run decides, unless 1.100 may be a program's plain number.
     if DECIMAL in table.formats and (table.delimiter == ";" or text.str.contains(",").any()):
         table.note(f"{column} has a decimal {table.formats[DECIMAL]}, as in training (--decimal)")
