@@ -24,6 +24,7 @@ class DDPEngine(Engine):
         return join(self.config.timeout)
 
     def place_model(self, model: nn.Module, blocks: list[nn.Module]) -> dict[str, Shard]:
+        has_hooks = self.gradient_hooks.came_with_model
         shards = replicate(model, self.config, self.world)
         sparse = sparse_parameters(model)
         self._sparse = [shards[name].parameter for name in sparse]
@@ -35,7 +36,9 @@ class DDPEngine(Engine):
         else:
             self._reducer = _InBuckets(dense, self.world, lambda: self.is_padding)
             # Wrapping holds the buckets twice for a moment: best before any optimizer state.
-            if self.world.size > 1 and any(p.requires_grad for p in dense.values()):
+            # But its empty passes would call a user's hooks, which only a step holds back.
+            is_trained = any(parameter.requires_grad for parameter in dense.values())
+            if self.world.size > 1 and is_trained and not any(self.world.max([has_hooks])):
                 self._reducer.wrap_trainable()
         return shards
 

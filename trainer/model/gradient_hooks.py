@@ -18,6 +18,7 @@ class GradientHooks:
 
     def __init__(self, built: dict[str, nn.Parameter]) -> None:
         self._users = {key for p in built.values() for key in _keys(p)}
+        self.came_with_model = bool(self._users)
         self._engines: set[int] = set()
         self._tensors: list[tuple[str, Shard, nn.Parameter]] = []
         self._due: set[str] = set()
