@@ -113,8 +113,8 @@ class LanguageModel(HuggingFaceTask):
                 prompts,
                 settings,
                 self.device,
-                self.world.size > 1,
-                self.stop_string_tokenizer(),
+                is_shared=self.world.size > 1,
+                tokenizer=self.stop_string_tokenizer(),
             )
         return [
             list(itertools.takewhile(lambda token: token not in stops, row)) for row in generated

@@ -91,9 +91,8 @@ def add_adapters(model: Any, config: Any, with_weights: bool) -> Any:
                 "model, which checkpoints do not hold. Use true, gaussian or orthogonal."
             )
         # The probe cannot see this, as new adapters change nothing yet.
-        if getattr(described, "alora_invocation_tokens", None) and getattr(
-            config, "packing", False
-        ):
+        starts_at_tokens = getattr(described, "alora_invocation_tokens", None)
+        if starts_at_tokens and getattr(config, "packing", False):
             raise TrainerError(
                 "peft looks for alora_invocation_tokens once in a row, and not in each of its "
                 "examples. Leave out --packing."
@@ -120,8 +119,10 @@ def add_adapters(model: Any, config: Any, with_weights: bool) -> Any:
 
 def _check_can_merge(model: Any, described: Any) -> None:
     adapted = [layer.base_layer for layer in model.modules() if hasattr(layer, "lora_A")]
-    lacks_bias = any(getattr(layer, "bias", None) is None for layer in adapted)
-    for name in ("alora_invocation_tokens", "layer_replication", *["lora_bias"] * lacks_bias):
+    unmergeable = ["alora_invocation_tokens", "layer_replication"]
+    if any(getattr(layer, "bias", None) is None for layer in adapted):
+        unmergeable.append("lora_bias")
+    for name in unmergeable:
         if getattr(described, name, None):
             raise TrainerError(
                 f"Adapters with {name} cannot be merged into this model. Leave out --merge_lora."

@@ -13,6 +13,8 @@ from .tables import Table
 SINGLE = "none"
 """The separator of a column with one label in each cell."""
 _ITEM = r"-?\d+|'[^']*'|" + '"[^"]*"'
+_FLAGS = re.compile(r"\[[01](?:\.0?)?(?:[,\s]+[01](?:\.0?)?){2,}\]")
+"""A 0 or a 1 for each of three or more classes, as in [1, 0, 1]."""
 
 
 def split_labels(cell: str, separator: str) -> list[str]:
@@ -32,9 +34,7 @@ def split_labels(cell: str, separator: str) -> list[str]:
 def find_separator(table: Table, column: str, labels: pd.Series) -> str:
     """A sign separates labels if most of the parts also stand alone, as "Paris, Texas" does not."""
     cells = set(labels) - {""}
-    if cells and all(
-        re.fullmatch(r"\[[01](?:\.0?)?(?:[,\s]+[01](?:\.0?)?){2,}\]", c) for c in cells
-    ):
+    if cells and all(map(_FLAGS.fullmatch, cells)):
         if all(cell.count("1") == 1 for cell in cells):
             return SINGLE
         raise DataError(

@@ -64,24 +64,30 @@ def recognise_time(
     for column in certain + stamps + counters + rest:
         parts.setdefault(_part_of(table, column), column)
 
+    def is_measurement(columns: list[str], unit: str, found: str) -> bool:
+        """Whether it only looks like a part of the clock, as `min` does beside no hour."""
+        if unit not in _PARTS[3:]:
+            return False
+        coarser = parts.get(_PARTS[_PARTS.index(unit) - 1])
+        is_adrift = unit != "hour" and coarser not in columns
+        return is_adrift or _has_simpler_key(table, columns, found)
+
     def refined(columns: list[str], *units: str) -> list[str]:
         for unit in units:
             found = clocks[0] if unit == "hour" and clocks else parts.get(unit)
             if found is None or found in columns:
                 continue
             is_named = found in certain or (found in clocks and _CLOCK_NAMES.search(found))
-            if not is_named and unit in _PARTS[3:]:
-                coarser = parts.get(_PARTS[_PARTS.index(unit) - 1])
-                is_adrift = unit != "hour" and coarser not in columns  # min, beside no hour
-                if is_adrift or _has_simpler_key(table, columns, found):
-                    continue
-            if found in certain + clocks or _tells_apart(table, columns, found):
-                if unit == "day" and "month" in parts:  # a day needs its month, but day 32 has none
-                    is_of_month = not _plain_numbers(table, found).max() > 31
-                    columns = [columns[0], *[parts["month"]] * is_of_month]
-                columns = [*columns, found]
-                if found in clocks:
-                    break
+            if not is_named and is_measurement(columns, unit, found):
+                continue
+            if found not in certain + clocks and not _tells_apart(table, columns, found):
+                continue
+            if unit == "day" and "month" in parts:
+                is_of_year = _plain_numbers(table, found).max() > 31
+                columns = [columns[0]] if is_of_year else [columns[0], parts["month"]]
+            columns = [*columns, found]
+            if found in clocks:
+                break
         return columns
 
     candidates = []
@@ -108,12 +114,9 @@ def recognise_time(
         return [], dates + clocks + certain + stamps + counters
     chosen = _choose(table, candidates)
     if len(chosen) == 1 and chosen[0] in dates:  # 2024-01-01 beside a quarter stands for the year
-        if (
-            "day" in parts
-            and parts["day"] not in certain
-            and _plain_numbers(table, parts["day"]).max() < 28
-        ):
-            del parts["day"]
+        day = parts.get("day")
+        if day is not None and day not in certain and _plain_numbers(table, day).max() < 28:
+            del parts["day"]  # it fills no month, so it may number the series
         finer = (parts[unit] for unit in ("week", "month", "quarter", "day") if unit in parts)
         chosen = next(([*chosen, c] for c in finer if _tells_apart(table, chosen, c)), chosen)
     return chosen, dates + clocks + certain + stamps + counters + chosen
@@ -283,8 +286,9 @@ def _first_month(table: Table, column: str, parts: pd.DataFrame) -> int:
     """A fiscal year's number changes between two other months than December and January."""
     years, months = parts["year"].diff(), parts["month"].diff()
     is_next = (months.abs() % 10 == 1) & (years.abs() <= 1)  # 1, or 11 from December
-    firsts = (parts["month"] - months.clip(upper=0))[is_next & (years != 0)].unique()
-    is_fiscal = len(firsts) == 1 and (years == months)[is_next & (years != 0)].all()
+    turns_year = is_next & (years != 0)
+    firsts = (parts["month"] - months.clip(upper=0))[turns_year].unique()
+    is_fiscal = len(firsts) == 1 and (years == months)[turns_year].all()
     if is_fiscal and is_next[months != 0].mean() > 0.8:
         table.formats.setdefault(f"{column} begins", f"{firsts[0]:.0f}")
     return int(table.formats.get(f"{column} begins", 1))

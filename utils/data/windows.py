@@ -155,17 +155,23 @@ def following_labels(rows: pd.DataFrame) -> list[str | int]:
         return rows.groupby("series")["row"].shift(-1).fillna(rows["row"] + 1).astype(int).tolist()
     following = rows.groupby("series")["time"].shift(-1)
     for _, time in rows.groupby("series")["time"]:
-        recent = time.drop_duplicates().tail(20)
-        step = recent.diff().median()
-        if time.dtype.kind == "M" and len(recent) >= 2 and step >= pd.Timedelta(days=28):
-            months = int((12 * recent.dt.year + recent.dt.month).diff().min())
-            if recent.dt.is_month_end.all():
-                step = pd.offsets.MonthEnd(months)
-            elif recent.dt.day.nunique() == 1:
-                step = pd.DateOffset(months=months)
-        if time.dtype.kind == "M" and len(recent) >= 3:  # months and working days are uneven
-            step = pd.DatetimeIndex(recent, freq="infer").freq or step
-        following[time.index[-1]] = time.iloc[-1] + step
+        following[time.index[-1]] = time.iloc[-1] + _usual_step(time.drop_duplicates().tail(20))
     if following.dtype.kind == "M":
         return following.astype(str).tolist()
     return [f"{value:.15g}" for value in following]
+
+
+def _usual_step(recent: pd.Series) -> Any:
+    """Months and working days are uneven, so the calendar comes before the median."""
+    step = recent.diff().median()
+    if recent.dtype.kind != "M" or len(recent) < 2:
+        return step
+    if len(recent) >= 3 and (frequency := pd.DatetimeIndex(recent, freq="infer").freq):
+        return frequency
+    if step >= pd.Timedelta(days=28):
+        months = int((12 * recent.dt.year + recent.dt.month).diff().min())
+        if recent.dt.is_month_end.all():
+            return pd.offsets.MonthEnd(months)
+        if recent.dt.day.nunique() == 1:
+            return pd.DateOffset(months=months)
+    return step
