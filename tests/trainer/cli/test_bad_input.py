@@ -139,7 +139,8 @@ def test_a_scripts_own_flags_join_the_tasks():
         ("deepspeed", 2, "--precision fp16 --half_weights", "cannot hold fp16"),
     ],
 )
-def test_the_command_line_refuses(script, ranks, flags, words):
+def test_the_command_line_refuses(script, ranks, flags, words, monkeypatch):
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")  # a CPU without fp16, whatever this one is
     outcome = run_script(f"{script}_train.py", *flags.split(), ranks=ranks).refused()
     assert all(words in output for output in outcome.outputs), outcome.output
 
