@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 BENCHMARKS = {
+    "gpu": "one GPU, beside hand-tuned loops and Hugging Face's Trainer (tiny on a CPU)",
     "small_steps": "a small LSTM in one process and on 2 DDP ranks, beside every peer",
     "sharded": "FSDP and ZeRO beside hand-written loops on the same engines",
     "launch": "seconds from launch to the first step",
@@ -28,7 +29,7 @@ BENCHMARKS = {
     "kills_across_backends": "1,000 kills of --deterministic runs, each restarted on other ranks",
     "deterministic": "what --deterministic costs in time, memory and traffic",
 }
-MODULES = {"programs": "programs.benchmark", "families": "families.benchmark"}
+MODULES = {name: f"{name}.benchmark" for name in ("gpu", "programs", "families")}
 RESULTS = Path(__file__).parent / "results"
 
 
@@ -40,12 +41,14 @@ def main() -> None:
         "--data", type=Path, default=Path("raw_data"), help="where the data files are"
     )
     parser.add_argument("--rounds", type=int, help="default: each benchmark's own")
+    parser.add_argument("--results", type=Path, default=RESULTS, help="where the tables go")
     options = parser.parse_args()
     if unknown := set(options.names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark {unknown.pop()}")
     os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or the ranks could not be forked
     os.environ["PYTHONWARNINGS"] = "ignore:resource_tracker"  # ranks end without cleaning up
-    RESULTS.mkdir(exist_ok=True)
+    options.results.mkdir(exist_ok=True)
 
     from .report import draw_chart, format_table
 
@@ -59,11 +62,11 @@ def main() -> None:
         tables = module.measure(
             options.data.resolve(), options.rounds or getattr(module, "ROUNDS", 1)
         )
-        (RESULTS / f"{name}.json").write_text(json.dumps(tables, indent=1))
+        (options.results / f"{name}.json").write_text(json.dumps(tables, indent=1))
         print("\n".join(map(format_table, tables)), flush=True)
-    paths = [RESULTS / f"{name}.json" for name in BENCHMARKS]
+    paths = [options.results / f"{name}.json" for name in BENCHMARKS]
     stored = [table for path in paths if path.exists() for table in json.loads(path.read_text())]
-    draw_chart([table for table in stored if "rounds" in table], RESULTS / "chart.png")
+    draw_chart([table for table in stored if "rounds" in table], options.results / "chart.png")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,10 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
+from .attention import PADDED, PADDING_FREE, no_mask, without_padding
 from .decoder import Decoder
+from .output_loss import OutputLoss
+from .token_batch import present_targets, target_places
 
 LLAMA_FAMILY = ("llama", "mistral", "qwen2", "qwen3")
 TENSOR_STYLES = {
@@ -36,27 +39,79 @@ def target_logits(model: Any, batch: Batch) -> torch.Tensor:
 
 def logits_and_router_loss(model: Any, batch: Batch) -> tuple[torch.Tensor, torch.Tensor | None]:
     """`target_logits`, and the weighted balancing loss if the model's config asks for one."""
-    if isinstance(model, Decoder):
-        head, run = model.head, partial(model, batch["input_ids"])
-    else:
-        batch = _as_the_model_needs(model, batch)
-        inputs = {name: batch[name] for name in _INPUTS if name in batch}
-        head, run = model.get_output_embeddings(), partial(model, **inputs, use_cache=False)
-    has_target, selected = batch["targets"] >= 0, []
+    run, shape, places = _prepare_call(model, batch)
+    head, selected = output_layer(model), []
 
     def select(_: nn.Module, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor | None:
-        if inputs[0].shape[:-1] != has_target.shape:
+        if inputs[0].shape[:-1] != shape:
             return None
         selected.append(True)
-        return inputs[0][has_target][None]
+        return _at(places, inputs[0])[None]
 
     # A hook, so that whatever the model does after its output layer still happens.
     with nullcontext() if head is None else head.register_forward_pre_hook(select):
         output = run()
     logits = getattr(output, "logits", output)
-    logits = logits.squeeze(0) if selected else logits[has_target]  # [0] would copy the gradient
+    logits = logits.squeeze(0) if selected else _at(places, logits)  # [0] would copy the gradient
+    return logits, _router_loss(model, output)
+
+
+def losses_and_router_loss(
+    model: Any, batch: Batch, loss: OutputLoss
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Each target's loss, without the logits. For a model that `has_plain_output_layer`."""
+    run, _, places = _prepare_call(model, batch)
+    head, hidden = output_layer(model), []
+
+    def take(_: nn.Module, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
+        hidden.append(_at(places, inputs[0]))
+        return inputs[0][:1, :1].detach()
+
+    with head.register_forward_pre_hook(take):
+        output = run()
+    losses = loss(hidden[0], head.weight, head.bias, present_targets(batch["targets"]))
+    return losses, _router_loss(model, output)
+
+
+def output_layer(model: Any) -> Any:
+    return model.head if isinstance(model, Decoder) else model.get_output_embeddings()
+
+
+def has_plain_output_layer(model: Any) -> bool:
+    """Whether it is a linear layer, and nobody has attached anything that would miss the logits."""
+    head = output_layer(model)
+    around = [model, head, *([model.get_base_model()] if hasattr(model, "peft_config") else [])]
+    return type(head) is nn.Linear and not any(
+        "forward" in vars(module)
+        or module._forward_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        for module in around
+    )
+
+
+def _prepare_call(model: Any, batch: Batch) -> tuple[Callable[[], Any], torch.Size, torch.Tensor]:
+    """The forward pass, the shape of the tokens that it takes, and the targets' places in them."""
+    if isinstance(model, Decoder):
+        tokens = batch["input_ids"]
+        return partial(model, tokens), tokens.shape, target_places(batch["targets"])
+    if model.config.get_text_config()._attn_implementation == PADDING_FREE:
+        inputs, places = without_padding(batch)
+    else:
+        batch = _as_the_model_needs(model, batch)
+        inputs = {name: batch[name] for name in _INPUTS if name in batch}
+        places = target_places(batch["targets"])
+    return partial(model, **inputs, use_cache=False), inputs["input_ids"].shape, places
+
+
+def _at(places: torch.Tensor, by_token: torch.Tensor) -> torch.Tensor:
+    rows = by_token.flatten(0, 1)
+    return rows if len(places) == len(rows) else rows.index_select(0, places)
+
+
+def _router_loss(model: Any, output: Any) -> torch.Tensor | None:
     balance = getattr(output, "aux_loss", None)
-    return logits, router_loss_weight(model) * balance if torch.is_tensor(balance) else None
+    return router_loss_weight(model) * balance if torch.is_tensor(balance) else None
 
 
 def router_loss_weight(model: Any) -> float:
@@ -70,17 +125,23 @@ def balances_experts(config: Any) -> bool:
     return bool(getattr(config.get_text_config(), "output_router_logits", False))
 
 
+def attention_span(config: Any) -> int | None:
+    """How many tokens some layers see at most, if there is a limit."""
+    return getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
+
+
 def _as_the_model_needs(model: Any, batch: Batch) -> Batch:
     """With what keeps packed examples apart, and padding out of the router's statistics."""
     config = model.config.get_text_config()
     if balances_experts(config):
         return _whole_examples(batch)
     if "position_ids" not in batch:
-        return batch
+        needs_none = config._attn_implementation == PADDED and "attention_mask" not in batch
+        return {**batch, "attention_mask": no_mask(batch["targets"])} if needs_none else batch
     if _uses_flash(model):
         return _in_one_row(batch)
     # Without a mask, transformers makes each layer's from the positions, with that layer's window.
-    if getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None):
+    if attention_span(config):
         return batch
     dtype = model.get_input_embeddings().weight.dtype
     return {**batch, "attention_mask": attention_mask(batch["position_ids"], dtype)}
@@ -92,7 +153,7 @@ def _uses_flash(model: Any) -> bool:
 
 def _in_one_row(batch: Batch) -> Batch:
     """Flash attention finds the examples' edges in the positions, but only in a single row."""
-    return {name: batch[name].reshape(1, -1) for name in ("input_ids", "position_ids", "targets")}
+    return batch | {name: batch[name].reshape(1, -1) for name in ("input_ids", "position_ids")}
 
 
 def _whole_examples(batch: Batch) -> Batch:
@@ -160,7 +221,10 @@ def split_into_layers(model: Any) -> list[Link]:
     return [
         (lambda _, batch: embed(batch["input_ids"]), [embed]),
         *((partial(run, block), [block]) for block in blocks),
-        (lambda hidden, batch: head(norm(hidden[batch["targets"] >= 0])), [norm, head]),
+        (
+            lambda hidden, batch: head(norm(_at(target_places(batch["targets"]), hidden))),
+            [norm, head],
+        ),
     ]
 
 

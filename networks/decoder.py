@@ -31,8 +31,13 @@ class Attention(nn.Module):
 
 def _rotate(heads: torch.Tensor, turns: torch.Tensor) -> torch.Tensor:
     """Turn each pair of features by its position's angle, as one complex product."""
-    pairs = torch.view_as_complex(heads.float().unflatten(-1, (-1, 2)))
-    return torch.view_as_real(pairs * torch.view_as_complex(turns)).flatten(-2).type_as(heads)
+    pairs = heads.float().unflatten(-1, (-1, 2))
+    if torch.compiler.is_compiling():  # which has no kernels for complex numbers
+        (x, y), (cos, sin) = pairs.unbind(-1), turns.unbind(-1)
+        turned = torch.stack([x * cos - y * sin, x * sin + y * cos], -1)
+    else:
+        turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(turns))
+    return turned.flatten(-2).type_as(heads)
 
 
 class Block(nn.Module):

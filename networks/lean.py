@@ -44,5 +44,8 @@ def _adapted(layer: Any, inputs: torch.Tensor, **options: Any) -> torch.Tensor:
     name, rows = layer.active_adapters[0], inputs.flatten(0, -2)
     outputs = layer.base_layer(rows)
     narrow = layer.lora_A[name](layer.lora_dropout[name](rows)) * layer.scaling[name]
-    outputs.addmm_(narrow.to(outputs.dtype), layer.lora_B[name].weight.T.to(outputs.dtype))
+    # Another forward than torch's, as for FP8, may return what autograd lets nobody write to.
+    is_writable = not torch.compiler.is_compiling() and "forward" not in vars(layer.base_layer)
+    add = outputs.addmm_ if is_writable else outputs.addmm
+    outputs = add(narrow.to(outputs.dtype), layer.lora_B[name].weight.T.to(outputs.dtype))
     return outputs.unflatten(0, inputs.shape[:-1])

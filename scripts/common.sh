@@ -32,6 +32,12 @@ set_up() {
     export SAMESTEP_INSTALLER="$root/scripts/install.py"
 }
 
+# A GPU's driver may suit only the torch that came with its machine.
+prefer_own_torch() {
+    probe="import sys, torch; sys.exit(not torch.cuda.is_available())"
+    if [ -z "${PYTHON:-}" ] && python3 -c "$probe" 2>/dev/null; then export PYTHON=python3; fi
+}
+
 count_gpus() {
     command -v nvidia-smi >/dev/null || { echo 0 && return; }
     "$python" -c "import torch; print(torch.cuda.device_count())"

@@ -40,6 +40,8 @@ class ChatConfig(lora.LoraSettings):
     """New tokens. The embeddings grow to fit them, and are then trained under LoRA too."""
     max_length: int = 1024
     """Tokens to keep of each example."""
+    padding_free: bool = field(default=False, kw_only=True)
+    """Run each micro-batch as one row without padding. The gradient stays the same."""
 
     eval_fraction: float = 0.05
     micro_batch_size: int | None = 2

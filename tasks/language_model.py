@@ -5,31 +5,39 @@ import itertools
 import math
 from abc import abstractmethod
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from networks.attention import PADDED, PADDING_FREE, use_attention
 from networks.causal_lm import (
     LLAMA_FAMILY,
     TENSOR_STYLES,
     WRONG_TENSOR_PLANS,
     Batch,
+    attention_span,
     balances_experts,
+    has_plain_output_layer,
     logits_and_router_loss,
+    losses_and_router_loss,
     router_loss_weight,
     split_into_layers,
     split_of_linear_layers,
-    target_logits,
 )
 from networks.decoder import Decoder
 from networks.lean import token_cross_entropy
-from trainer import PipelineLayer, TrainerError, notify, require_at_least
+from networks.output_loss import LogitTransform, OutputLoss, chunk_losses
+from networks.token_batch import as_token_batch, by_position, present_targets
+from trainer import PipelineLayer, TrainerError, compiled, notify, require_at_least
+from trainer.errors import notify_once
 from utils.pretrained import load_generation_config
 
 from . import generation, probes
 from .hugging_face import HuggingFaceConfig, HuggingFaceTask
+
+LARGE_VOCABULARY = 10_000
 
 
 @dataclass
@@ -51,30 +59,74 @@ class LanguageModelConfig(HuggingFaceConfig):
 
 class LanguageModel(HuggingFaceTask):
     auto_class_name = "AutoModelForCausalLM"
+    sums_token_losses = True
+    """Whether `combine_losses` takes their `sum()`, which the chunked loss does fastest."""
+    probed_model: Any = None
+    unshared_probe = False
+    logit_transform: LogitTransform | None = LogitTransform()
+    """What that model does after its output layer. None: something else."""
 
     @abstractmethod
     def decode(self, tokens: list[int]) -> str: ...
 
     def training_step(self, model: Any, batch: Batch) -> Any:
-        logits, router_loss = logits_and_router_loss(model, batch)
-        result = self.pipeline_loss(logits, batch)
+        if self.overrides_with_logits("pipeline_loss"):
+            logits, router_loss = logits_and_router_loss(model, batch)
+            result = self.pipeline_loss(logits, batch)
+        else:
+            losses, router_loss = self.target_losses(model, batch)
+            result = self.combine_losses(losses, batch)
         if router_loss is None:
             return result
         scalars = result if isinstance(result, dict) else {"loss": result}
         return {**scalars, "loss": scalars["loss"] + router_loss, "router_loss": router_loss}
 
+    def combine_losses(self, losses: torch.Tensor, batch: Batch) -> Any:
+        """From each target's loss to what `training_step` returns."""
+        return losses.sum() / len(losses)
+
     def pipeline_loss(self, output: torch.Tensor, batch: Batch) -> Any:
-        return self.token_losses(output, batch).mean()
+        return self.combine_losses(self.token_losses(output, batch), batch)
 
     def token_losses(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
-        targets = batch["targets"]
-        return token_cross_entropy(logits, targets[targets >= 0])
+        return token_cross_entropy(logits, present_targets(batch["targets"]))
+
+    def target_losses(self, model: Any, batch: Batch) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Each target's loss, and the router's. Where that is possible, without whole logits."""
+        is_known = type(model) is Decoder or model is self.probed_model
+        is_known = is_known and not self.overrides_with_logits("token_losses")
+        if is_known and (loss := self.output_loss()) and has_plain_output_layer(model):
+            return losses_and_router_loss(model, batch, loss)
+        logits, router_loss = logits_and_router_loss(model, batch)
+        if logits.shape[-1] >= LARGE_VOCABULARY:
+            notify_once(
+                "Notice: the logits are held whole, which takes much memory. The loss runs in "
+                "chunks only after a plain linear output layer, and without an own token_losses."
+            )
+        return self.token_losses(logits, batch), router_loss
+
+    def overrides_with_logits(self, name: str) -> bool:
+        return getattr(getattr(self, name), "__func__", None) is not getattr(LanguageModel, name)
+
+    def output_loss(self) -> OutputLoss | None:
+        if self.unshared_probe:
+            self.unshared_probe = False
+            shards = self.parameter_shards.values()
+            # Then only rank 0 had weights to probe, and all ranks call the model together.
+            if not all(shard.is_whole_in_model and shard.is_on_every_rank for shard in shards):
+                self.logit_transform = self.world.on_main(lambda: self.logit_transform)
+        if self.logit_transform is None:
+            return None
+        return OutputLoss(self.logit_transform, self.sums_token_losses, self.compiled_losses)
+
+    @cached_property
+    def compiled_losses(self) -> Any:
+        return compiled(chunk_losses, self.config, dynamic=True)
 
     def eval_step(self, model: Any, batch: Batch) -> dict[str, torch.Tensor]:
-        has_target = batch["targets"] >= 0
-        losses = torch.zeros_like(has_target, dtype=torch.float64)
-        losses[has_target] = self.token_losses(target_logits(model, batch), batch).double()
-        return {"total": losses.sum(1), "tokens": has_target.sum(1)}
+        targets = batch["targets"]
+        losses = by_position(self.target_losses(model, batch)[0].double(), targets)
+        return {"total": losses.sum(1), "tokens": (targets >= 0).sum(1)}
 
     def compute_metrics(self, outputs: dict[str, torch.Tensor]) -> dict[str, float]:
         loss = outputs["total"].sum() / outputs["tokens"].sum()
@@ -88,7 +140,9 @@ class LanguageModel(HuggingFaceTask):
     # Generating
 
     def build_collator(self) -> Any:
-        return list if self.config.mode == "predict" else self.build_training_collator()
+        if self.config.mode == "predict":
+            return list
+        return partial(as_token_batch, self.build_training_collator())
 
     @abstractmethod
     def build_training_collator(self) -> Any: ...
@@ -159,7 +213,40 @@ class LanguageModel(HuggingFaceTask):
         elif self.world.is_main and self.config.mode == "predict":
             probes.check_generation(model, self.config)
             generation.report_inherited(model.generation_config, self.config)
+        if self.config.mode != "predict":
+            self.prepare_for_speed(model)
         return model
+
+    def prepare_for_speed(self, model: Any) -> None:
+        self.probed_model, self.unshared_probe = model, True
+        if self.needs_initial_weights:
+            self.logit_transform = probes.find_logit_transform(model)
+        described = model.config.get_text_config()
+        is_plain = described.model_type in LLAMA_FAMILY and not attention_span(described)
+        if getattr(self.config, "padding_free", False):
+            self.leave_out_padding(model)
+        elif is_plain and described._attn_implementation == "sdpa":
+            use_attention(model, PADDED)
+
+    def leave_out_padding(self, model: Any) -> None:
+        config, described = self.config, model.config.get_text_config()
+        span, attention = attention_span(described), described._attn_implementation
+        problems = {
+            f"it uses {attention} attention, and not sdpa": attention != "sdpa",
+            f"it attends to only {span} tokens, which is below --max_length": (
+                span and span < config.max_length
+            ),
+            "its router's balancing loss is on": balances_experts(described),
+            "a pipeline sends padded rows between its stages": config.pipeline_parallel > 1,
+        }
+        if problem := next((message for message, found in problems.items() if found), None):
+            raise TrainerError(
+                f"--padding_free does not work with this {described.model_type} model: {problem}. "
+                f"{probes.INSTEAD_OF_PACKING}"
+            )
+        if self.world.is_main:
+            probes.check_padding_free(model)
+        use_attention(model, PADDING_FREE)
 
     def adapt(self, model: Any) -> Any:
         """Change the model that was loaded, before it is probed."""

@@ -17,6 +17,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from networks.causal_lm import Batch, target_logits
+from networks.token_batch import by_position
 from trainer import Callback, TrainerError, notify
 from utils.data.conversations import read_preferences
 from utils.data.examples import Group
@@ -63,6 +64,7 @@ class Preference(ChatTask):
     """
 
     config_class = PreferenceConfig
+    sums_token_losses = False
     is_scoring = False
     """Whether an evaluation is the reference model's pass over the data."""
     reference_is_pretrained = True
@@ -101,15 +103,12 @@ class Preference(ChatTask):
 
     # The loss
 
-    def log_probabilities(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
-        """Of the responses, (pairs, 2)."""
-        has_target = batch["targets"] >= 0
-        by_token = torch.zeros_like(has_target, dtype=torch.float32)
-        by_token = by_token.masked_scatter(has_target, -self.token_losses(logits, batch))
-        return by_token.sum(1).view(-1, 2)
+    def log_probabilities(self, losses: torch.Tensor, batch: Batch) -> torch.Tensor:
+        """Of the responses, (pairs, 2), from each target's loss."""
+        return -by_position(losses, batch["targets"]).sum(1).view(-1, 2)
 
-    def pair_metrics(self, logits: torch.Tensor, batch: Batch) -> dict[str, torch.Tensor]:
-        rewards = self.config.beta * (self.log_probabilities(logits, batch) - batch["reference"])
+    def pair_metrics(self, losses: torch.Tensor, batch: Batch) -> dict[str, torch.Tensor]:
+        rewards = self.config.beta * (self.log_probabilities(losses, batch) - batch["reference"])
         margin = rewards[:, 0] - rewards[:, 1]
         return {
             "loss": -F.logsigmoid(margin),
@@ -120,14 +119,14 @@ class Preference(ChatTask):
             "rejected_reward": rewards[:, 1],
         }
 
-    def pipeline_loss(self, output: torch.Tensor, batch: Batch) -> dict[str, torch.Tensor]:
-        return {name: values.mean() for name, values in self.pair_metrics(output, batch).items()}
+    def combine_losses(self, losses: torch.Tensor, batch: Batch) -> dict[str, torch.Tensor]:
+        return {name: values.mean() for name, values in self.pair_metrics(losses, batch).items()}
 
     def eval_step(self, model: Any, batch: Batch) -> dict[str, torch.Tensor]:
-        logits = target_logits(model, batch)
+        losses, _ = self.target_losses(model, batch)
         if self.is_scoring:
-            return {"reference": self.log_probabilities(logits, batch)}
-        return self.pair_metrics(logits, batch)
+            return {"reference": self.log_probabilities(losses, batch)}
+        return self.pair_metrics(losses, batch)
 
     def compute_metrics(self, outputs: dict[str, torch.Tensor]) -> dict[str, float]:
         return {name: values.double().mean().item() for name, values in outputs.items()}
@@ -199,7 +198,8 @@ class Preference(ChatTask):
         with torch.no_grad():
             for index in range(len(pairs)):
                 batch = collate([pairs[index]])
-                scores.append(self.log_probabilities(target_logits(model.eval(), batch), batch))
+                losses = self.token_losses(target_logits(model.eval(), batch), batch)
+                scores.append(self.log_probabilities(losses, batch))
         self.keep_reference(pairs, torch.cat(scores))
 
     def share_new_scores(self) -> None:

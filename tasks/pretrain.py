@@ -284,10 +284,10 @@ class Pretrain(LanguageModel):
             tokenizer, config.mode == "train" and not config.from_scratch, **changes
         )
 
-    def pipeline_loss(self, output: torch.Tensor, batch: Batch) -> dict[str, Any]:
-        by_window = self.token_losses(output, batch).view(len(batch["source"]), -1).mean(1)
-        scalars: dict[str, Any] = {"loss": by_window.mean()}
+    def combine_losses(self, losses: torch.Tensor, batch: Batch) -> dict[str, Any]:
+        scalars = {"loss": super().combine_losses(losses, batch)}
         for number, name in enumerate(self.names if len(self.names) > 1 else ()):
+            by_window = losses.detach().view(len(batch["source"]), -1).mean(1)
             is_own = batch["source"] == number
             scalars[f"loss/{name}"] = Ratio((by_window * is_own).sum(), is_own.sum())
         return scalars

@@ -12,8 +12,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from networks.causal_lm import Batch, logits_and_router_loss, target_logits
+from networks.attention import PADDING_FREE, use_attention
+from networks.causal_lm import Batch, logits_and_router_loss, output_layer, target_logits
 from networks.lean import token_cross_entropy
+from networks.output_loss import LogitTransform
 from trainer import TrainerError, notify
 from utils.data.packing import PadExamples
 
@@ -21,6 +23,7 @@ from .generation import call_generate
 
 _TOLERANCE = 1e-3
 """Relative. Far above fp32's rounding in a deep model, and far below a wrong mask or position."""
+INSTEAD_OF_PACKING = "Leave it out: --micro_batch_tokens also saves padding."
 _CPU_ONLY_ADVICE = "It is probed on the CPU, which its kernels may not support."
 
 
@@ -44,15 +47,54 @@ def check_training(model: Any, is_packed: bool) -> None:
                 "texts in a batch, so no two batch sizes would agree. Use another model."
             )
         _check_loss(model, second, own.loss, kind)
-    if not is_packed:
-        return
-    refusal = f"--packing does not work with {kind}"
-    with _probing(model, refusal, advice="Leave it out: --micro_batch_tokens also saves padding."):
-        packed, edge = _batch([first, second], [second]), len(first) - 1
-        if _sees(model, packed, at=slice(edge, edge + len(expected)), seen=slice(0, edge)):
-            raise _Failed("an example sees the one before it in its row")
-        if not _close(target_logits(model, packed)[edge:], expected.repeat(2, 1)):
-            raise _Failed("an example's output depends on its place in the row")
+    if is_packed:
+        with _probing(model, f"--packing does not work with {kind}", INSTEAD_OF_PACKING):
+            _check_one_row(model, expected)
+
+
+def check_padding_free(model: Any) -> None:
+    refusal = f"--padding_free does not work with this {model.config.model_type} model"
+    with _probing(model, refusal, INSTEAD_OF_PACKING):
+        expected = target_logits(model, _batch([_texts(model)[1]]))
+        use_attention(model, PADDING_FREE)
+        _check_one_row(model, expected)
+
+
+def _check_one_row(model: Any, expected: torch.Tensor) -> None:
+    """`expected` are the logits of the second text alone."""
+    first, second = _texts(model)
+    packed, edge = _batch([first, second], [second]), len(first) - 1
+    if _sees(model, packed, at=slice(edge, edge + len(expected)), seen=slice(0, edge)):
+        raise _Failed("an example sees the one before it in its row")
+    if not _close(target_logits(model, packed)[edge:], expected.repeat(2, 1)):
+        raise _Failed("an example's output depends on its place in the row")
+
+
+def find_logit_transform(model: Any) -> LogitTransform | None:
+    """Put known values in place of the output layer's, and see what the model makes of them."""
+    head, tokens, given = output_layer(model), _texts(model)[1][None], []
+
+    def replace(_: nn.Module, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+        values = torch.linspace(-60, 60, output.numel())
+        values[:2] = torch.tensor([2.0**-10, 2.0**30])  # where a cap is idle, and where it is all
+        given.append(values.view(output.shape))
+        return given[-1].clone()
+
+    if type(head) is not nn.Linear:
+        return None
+    with _probing(model, "Cannot use this model"), head.register_forward_hook(replace):
+        try:
+            with torch.enable_grad():  # which shows a learnt bias or scale after the layer
+                logits = model(input_ids=tokens, use_cache=False).logits
+        except Exception:  # the other probes report that, and whole logits need no answer
+            return None
+    shapes = [each.shape for each in given]
+    if logits.requires_grad or shapes != [logits.shape] or logits.shape[:-1] != tokens.shape:
+        return None
+    small, large = logits.flatten()[:2].tolist()
+    scale = 1.0 if abs(small * 2**10 - 1) < 1e-6 else small * 2**10
+    found = LogitTransform(scale, large if 0 < large < scale * 2**29 else None)
+    return found if torch.allclose(found(given[0]), logits.float(), 1e-5, 1e-6) else None
 
 
 def check_generation(model: Any, config: Any) -> None:

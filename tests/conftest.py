@@ -1,22 +1,27 @@
 import os
-import subprocess
 import sys
 import tempfile
 
 import pytest
 
-VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
 os.environ.update(
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
     WANDB_CORE_ERROR_REPORTING="false",  # wandb 0.18 has a switch for each of its processes
     HF_HUB_OFFLINE="1",
     HF_HUB_DISABLE_TELEMETRY="1",
-    CUDA_VISIBLE_DEVICES="",  # only tests marked gpu see one, through the fixture below
-    DS_ACCELERATOR="cpu",
     OMP_NUM_THREADS="1",
     TOKENIZERS_PARALLELISM="false",
 )
+if int(os.environ.get("SAMESTEP_TEST_GPUS", 0)):  # scripts/test.sh counts them for -m gpu
+    os.environ.update(
+        PYTORCH_NVML_BASED_CUDA_CHECK="1",  # or the ranks could not be forked
+        NVIDIA_TF32_OVERRIDE="0",  # cuDNN's default would be too coarse for the tolerances
+        NCCL_SOCKET_IFNAME="lo",
+        NCCL_IB_DISABLE="1",
+    )
+else:
+    os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
 os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{tempfile.gettempdir()}/samestep-inductor")
 
 if sys.platform == "linux":
@@ -25,17 +30,22 @@ if sys.platform == "linux":
 
 from hypothesis import settings  # noqa: E402
 
-from tiers import SLOW, SWEEP  # noqa: E402
+from tiers import GPU, SLOW, SWEEP  # noqa: E402
 from trainer.metrics.loggers import LOGGERS  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
 
+def pytest_report_header():
+    gpus = int(os.environ.get("SAMESTEP_TEST_GPUS", 0))
+    return f"device: {gpus} GPUs" if gpus else "device: the CPU, so this says nothing about a GPU"
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        for marker, parts in (("slow", SLOW + SWEEP), ("sweep", SWEEP)):
+        for marker, parts in (("slow", SLOW + SWEEP), ("sweep", SWEEP), ("gpu", GPU)):
             if any(part in item.nodeid for part in parts):
                 item.add_marker(marker)
 
@@ -54,24 +64,3 @@ def with_every_logger():
     before = dict(LOGGERS)
     yield
     LOGGERS.update(before)
-
-
-@pytest.fixture(scope="session")
-def has_gpu():
-    probe = "import torch, sys; sys.exit(not torch.cuda.is_available())"
-    return not subprocess.run([sys.executable, "-c", probe], env=_with_gpus()).returncode
-
-
-@pytest.fixture
-def gpu_environment(has_gpu):
-    if not has_gpu:
-        pytest.skip("needs a GPU")
-    return _with_gpus()
-
-
-def _with_gpus():
-    hidden = ("CUDA_VISIBLE_DEVICES", "DS_ACCELERATOR")
-    environment = {name: value for name, value in os.environ.items() if name not in hidden}
-    if VISIBLE_GPUS is not None:
-        environment["CUDA_VISIBLE_DEVICES"] = VISIBLE_GPUS
-    return environment

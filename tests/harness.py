@@ -22,6 +22,9 @@ import torch
 from safetensors.torch import load_file
 
 ROOT = Path(__file__).resolve().parent.parent
+IS_FOR_GPUS = "SAMESTEP_TEST_GPUS" in os.environ
+"""Under `scripts/test.sh -m gpu`, also on a machine that has none."""
+GPUS = int(os.environ.get("SAMESTEP_TEST_GPUS", 0))
 
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(["preload"])
@@ -47,8 +50,12 @@ def _rank_main(function, args, kwargs, environment, folder, scratch, rank):
     result = function(*args, **kwargs)
     Path(scratch, f"{rank}.result").write_bytes(pickle.dumps(result))
     sys.stdout.flush()
-    if torch.distributed.is_initialized():
-        torch.distributed.barrier()
+    if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
+        if GPUS:
+            torch.cuda.synchronize()
+        # Over gloo, as a rank can pass NCCL's barrier and exit while the others still need it.
+        group = torch.distributed.new_group(backend="gloo") if IS_FOR_GPUS else None
+        torch.distributed.all_reduce(torch.zeros(1), group=group)
     os._exit(0)
 
 
@@ -64,6 +71,7 @@ class Outcome:
 
     def ok(self):
         assert not any(self.codes), f"exit codes {self.codes}\n{self.output}"
+        assert not (GPUS and " on cpu, " in self.output), f"it used no GPU\n{self.output}"
         return self
 
     def refused(self, *words):
@@ -91,6 +99,10 @@ class Job:
                     MASTER_PORT=str(port),
                     GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0",
                 )
+            if ranks <= GPUS:
+                environment.update(LOCAL_RANK=str(rank))
+            elif GPUS:  # NCCL lets ranks share a GPU if it takes them for different hosts
+                environment.update(NCCL_HOSTID=f"rank-{rank}")
             environment.update(rank_environment(rank))
             arguments = (function, args, kwargs, environment, os.getcwd(), self.scratch.name, rank)
             self.processes.append(_forks.Process(target=_rank_main, args=arguments))
@@ -127,6 +139,7 @@ def run_as_main(script, *flags):
 
 
 def run_script(script, *flags, ranks=1):
+    script = "ddp_train.py" if IS_FOR_GPUS and script == "cpu_train.py" else script
     return Job(ranks, run_as_main, ROOT / script, *flags).wait(timeout=180)
 
 

@@ -11,13 +11,13 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 import trainer
-from harness import on_ranks
+from harness import IS_FOR_GPUS, on_ranks
 from trainer.backends.ddp import DDPEngine
 from trainer.metrics.loggers import LOGGERS
 
 VOCABULARY, WIDTH = 11, 7
 BACKENDS = {
-    "cpu": ("CPUTrainer", {}),
+    "cpu": ("DDPTrainer" if IS_FOR_GPUS else "CPUTrainer", {}),  # one process, on the device
     "ddp": ("DDPTrainer", {}),
     "ddp-buckets": ("DDPTrainer", {}),
     "fsdp": ("FSDPTrainer", {}),

@@ -16,6 +16,7 @@ from .data.samplers import (
 from .errors import Interrupted, TrainerError, notify, require_extra
 from .metrics.loggers import Logger
 from .metrics.window import Ratio
+from .model.compiling import compiled
 from .model.layout import PipelineLayer, check_layout
 from .model.shards import empty_parameters
 from .optim.schedulers import named_scheduler
@@ -46,6 +47,7 @@ __all__ = [
     "TrainerError",
     "already_collated",
     "check_layout",
+    "compiled",
     "empty_parameters",
     "named_scheduler",
     "notify",

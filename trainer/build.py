@@ -37,12 +37,14 @@ from .limits import check_limits
 from .metrics.media import forget_after
 from .metrics.reporter import Reporter, check_loggers
 from .metrics.window import MetricWindow
+from .micro_batch_search import find_micro_batch_size, refuse_if_unsearchable
 from .mistakes import check_config_class, check_hook_names
 from .model.blocks import checkpoint_activations, compile_blocks, find_blocks
 from .model.buffers import Buffers
+from .model.float8 import train_in_float8
 from .model.layout import Splitting
 from .model.modes import start_training_mode
-from .model.precision import LossScaler, prepare_precision
+from .model.precision import LossScaler, allow_tf32, choose_precision, prepare_precision
 from .model.structure import check_model
 from .model.sync_batch_norm import SyncBatchNorm
 from .optim.optimizers import check_optimizers
@@ -51,6 +53,7 @@ from .progress import Progress
 from .resuming import check_best, has_work_left, is_finished_by_callback
 from .run import Run
 from .settings import inherit, peek_saved, report_inherited, weights_source
+from .speed_advice import report_unused_speed
 from .summary import print_summary
 from .task import Task, has_own_step, overrides
 
@@ -79,6 +82,8 @@ class Builder:
         self._choose_micro_batch_size(checkpoint)
 
         self._build_training_data(weights, checkpoint)
+        if self._finds_size:
+            refuse_if_unsearchable(run)
         self.build_model(weights, for_training=True)
         if checkpoint and "model" in checkpoint.state:
             self.model_state.load_state_dict(checkpoint.state["model"])
@@ -90,6 +95,11 @@ class Builder:
             config, world, run.run_folder, run.step, self._total_steps, self.task.build_loggers
         )
         has_work = has_work_left(run, checkpoint)
+        if has_work and self._finds_size:
+            loss_weight = self.task.loss_weight if overrides(self.task, "loss_weight") else None
+            config.micro_batch_size = find_micro_batch_size(
+                run, self.task.training_step, loss_weight
+            )
         is_branch = checkpoint is not None and checkpoint.path.parent != run.checkpoints.root
         if has_work or is_branch:
             awaits_evaluation = bool(run.progress.before_evaluation)
@@ -104,6 +114,7 @@ class Builder:
             return False
         report_idle_settings(run, self.backend)
         print_summary(run, type(self.task).__name__, self.backend, checkpoint)
+        report_unused_speed(run)
         cleanup.enter_context(run.reporter)
         run.media.send_to(run.reporter.log_media)
         cleanup.callback(run.media.send_to, None)
@@ -152,6 +163,12 @@ class Builder:
         # Already now, as the engine is made from them before it can verify a checkpoint.
         if saved := peek_saved(partial(getattr, config)):
             inherit(config, saved, self.backend)
+        self._finds_size = config.micro_batch_size == "auto"
+        if self._finds_size:  # until then as if unset, and only training has anything to find
+            stored = saved.stored_settings if saved and mode != "train" else {}
+            config.micro_batch_size = stored.get("micro_batch_size")
+        choose_precision(config, self.backend != "cpu" and torch.cuda.is_available())
+        allow_tf32(config.tf32)
         if config.debug:
             config.num_workers, config.timeout = 0, 24 * 3600.0
             config.loggers = [name for name in config.loggers if name != "wandb"]
@@ -221,8 +238,12 @@ class Builder:
             SyncBatchNorm(
                 world, lambda: engine.is_in_micro_batch, lambda: engine.is_padding
             ).attach(model)
+        if config.fp8 and for_training:
+            train_in_float8(blocks, world.device)
         if config.compile:
-            compile_blocks(model, blocks, config.compile_backend)
+            lengths = run.training_data.lengths if for_training else None
+            dynamic = True if lengths is not None and lengths.min() < lengths.max() else None
+            compile_blocks(model, blocks, config.compile_backend, config.compile_mode, dynamic)
         if config.activation_checkpointing and for_training:
             checkpoint_activations(model, blocks)
         run.model_buffers = Buffers(model, world, config.sync_batch_norm)
@@ -250,6 +271,12 @@ class Builder:
         config = self.run.config
         keeps_size = checkpoint and not config.sync_batch_norm  # which wants one on each rank
         saved = checkpoint.settings["micro_batch_size"] if checkpoint and keeps_size else None
+        was_found = bool(
+            checkpoint and saved and checkpoint.state.get("micro_batch_size_was_found")
+        )
+        keeps_found = was_found and config.micro_batch_size in (None, saved)
+        self._size_is_found = self._finds_size or keeps_found
+        self._finds_size &= not keeps_found
         even_share = -(-config.global_batch_size // self.run.world.data_size)
         if config.deterministic and not (config.micro_batch_size or saved):
             even_share = default_micro_batch_size(config)
@@ -295,7 +322,7 @@ class Builder:
         run.loss_scaler = LossScaler(enabled=config.precision == "fp16")
         flops = task.flops_per_token(run.model)
         window: Any = partial(OrderedWindow, run.engine) if config.deterministic else MetricWindow
-        run.metric_window = window(run.world, run.training_data.lengths, flops)
+        run.metric_window = window(run.world, run.training_data.lengths, flops, config.peak_flops)
         run.progress = Progress()
         run.callbacks = list(task.build_callbacks())
         for callback in run.callbacks:
@@ -348,6 +375,7 @@ class Builder:
         return {
             "settings": settings,
             "left_at_default": [name for name in settings if settings[name] == defaults[name]],
+            "micro_batch_size_was_found": self._size_is_found,
             "eval_sets": self._eval_fingerprints,
             "dataset": self._fingerprint,
             "task": self.task.task_state(),

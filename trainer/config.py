@@ -31,7 +31,7 @@ BACKEND_SETTINGS = {
 """Settings that only the named backends understand."""
 
 MACHINE_SETTINGS = (
-    *("output_dir", "timeout", "num_workers", "loggers", "profile_steps"),
+    *("output_dir", "timeout", "num_workers", "loggers", "profile_steps", "peak_flops"),
     *BACKEND_SETTINGS,
 )
 """Settings that suit the place where a launch runs. A resumed run does not inherit them."""
@@ -112,8 +112,8 @@ class TrainConfig:
     # Batch
     global_batch_size: int = 32
     """Samples per optimizer step, over all ranks."""
-    micro_batch_size: int | None = None
-    """Samples per forward pass. Unset: an even share per rank, kept on resume."""
+    micro_batch_size: int | Literal["auto"] | None = None
+    """Samples per forward pass. auto: the most that fit. Unset: an even share. Kept on resume."""
     global_batch_tokens: int | None = None
     """Fill each step with up to this many tokens, in place of `global_batch_size` samples."""
     micro_batch_tokens: int | None = None
@@ -144,8 +144,12 @@ class TrainConfig:
     """The rate never decays below this."""
     max_grad_norm: float = 0.0
     """Clip the global gradient norm to this. 0: off."""
-    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
-    """The type that the forward pass is autocast to. fp16 scales the loss."""
+    precision: Literal["fp32", "bf16", "fp16", "auto"] = "fp32"
+    """The type to autocast to. fp16 scales the loss. auto: a GPU's fastest, and fp32 on a CPU."""
+    tf32: bool | None = _by_name(None)
+    """Let a GPU round fp32 products to TF32. Unset: as torch has it, in cuDNN's layers only."""
+    fp8: bool = _by_name(False)
+    """Train the blocks' wide linear layers in 8 bits, through torchao. It wants `compile`."""
     half_weights: bool = False
     """Hold the weights in `precision` too. The optimizer keeps fp32 masters."""
     max_bad_steps: int = 10
@@ -202,6 +206,8 @@ class TrainConfig:
     """Words to find the run by, for the loggers."""
     log_layer_norms: bool = False
     """Log the gradient norm and the weight norm of each parameter."""
+    peak_flops: float | None = _by_name(None)
+    """One device's peak FLOP/s, for train/mfu. Unset: a known GPU's, in half precision."""
     profile_steps: list[int] = field(default_factory=list)
     """The first and last step of a torch.profiler trace."""
 
@@ -211,9 +217,11 @@ class TrainConfig:
     activation_checkpointing: bool = False
     """Recompute each block in the backward pass, to save memory."""
     compile: bool = False
-    """Run each block through torch.compile."""
+    """Run each block, and a language model's loss, through torch.compile."""
     compile_backend: str = "inductor"
     """The back end of torch.compile."""
+    compile_mode: str | None = _by_name(None)
+    """The mode of torch.compile, such as max-autotune-no-cudagraphs."""
     offload: bool | Literal["optimizer", "parameters"] = False
     """FSDP, DeepSpeed: keep the optimizer, or the parameters too, on the CPU. true: all it can."""
     zero_stage: Literal[0, 1, 2, 3] | None = None
@@ -337,7 +345,7 @@ def require_at_least(config: TrainConfig, minimum: int, names: str) -> None:
     """Refuse any of the space-separated settings that is set and below the minimum."""
     for name in names.split():
         value = getattr(config, name)
-        if value is not None and not (math.isfinite(value) and value >= minimum):
+        if value not in (None, "auto") and not (math.isfinite(value) and value >= minimum):
             raise TrainerError(f"--{name} must be at least {minimum}, not {value}.")
 
 
@@ -349,7 +357,7 @@ def validate(config: TrainConfig, backend: str) -> None:
         "max_epochs max_steps stop_at_step timeout global_batch_size micro_batch_size log_every "
         "global_batch_tokens micro_batch_tokens eval_batch_size max_eval_batches max_bad_steps "
         "keep_every early_stopping_patience pipeline_parallel tensor_parallel skip_loss_spikes "
-        "overfit_batches",
+        "overfit_batches peak_flops",
     )
     require_at_least(
         config,
@@ -363,7 +371,7 @@ def validate(config: TrainConfig, backend: str) -> None:
             scripts = " or ".join(f"{owner}_train.py" for owner in backends)
             raise TrainerError(f"--{name} has no effect on the {backend} backend. Use {scripts}.")
 
-    micro_size = config.micro_batch_size
+    micro_size = None if config.micro_batch_size == "auto" else config.micro_batch_size
     contradictions = [
         (
             micro_size not in (None, type(config).micro_batch_size)
@@ -375,6 +383,10 @@ def validate(config: TrainConfig, backend: str) -> None:
         (
             config.half_weights and config.precision == "fp32",
             "--half_weights needs --precision bf16 or fp16.",
+        ),
+        (
+            config.fp8 and config.tensor_parallel > 1,
+            "--fp8 cannot go with --tensor_parallel, which splits the same layers.",
         ),
         (
             config.resume_from and config.init_from,

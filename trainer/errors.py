@@ -13,6 +13,7 @@ _is_quiet = False
 _EXTRAS = {
     "deepspeed": ("deepspeed",),
     "tensorboard": ("tensorboard",),
+    "fp8": ("torchao",),
     "hf": ("transformers", "peft", "datasets"),
 }
 

@@ -42,12 +42,16 @@ def _without_their_partners(run: Run, backend: str) -> Iterator[tuple[str, objec
     yield "global_batch_size", config.global_batch_tokens, "--global_batch_tokens fills each step"
     yield "drop_last", config.global_batch_tokens, "--global_batch_tokens fills each step"
     yield "sync_batch_norm", not batch_norms_of(run.model), "the model trains no BatchNorm"
-    yield "compile_backend", not config.compile, "--compile is off"
+    for name in ("compile_backend", "compile_mode"):
+        yield name, not config.compile, "--compile is off"
+    yield "tf32", run.world.device.type != "cuda", "only a GPU has TF32"
+    counts_flops = run.metric_window.flops_per_token and run.training_data.lengths is not None
+    yield "peak_flops", not counts_flops, "it needs flops_per_token and a dataset with `lengths`"
     yield "wandb_project", "wandb" not in config.loggers, "wandb is not among the --loggers"
     uses_blocks = config.compile or config.activation_checkpointing or backend not in ("cpu", "ddp")
     yield (
         "blocks",
-        not (uses_blocks or config.deterministic),
+        not (uses_blocks or config.deterministic or config.fp8),
         "nothing is sharded, compiled or checkpointed",
     )
 

@@ -3,7 +3,7 @@
 import os
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ def keeping_process_state() -> Iterator[None]:
     seed, uses_mkldnn = torch.initial_seed(), torch.backends.mkldnn.enabled
     unset = [name for name in _VARIABLES if name not in os.environ]
     try:
-        with _keeping_kernels():
+        with _keeping_kernels(), _keeping_tf32():
             yield
     finally:
         for name in unset:
@@ -35,6 +35,22 @@ def keeping_process_state() -> Iterator[None]:
             torch.cuda.set_rng_state_all(gpus)
         elif torch.cuda.is_initialized():
             torch.cuda.manual_seed_all(seed)
+
+
+@contextmanager
+def _keeping_tf32() -> Iterator[None]:
+    before = _tf32_switches()
+    try:
+        yield
+    finally:
+        if before and _tf32_switches() != before:
+            torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = before
+
+
+def _tf32_switches() -> tuple[bool, bool] | None:
+    with suppress(RuntimeError):  # which torch raises once a program has used `fp32_precision`
+        return torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+    return None
 
 
 @contextmanager

@@ -37,7 +37,7 @@ _NO_PART_IN_RESULT = (
     *("activation_checkpointing", "compile", "compile_backend", "log_every", "log_layer_norms"),
     *("save_every", "save_every_epochs", "save_every_minutes", "background_save", "keep_last"),
     *("keep_every", "wandb_project", "init_from", "resume_from", "predict_data", "cache_dir"),
-    *("run_name", "run_group", "run_tags", "sanity_eval_batches"),
+    *("run_name", "run_group", "run_tags", "sanity_eval_batches", "compile_mode", "padding_free"),
     *("train_data", "max_epochs", "max_steps"),  # these have checks of their own
 )
 _WORKED_OUT = ("output_dir", "task", "micro_batch_size")

@@ -18,6 +18,7 @@ from .errors import TrainerError, notify_once
 from .joint_loss import JointLoss
 from .losses import as_scalars
 from .model.precision import autocast
+from .queued_update import decides_on_update, may_queue_update, queue_update
 from .run import Run
 
 ModelFunction = Callable[[Any, Any], Any]
@@ -37,6 +38,8 @@ class _SoFar:
     dropped: dict[str, str] = field(default_factory=dict)
     gradients_were_finite: list[bool] = field(default_factory=list)
     status: Status | None = None
+    check: Callable[[], str | None] | None = None
+    """What is left to check of the last pass, if its update is to be queued first."""
 
 
 class Step:
@@ -170,17 +173,27 @@ class Step:
         run, so_far = self._run, self._so_far
         run.model_buffers.begin_pass()
         run.metric_window.begin_pass(names, has_own_name=len(names) < len(run.optimizers))
+        function, queues = partial(function, run.model), may_queue_update(run)
+        once_more = partial(forward, function, micro_batches[-1], False)
+        check = partial(self._check, len(micro_batches), once_more)
         with run.engine.accumulating(run.optimizers, names):
-            so_far.status = run.engine.backward(
-                partial(function, run.model),
-                micro_batches,
-                forward,
-                self._own_status,
-                run.loss_scaler.scale,
-            )
+            own_status = partial(self._own_status, is_checked=not queues)
+            scale = run.loss_scaler.scale
+            status = run.engine.backward(function, micro_batches, forward, own_status, scale)
+            so_far.status, so_far.check = status, None if status.must_wait else check
+            problem = check() if status.must_wait else None
             run.engine.run_gradient_hooks(partial(self._seed, "hooks", count=so_far.passes))
         so_far.passes += 1
-        return NOT_FINITE if so_far.status.loss_is_not_finite else None
+        return problem
+
+    def _check(self, micro_batches: int, forward_again: Callable[[], Any]) -> str | None:
+        """Act on what only the device knows of a pass: its losses, and writes to the weights."""
+        engine, status = self._run.engine, self._so_far.status
+        if not (status and status.is_checked):
+            status = self._so_far.status = engine.exchange_status(self._own_status())
+        if status.weights_were_written:
+            engine.merge_writes(micro_batches, forward_again)
+        return NOT_FINITE if status.loss_is_not_finite else None
 
     def _forward(self, function: Callable[[Any], Any], micro: MicroBatch) -> Any:
         device = self._run.world.device
@@ -203,21 +216,25 @@ class Step:
     def _update(self, name: str) -> bool:
         run, engine, so_far = self._run, self._run.engine, self._so_far
         problem, norm = so_far.waiting.pop(name), None
+        check, so_far.check = so_far.check, None
         if problem != NO_TARGETS:
             self._seed("update", count=so_far.updates)  # so that all ranks draw the same numbers
             run.updating_optimizer = name
             if refusal := next(filter(None, self._hooks.call("before_update")), None):
                 problem = refusal
             else:
-                norm = math.nan if problem else engine.gradient_norm(run.optimizers, name)
+                norm = queue_update(run) if check else None
+                if norm is None:
+                    norm = math.nan if problem or check and check() else self._apply(name)
                 so_far.gradients_were_finite.append(math.isfinite(norm))
                 problem = None if math.isfinite(norm) else NOT_FINITE
+        elif check:
+            check()
         if problem or norm is None:
             so_far.dropped[name] = problem or NO_TARGETS
             run.metric_window.drop_step(name)
             run.model_buffers.restore()
         else:
-            engine.update(name, min(1.0, (run.config.max_grad_norm or math.inf) / (norm + 1e-6)))
             so_far.updated.append(name)
             run.metric_window.keep_step(norm, name)
             if run.has_own_step or so_far.waiting:  # a later update may yet be dropped
@@ -228,6 +245,14 @@ class Step:
             engine.clear_gradients()
         so_far.updates += 1
         return not problem
+
+    def _apply(self, name: str) -> float:
+        """Update with the host deciding, unless the norm that this returns is not finite."""
+        run = self._run
+        if math.isfinite(norm := run.engine.gradient_norm(run.optimizers, name)):
+            limit = run.config.max_grad_norm or math.inf
+            run.engine.update(name, min(1.0, limit / (norm + 1e-6)))
+        return norm
 
     def _seed(self, label: str, *place: int, count: int) -> None:
         """The first of a step's passes or updates has no number, and each later one has its own."""
@@ -258,14 +283,19 @@ class Step:
             yield list(run.optimizers) if optimizer is None else [optimizer]
             self._seed_own_code()
 
-    def _own_status(self) -> Status:
-        run = self._run
+    def _own_status(self, is_checked: bool = True) -> Status:
+        """With `is_checked`, this waits for the device."""
+        run, engine = self._run, self._run.engine
+        needs_host = engine.writes.has_copies or engine.gradient_hooks.are_due
         return Status(
             signalled=run.stop_signal.received > 0,
             save_is_overdue=run.checkpoints.is_overdue(),
             time_is_up=run.time_is_up(),
-            loss_is_not_finite=not run.metric_window.new_losses_are_finite(),
+            loss_is_not_finite=is_checked and not run.metric_window.new_losses_are_finite(),
             buffers_were_resized=run.model_buffers.were_resized(),
+            weights_were_written=is_checked and engine.were_weights_written(),
+            must_wait=is_checked or needs_host or any(map(decides_on_update, run.callbacks)),
+            is_checked=is_checked,
         )
 
 

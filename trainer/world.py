@@ -1,10 +1,12 @@
 """The processes of a job: who this one is, and the small messages that they exchange."""
 
+import atexit
 import os
 import sys
+import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -18,6 +20,7 @@ from .errors import TrainerError
 from .signals import end_with_launcher
 
 T = TypeVar("T")
+_SECONDS_TO_LEAVE = 5.0
 
 _attempt: dist.Store | None = None
 """Under torchrun, the store of this start of the ranks."""
@@ -181,6 +184,14 @@ def leave() -> None:
         dist.destroy_process_group()
 
 
+def leave_in_time() -> None:
+    """After a failure, when the other ranks may never answer."""
+    leaving = threading.Thread(target=leave, daemon=True)
+    with suppress(RuntimeError):  # the first releases of Python 3.12 start no thread at exit
+        leaving.start()
+        leaving.join(_SECONDS_TO_LEAVE)
+
+
 def _start_process_group(device: torch.device, timeout: timedelta) -> None:
     global _attempt, _any_node_restarted
     store: dist.Store = dist.HashStore()
@@ -196,6 +207,7 @@ def _start_process_group(device: torch.device, timeout: timedelta) -> None:
     backend = dist.get_default_backend_for_device(device)
     with loopback_if_alone():
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    atexit.register(leave_in_time)  # for a program that calls `fit` itself
 
 
 @cache

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import ROOT, difference, free_port, run_script, series, shell, wait_until
+from harness import ROOT, difference, free_port, run_script, shell, wait_until
 from tasks.finetune import Finetune
 from tiny_models import make_model, write_records, write_sums
 from toy import fit
@@ -69,20 +69,34 @@ def test_deepspeeds_own_launcher():
     assert difference("one", "run") < 1e-5
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["ddp", "fsdp", "deepspeed"])
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_on_a_gpu_a_run_resumes_and_nears_the_cpus(gpu_environment, backend, precision):
-    run_script("cpu_train.py", *SHORT, "--output_dir=cpu").ok()
-    visible = {
-        name: gpu_environment.get(name) for name in ("CUDA_VISIBLE_DEVICES", "DS_ACCELERATOR")
-    }
-    for stop in (["--stop_at_step=2"], []):
-        assert (
-            "on cuda"
-            in train(backend, "gpu", f"--precision={precision}", *stop, **visible).ok().output
+@pytest.mark.slow
+def test_the_gpu_tests_run_on_a_cpu():
+    chosen = "test_equals_a_plain_full_batch_loop and (cpu or fsdp)"
+    output = (
+        shell(
+            "sh",
+            ROOT / "scripts/test.sh",
+            "-m",
+            "gpu",
+            "-k",
+            chosen,
+            "-n",
+            0,
+            "tests/trainer/test_same_step.py",
         )
-    assert series("gpu", "eval/rmse") == pytest.approx(series("cpu", "eval/rmse"), rel=0.02)
+        .ok()
+        .output
+    )
+    assert " passed" in output and "skipped" not in output and "device: the CPU" in output
+
+
+@pytest.mark.slow
+def test_the_gpu_benchmark_runs_on_a_cpu():
+    pytest.importorskip("accelerate", reason="Hugging Face's Trainer needs it")
+    command = ["sh", ROOT / "scripts/benchmark.sh", "gpu", "--results", "results"]
+    output = shell(*command, timeout=380).ok().output
+    (table,) = json.loads(Path("results/gpu.json").read_text())
+    assert len(table["rows"]) == 10 and "failed" not in output, output
 
 
 def export_a_model(**options):

@@ -49,6 +49,15 @@ def test_the_default_run_meets_its_target():
 
 
 @pytest.mark.quick
+@pytest.mark.slow
+def test_the_forecast_saves_the_same_weights_on_every_backend():
+    """On a GPU, cuDNN moves an LSTM's weights, which the logged loss alone would not show."""
+    flags = ["--max_steps=12", "--optimizer=sgd", "--learning_rate=0.1", "--max_eval_batches=1"]
+    for script, ranks in (("cpu", 1), ("fsdp", 2), ("deepspeed", 2)):
+        run_script(f"{script}_train.py", *flags, f"--output_dir={script}", ranks=ranks).ok()
+        assert difference("cpu", script) < 1e-5
+
+
 def test_roles_are_recognised_and_windows_stay_in_their_series():
     write_shops()
     table = read_table("shops.csv", ReadOptions())

@@ -6,12 +6,14 @@ import pytest
 import torch
 from torch import nn
 
-from harness import difference, series, weights
+from harness import GPUS, difference, series, weights
 from toy import BACKENDS, ENGINES, EVERYWHERE, FOUR, NOISY, Net, Toy, fit, make_samples, plain_loop
 
 IN_ORDER = dict(sampler="sequential", max_epochs=2)
 OFFLOADED = [name for name in BACKENDS if "offload" in name]
-CPU_HAS_FP16 = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_fp16_supported()
+HAS_FP16 = GPUS or (
+    torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_fp16_supported()
+)
 
 
 @pytest.mark.oldest
@@ -86,7 +88,7 @@ def test_activation_checkpointing_runs_blocks_twice():
 def test_half_precision_stays_near_fp32(backend, ranks, precision, half_weights):
     settings = dict(precision=precision, half_weights=half_weights, micro_batch_size=2)
     outcome = fit(backend, ranks, "run", **settings, **IN_ORDER)
-    needs_another_cpu = backend.startswith("zero") and precision == "fp16" and not CPU_HAS_FP16
+    needs_another_cpu = backend.startswith("zero") and precision == "fp16" and not HAS_FP16
     if half_weights and (backend == "zero0" or needs_another_cpu):
         outcome.refused("--half_weights")
         return

@@ -18,10 +18,11 @@ LAYERS = [
     ["cli"],
     ["task", "build", "loop", "step", "callbacks", "evaluator", "run", "summary", "flag_use"]
     + ["mistakes", "idle_settings", "settings", "resuming", "process_state", "guarded_evaluation"]
-    + ["joint_loss", "losses", "cadence", "monitors", "final_model"],
+    + ["joint_loss", "losses", "cadence", "monitors", "final_model", "queued_update"]
+    + ["micro_batch_search", "speed_advice"],
     *([name] for name in ("backends", "checkpoint", "metrics", "data", "model", "optim")),
     ["config", "errors", "world", "progress", "signals", "storage", "launch", "_compat", "version"]
-    + ["limits", "rendezvous"],
+    + ["limits", "rendezvous", "memory"],
 ]
 IN_ORDER = dict(sampler="sequential", max_epochs=2)
 

@@ -18,7 +18,7 @@ from .usage import GradientUsage
 
 class DDPEngine(Engine):
     ONE_MESSAGE_ELEMENTS = 2**20
-    """Up to this size a model has no backward pass worth sending its gradients behind."""
+    """Up to this size, on a CPU, a model has no backward pass worth sending gradients behind."""
 
     def join(self) -> World:
         return join(self.config.timeout)
@@ -31,8 +31,10 @@ class DDPEngine(Engine):
         dense = {name: shard.parameter for name, shard in shards.items() if name not in sparse}
         is_small = sum(p.numel() for p in dense.values()) <= self.ONE_MESSAGE_ELEMENTS
         self._reducer: _InOneMessage | _InBuckets
-        if is_small and len({parameter.dtype for parameter in dense.values()}) == 1:
+        has_one_type = len({parameter.dtype for parameter in dense.values()}) == 1
+        if is_small and has_one_type and self.world.device.type == "cpu":  # a GPU would wait for it
             self._reducer, self.sums_gradients = _InOneMessage(list(dense.values())), True
+            self.can_queue_update &= self.world.size == 1  # that takes a second message
         else:
             self._reducer = _InBuckets(dense, self.world, lambda: self.is_padding)
             # Wrapping holds the buckets twice for a moment: best before any optimizer state.

@@ -57,7 +57,7 @@ def default_micro_batch_size(config: TrainConfig) -> int:
 
 
 class DeterministicEngine(Engine):
-    sums_gradients = True
+    sums_gradients, can_queue_update = True, False
 
     def join(self) -> World:
         for name, reason in _REFUSED.items():

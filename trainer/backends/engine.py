@@ -4,6 +4,7 @@ An engine joins the other ranks, places the model, runs the backward passes and 
 parameter lives, as a `Shard`. The norm and the update are written once, against those shards.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -11,6 +12,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.utils import get_total_norm
 
@@ -42,6 +44,10 @@ class Status(NamedTuple):
     loss_is_not_finite: bool = False
     buffers_were_resized: bool = False
     weights_were_written: bool = False
+    must_wait: bool = False
+    """Whether the update needs the host's decision, and so cannot be queued."""
+    is_checked: bool = False
+    """Whether the two flags that only the device knows have been read."""
 
 
 class Engine(ABC):
@@ -49,6 +55,7 @@ class Engine(ABC):
     """Whether a rank holds only a part of the weights."""
     sums_gradients = False
     """Whether `reduce_gradients` leaves the sum over the ranks, and not their mean."""
+    can_queue_update = True
 
     def __init__(self, config: TrainConfig, splitting: Splitting) -> None:
         self.config, self.splitting = config, splitting
@@ -175,9 +182,8 @@ class Engine(ABC):
         self.is_in_pass = True
         self.backward_passes(loss_fn, micro_batches, partial(self._forward, forward))
         self.is_in_pass = self.is_in_micro_batch = False
-        status = self.reduce_gradients(
-            own_status()._replace(weights_were_written=self.writes.end())
-        )
+        self.writes.end()
+        status = self.reduce_gradients(own_status())
         for shard in self._others:
             shard.clear_gradient()
         # Each loss is its share of the batch's, so the ranks' gradients must add up. Half gradients
@@ -186,11 +192,26 @@ class Engine(ABC):
         factor *= 1 if self.sums_gradients else self.world.data_size
         _multiply((shard.gradient() for shard in self.shards.values()), factor)
         self.gradient_hooks.release()
-        if status.weights_were_written:
-            once_more = partial(forward, loss_fn, micro_batches[-1], False)
-            self.writes.merge(len(micro_batches), partial(self.call_model, once_more))
         self._loss_scale = loss_scale
         return status
+
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        """Around a pass that is thrown away, and does not count among the launch's first."""
+        with self.writes.undone():
+            yield
+        self.clear_gradients()
+
+    def checksums_of_weights(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Pairs, on the device, that differ if the last pass has written to a weight."""
+        return self.writes.checksums
+
+    def were_weights_written(self) -> bool:
+        """On this rank, by the last pass. This waits for the device."""
+        return self.writes.were_made()
+
+    def merge_writes(self, micro_batches: int, forward_again: Callable[[], Any]) -> None:
+        self.writes.merge(micro_batches, partial(self.call_model, forward_again))
 
     def forward_passes(
         self, micro_batches: list[MicroBatch], forward: Callable[[MicroBatch], Any], is_split: bool
@@ -208,7 +229,8 @@ class Engine(ABC):
             self.writes.begin(is_split)
             with torch.no_grad():
                 results = self.call_model(lambda: list(map(run, micro_batches)))
-                if were_written := any(self.world.max([self.writes.end()])):
+                self.writes.end()
+                if were_written := any(self.world.max([self.writes.were_made()])):
                     once_more = partial(forward, micro_batches[-1])
                     self.writes.merge(len(micro_batches), partial(self.call_model, once_more))
         return results, were_written
@@ -244,12 +266,15 @@ class Engine(ABC):
             self.gradient_hooks.run(self.whole, self.usage.repeated, self._earlier)
         self.usage.repeated.clear()
 
-    def gradient_norm(self, optimizers: Optimizers, name: str) -> float:
-        """Hand one optimizer's gradients to its masters, and return their norm over all ranks."""
+    def take_gradients(self, optimizers: Optimizers, name: str) -> list[Shard]:
+        """Hand one optimizer's gradients to its masters. Returns those that have one."""
         with self.whole.suspended(then=self._follow_weights):
             self.masters.follow(optimizers)
-            stepped = self.masters[name].take_gradients()
-        if not stepped:
+            return self.masters[name].take_gradients()
+
+    def gradient_norm(self, optimizers: Optimizers, name: str) -> float:
+        """`take_gradients`, and then their norm over all ranks."""
+        if not (stepped := self.take_gradients(optimizers, name)):
             self._report_no_gradient(name)
             return 0.0
         if self.config.half_weights:
@@ -257,10 +282,24 @@ class Engine(ABC):
         return self.norm_over_ranks(stepped)
 
     def norm_over_ranks(self, stepped: list[Shard]) -> float:
+        return self.norm_on_device(stepped).item()
+
+    def norm_on_device(
+        self, stepped: list[Shard], is_void: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """In float64. It is NaN on every rank if `is_void` on any."""
         is_split = any(shard.is_piece for shard in stepped)
         own = [_values(shard.master.grad) for shard in stepped if shard.is_primary or not is_split]
-        norm = get_total_norm(joined_if_small(own)).item()
-        return self.world.sum([norm**2])[0] ** 0.5 if is_split else norm
+        norm = get_total_norm(joined_if_small(own)).to(self.world.device, torch.float64)
+        if is_void is not None:
+            norm = norm.masked_fill(is_void, math.nan)
+        if self.world.size > 1 and is_split:
+            dist.all_reduce(norm.square_())
+            return norm.sqrt_()
+        if self.world.size > 1 and is_void is not None:
+            dist.all_reduce(nan_or_zero := norm * 0)
+            return norm + nan_or_zero
+        return norm
 
     def update(self, name: str, clip: float) -> None:
         with self.whole.suspended():

@@ -12,13 +12,14 @@ from torch.overrides import _pop_mode_temporarily
 from torch.utils._pytree import tree_map_only
 
 from ..config import TrainConfig
+from ..data.batching import MicroBatch
 from ..errors import TrainerError, notify
 from ..model.containers import tensors_in
 from ..model.layout import Splitting
 from ..model.shards import Shard, average_gradients, sparse_parameters
 from ..model.writes import changed, checksums, compares_exactly, has_values
 from ..world import World
-from .engine import Engine, Optimizers, Status
+from .engine import Engine, Forward, Optimizers, Status
 from .on_demand import BorrowOnDemand, GatherOnDemand
 from .usage import GradientUsage
 
@@ -153,7 +154,7 @@ class ShardedEngine(Engine):
 
     @contextmanager
     def note_forward_writes(self, parameters: dict[str, Any]) -> Iterator[None]:
-        """For weights that no other rank would get a write to. `reduce_gradients` refuses one."""
+        """For weights that no other rank would get a write to. `merge_writes` refuses one."""
         weights = {name: _local(p) for name, p in parameters.items() if has_values(p)}
         is_exact = compares_exactly(self._passes + 1)
         before = {name: w.clone() if is_exact else w for name, w in weights.items()}
@@ -197,29 +198,61 @@ class ShardedEngine(Engine):
         """Leave each shard with what the engine has reduced, and reduce the others by hand."""
         raise NotImplementedError
 
-    def reduce_gradients(self, own: Status) -> Status:
+    def backward(
+        self,
+        loss_fn: Callable[[Any], Any],
+        micro_batches: list[MicroBatch],
+        forward: Forward,
+        own_status: Callable[[], Status],
+        loss_scale: float,
+    ) -> Status:
+        def after_passes() -> Status:
+            for shard, (copy, before) in self._borrowed.items():
+                self._checksums.append(([self._names[shard]], before, checksums([copy])))
+            own = own_status()
+            return own._replace(must_wait=own.must_wait or bool(self._written))
+
+        self._checksums = []
+        return super().backward(loss_fn, micro_batches, forward, after_passes, loss_scale)
+
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        passes = self._passes
+        with super().trial():
+            yield
+        self._passes = passes
+        self._order.unsettle()
+
+    def checksums_of_weights(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        pairs = super().checksums_of_weights()
+        if not self._checksums:
+            return pairs
+        _, before, after = zip(*self._checksums, strict=True)
+        return [*pairs, (torch.cat(before), torch.cat(after))]
+
+    def were_weights_written(self) -> bool:
         for names, before, after in self._checksums:
             self._written.update(names[place] for place in changed(before, after))
-        for shard, (copy, before) in self._borrowed.items():
-            if changed(before, checksums([copy])):
-                self._written.add(self._names[shard])
+        return super().were_weights_written() or bool(self._written)
+
+    def merge_writes(self, micro_batches: int, forward_again: Callable[[], Any]) -> None:
+        written = set().union(*self.world.all_gather(self._written))
+        if name := next((name for name in self.shards if name in written), None):
+            raise TrainerError(
+                f"The forward pass writes to {name}, but it has only a copy of a sharded weight. "
+                "Write it in a callback's on_step_end, or use ddp_train.py or --zero_stage 2."
+            )
+        super().merge_writes(micro_batches, forward_again)
+
+    def reduce_gradients(self, own: Status) -> Status:
+        for shard, (copy, _) in self._borrowed.items():
             if copy.grad is not None:
                 self.usage.used.add(self._names[shard])
         self.usage.used |= {n for n in self.unmanaged if self.shards[n].parameter.grad is not None}
-        self._checksums, self._passes = [], self._passes + 1
+        self._passes += 1
 
-        status, used, written = self._order.exchange(
-            own,
-            [name in self.usage.used for name in self.shards],
-            [name in self._written for name in self.shards],
-        )
+        status, used = self._order.exchange(own, [name in self.usage.used for name in self.shards])
         self._order.end_pass()
-        if any(written):
-            raise TrainerError(
-                f"The forward pass writes to {list(self.shards)[written.index(True)]}, but it has "
-                "only a copy of a sharded weight. Write it in a callback's on_step_end, or use "
-                "ddp_train.py or --zero_stage 2."
-            )
         self.take_reduced_gradients()
         self._return_borrowed()
         for shard, is_used in zip(self.shards.values(), used, strict=True):
@@ -338,6 +371,10 @@ class CallOrder:
     def end_pass(self) -> None:
         """After an exchange, so that all ranks decide alike."""
         self.checks_each_call = self._has_blocks and self._repeats < self.SETTLED_AFTER
+
+    def unsettle(self) -> None:
+        self._repeats = 0
+        self.end_pass()
 
     def exchange(self, *lists: Sequence[bool]) -> list[list[bool]]:
         """One message: whether any rank has set each flag, and the highest and lowest digest."""

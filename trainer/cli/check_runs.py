@@ -19,6 +19,7 @@ from .check_record import Record, Recorder
 
 STEPS = 3
 LEFT_OUT = (*BACKEND_SETTINGS, "precision", "half_weights", "compile", "warmup", "num_workers")
+LEFT_OUT += ("fp8", "tf32", "compile_mode")
 LEFT_OUT += ("resume_from", "eval_at_start", "sync_batch_norm", "deterministic")
 """Settings that the runs put back to the library's defaults."""
 _SHORT_RUN = {
@@ -77,7 +78,8 @@ def _run(
     config = copy.deepcopy(trainer.config)
     # At least two micro-batches, so that both ranks have work.
     half = -(-config.global_batch_size // 2)
-    config.micro_batch_size = min(config.micro_batch_size or half, half)
+    given = config.micro_batch_size
+    config.micro_batch_size = min(given, half) if isinstance(given, int) else half
     config.output_dir = str(scratch / name)
     vars(config).update({setting: getattr(TrainConfig, setting) for setting in LEFT_OUT})
     vars(config).update(copy.deepcopy(_SHORT_RUN), **changes)

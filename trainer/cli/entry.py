@@ -20,7 +20,7 @@ from ..errors import Interrupted, TrainerError, notify
 from ..limits import check_limits, refuse_empty
 from ..mistakes import check_config_class
 from ..task import check_is_complete
-from ..world import announce_failure, leave
+from ..world import announce_failure, leave, leave_in_time
 from .flags import CommandLine
 
 Trainer = Any
@@ -162,6 +162,7 @@ def _report(error: Exception, expected: tuple[type[Exception], ...]) -> None:
 def _exit(code: int) -> None:
     sys.stdout.flush()
     sys.stderr.flush()
+    leave_in_time()
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         os._exit(code)  # an orderly exit can wait for ranks that will never answer
     sys.exit(code)

@@ -72,6 +72,8 @@ class CommandLine:
     def parse(self, config_class: type[TrainConfig], backend: str) -> TrainConfig:
         hints = typing.get_type_hints(config_class)
         hints = {field.name: hints[field.name] for field in dataclasses.fields(config_class)}
+        # A subclass that only changes the default may have declared it as `int | None`.
+        hints["micro_batch_size"] |= typing.Literal["auto"]
         parser = _build_parser(config_class, hints, bool({"-h", "--help"} & set(self.flags)))
         values: dict[str, Any] = {}
         for path, settings in self.files:

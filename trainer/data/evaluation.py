@@ -38,7 +38,7 @@ class EvalBatches:
         self.dataset, self.config, self.world, self.split = dataset, config, world, split
         self.before_batch = before_batch
         self.fetcher = Fetcher(dataset, collate, config.seed, split)
-        self.batch_size = (
+        self.batch_size: Any = (
             config.eval_batch_size or config.micro_batch_size or config.global_batch_size
         )
         self.rows: list[list[int] | None] = []

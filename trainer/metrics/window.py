@@ -17,6 +17,7 @@ from ..data.batching import GlobalBatch
 from ..errors import TrainerError
 from ..optim.optimizers import by_name
 from ..world import World
+from .peak_flops import peak_flops_of
 
 
 class Ratio(NamedTuple):
@@ -42,12 +43,17 @@ class _Pass:
 
 class MetricWindow:
     def __init__(
-        self, world: World, lengths: np.ndarray | None, flops_per_token: float | None
+        self,
+        world: World,
+        lengths: np.ndarray | None,
+        flops_per_token: float | None,
+        peak_flops: float | None = None,
     ) -> None:
         self.world, self.lengths, self.flops_per_token = world, lengths, flops_per_token
+        self.peak_flops = peak_flops or peak_flops_of(world.device)
         self.passes: list[_Pass] = []
         self._kept: list[Value] = []
-        self._new_losses: list[torch.Tensor] = []
+        self.unchecked_losses: list[torch.Tensor] = []
         self._sums: dict[str, list[float]] = {}
         """For each name, the weighted total and the weight, on this rank."""
         self._gradient_norms: dict[str, float] = {}
@@ -63,7 +69,7 @@ class MetricWindow:
 
     def begin_step(self, batch: GlobalBatch) -> None:
         self._waited += time.perf_counter() - self._idle_since
-        self.passes = []
+        self.passes, self.unchecked_losses = [], []
         for indices in batch.micro_batches:
             self._work["samples"] += len(indices)
             if self.lengths is not None:
@@ -108,7 +114,7 @@ class MetricWindow:
             if weight > 0 and self.world.tensor_rank == 0:  # the others compute the same values
                 total = total.detach() if is_tensor else total
                 if name == "loss":
-                    self._new_losses.append(total)
+                    self.unchecked_losses.append(total)
                     name = self.passes[-1].loss_name
                 self.passes[-1].values.append((name, total, count, factor))
         # In fp16 the scaled loss itself could overflow.
@@ -116,8 +122,23 @@ class MetricWindow:
 
     def new_losses_are_finite(self) -> bool:
         """Of this rank's, since the last call. A loss can be infinite with a finite gradient."""
-        losses, self._new_losses = self._new_losses, []
+        losses, self.unchecked_losses = self.unchecked_losses, []
         return all(map(math.isfinite, losses))
+
+    def read_with(self, *others: torch.Tensor) -> list[float]:
+        """Bring `others` and the last pass's values to the host, in one wait for the device."""
+        latest, device = self.passes[-1], others[0].device
+
+        def is_there(value: Any) -> bool:
+            return isinstance(value, torch.Tensor) and value.device == device
+
+        parts: list[Any] = [part for value in latest.values for part in value]
+        own = [part.reshape(()) for part in parts if is_there(part)]
+        numbers = torch.stack([*own, *others]).tolist()
+        read = iter(numbers)
+        values: Any = [tuple(next(read) if is_there(x) else x for x in v) for v in latest.values]
+        latest.values = values
+        return numbers[len(own) :]
 
     def step_loss(self, optimizer: str = "") -> float:
         """The loss that waits for this update, over all ranks. They must all call this."""
@@ -174,6 +195,8 @@ class MetricWindow:
             row["tokens_per_second"] = tokens / seconds
             if self.flops_per_token:
                 row["flops_per_second"] = tokens * self.flops_per_token / seconds
+            if self.flops_per_token and self.peak_flops:
+                row["mfu"] = row["flops_per_second"] / (self.peak_flops * self.world.size)
         row["data_wait_share"] = max(report[1] for report in reports)
         row["peak_memory_mb"] = max(report[2] for report in reports)
         row["skipped_steps"] = skipped_steps

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..errors import TrainerError, notify
 from .attached import replace_forward
+from .compiling import compile_function
 
 
 def path_matches(path: str, pattern: str) -> bool:
@@ -69,11 +70,15 @@ def outside_blocks(model: nn.Module, blocks: list[nn.Module]) -> list[nn.Paramet
     return [parameter for parameter in model.parameters() if parameter not in inside]
 
 
-def compile_blocks(model: nn.Module, blocks: list[nn.Module], backend: str) -> None:
-    if backend not in torch.compiler.list_backends(exclude_tags=()):
-        raise TrainerError(f"torch.compile has no --compile_backend {backend}. Try inductor.")
+def compile_blocks(
+    model: nn.Module,
+    blocks: list[nn.Module],
+    backend: str,
+    mode: str | None = None,
+    dynamic: bool | None = None,
+) -> None:
     for module in blocks or [model]:
-        replace_forward(module, torch.compile(module.forward, backend=backend))
+        replace_forward(module, compile_function(module.forward, backend, mode, dynamic))
 
 
 def checkpoint_activations(model: nn.Module, blocks: list[nn.Module]) -> None:

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ..errors import TrainerError, notify
+from ..optim.fused import is_plain_fused_adamw
 from ..optim.optimizers import is_elementwise, step_optimizer
 from ..world import World
 from .shards import Shard
@@ -84,9 +85,20 @@ class Masters:
                 self.stepped.append(shard)
         return self.stepped
 
-    def step(self) -> None:
+    def can_skip_on_device(self) -> bool:
+        """Whether `step` can take a `skips`, for the gradients that the masters have now."""
+        state, device = self.optimizer.state, self.world.device
+        return (
+            bool(self.stepped)
+            and is_plain_fused_adamw(self.optimizer)
+            and not self.steps_whole_tensors
+            and all(state.get(shard.parameter) for shard in self.stepped)
+            and {(s.dtype, s.master.device) for s in self.stepped} == {(torch.float32, device)}
+        )
+
+    def step(self, skips: torch.Tensor | None = None) -> None:
         if not self._has_own_masters:
-            step_optimizer(self.optimizer)
+            step_optimizer(self.optimizer, skips)
             return
         trained = []
         if self.steps_whole_tensors:
@@ -95,7 +107,7 @@ class Masters:
                 shard.set_gradient(shard.master.grad)
         with self.whole(trained):
             self._swap_in(self.tensor_for)
-            step_optimizer(self.optimizer)
+            step_optimizer(self.optimizer, skips)
             self._swap_in(lambda shard: shard.parameter)
 
     def _swap_in(self, tensor_of: Callable[[Shard], nn.Parameter]) -> None:

@@ -106,16 +106,18 @@ class ForwardWrites:
         self._hooks: list[tuple[Any, Any]] = []
         self._conflicts: set[str] = set()
         self._unwatched: list[str] = []
-        self._checksums: torch.Tensor | None = None
+        self._before: torch.Tensor | None = None
+        self.checksums: list[tuple[torch.Tensor, torch.Tensor]] = []
+        """Those before and after the last pass, if it was split."""
 
     def begin(self, is_split: bool) -> None:
         """A step of one micro-batch on one rank is the plain loop's already."""
-        self._start, self._written, self._checksums, self.latest = {}, {}, None, set()
+        self._start, self._written, self._before, self.latest = {}, {}, None, set()
         if is_split:
             self._steps += 1
             looks_at_all = compares_exactly(self._steps)
             self._copy(self.watched | self._smallest() if looks_at_all else self.watched)
-            self._checksums = self._summary()
+            self._before = self._summary() if self._plain else None
             self._watch_reads()
 
     def after_micro_batch(self, counts: bool) -> None:
@@ -128,13 +130,19 @@ class ForwardWrites:
                     self._note(name, weight, start)
                 weight.copy_(start)
 
-    def end(self) -> bool:
-        """Whether this rank has written any weight."""
-        if self._checksums is None:
-            return False
+    @property
+    def has_copies(self) -> bool:
+        """If so, a write has been undone after its micro-batch, and the checksums miss it."""
+        return bool(self._start)
+
+    def end(self) -> None:
         while self._hooks:
             self._hooks.pop()[1].remove()
-        places = changed(self._checksums, self._summary())
+        self.checksums = [] if self._before is None else [(self._before, self._summary())]
+
+    def were_made(self) -> bool:
+        """Whether this rank has written any weight. This waits for the device."""
+        places = [place for pair in self.checksums for place in changed(*pair)]
         if places and self._ends is not None:
             places = sorted({bisect.bisect(self._ends, place) for place in places})
         self._unwatched = [self._names[place] for place in places]
@@ -177,7 +185,9 @@ class ForwardWrites:
     def undone(self) -> Iterator[None]:
         """For a trial, which must leave no trace in the weights that are known to be written."""
         before = {name: self.weights[name].detach().clone() for name in self.watched}
+        steps = self._steps
         yield
+        self._steps = steps
         for name, values in before.items():
             self.weights[name].data.copy_(values)
 

@@ -6,25 +6,45 @@ import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 
-def step_fused_adamw(optimizer: Any) -> bool:
-    """Does what `optimizer.step()` would, or returns False if anything is out of the ordinary."""
-    if type(optimizer) is not torch.optim.AdamW or _is_observed(optimizer):
+def is_fused_adamw(optimizer: Any) -> bool:
+    return type(optimizer) is torch.optim.AdamW and all(
+        group["fused"] and not (group["amsgrad"] or group["maximize"])
+        for group in optimizer.param_groups
+    )
+
+
+def is_plain_fused_adamw(optimizer: Any) -> bool:
+    """Whether its `step` does nothing but call the kernel, once it has its state."""
+    return (
+        is_fused_adamw(optimizer)
+        and all(isinstance(group["lr"], int | float) for group in optimizer.param_groups)
+        and not _is_observed(optimizer)
+    )
+
+
+def step_fused_adamw(optimizer: Any, skips: torch.Tensor | None = None) -> bool:
+    """Does what `optimizer.step()` would, or returns False if anything is out of the ordinary.
+
+    Where `skips` holds 1.0, the device changes nothing.
+    """
+    if not is_plain_fused_adamw(optimizer):
         return False
     calls: list[Any] = []
     for group in optimizer.param_groups:
         weights = [weight for weight in group["params"] if weight.grad is not None]
         states: list[Any] = [optimizer.state.get(weight) for weight in weights]
-        is_plain = group["fused"] and not (group["amsgrad"] or group["maximize"])
-        if not (is_plain and type(group["lr"]) is float and all(states)):
-            return False
-        if len({(weight.dtype, weight.device) for weight in weights}) > 1:
+        if not all(states) or len({(weight.dtype, weight.device) for weight in weights}) > 1:
             return False
         calls += [(group, weights, states)] if weights else []
 
+    increment: Any = 1 if skips is None else 1 - skips
     with torch.no_grad():
         for group, weights, states in calls:
             steps = [state["step"] for state in states]
-            torch._foreach_add_(steps, 1)
+            if skips is None:
+                torch._foreach_add_(steps, increment)
+            else:  # without `alpha`, torch would read the tensor as a number
+                torch._foreach_add_(steps, increment, alpha=1)
             torch._fused_adamw_(
                 weights,
                 [weight.grad for weight in weights],
@@ -39,6 +59,7 @@ def step_fused_adamw(optimizer: Any) -> bool:
                 eps=group["eps"],
                 amsgrad=False,
                 maximize=False,
+                found_inf=skips,
             )
     return True
 

@@ -105,9 +105,10 @@ def check_optimizer(optimizer: Any, model: nn.Module, may_be_frozen: bool = Fals
     return optimizer
 
 
-def step_optimizer(optimizer: Optimizer) -> None:
-    if step_fused_adamw(optimizer):
+def step_optimizer(optimizer: Optimizer, skips: torch.Tensor | None = None) -> None:
+    if step_fused_adamw(optimizer, skips):
         return
+    assert skips is None, "only the fused kernel can skip an update by itself"
     try:
         optimizer.step()
     except Exception as error:

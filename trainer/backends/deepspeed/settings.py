@@ -50,7 +50,7 @@ class EngineSettings:
 
     def for_engine(self, world: World) -> dict[str, Any]:
         config, data_size = self.config, world.data_size
-        micro_size = config.micro_batch_size or config.global_batch_size
+        micro_size: Any = config.micro_batch_size or config.global_batch_size
         rounds = -(-config.global_batch_size // (micro_size * data_size))
         if config.mode == "train":
             self._agree("train_batch_size", config.global_batch_size, "--global_batch_size")

@@ -1,0 +1,1 @@
+"""samestep on one GPU, beside hand-tuned loops and Hugging Face's Trainer."""

@@ -1,0 +1,60 @@
+"""Note the operations that would make the host wait for a GPU."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from trainer.world import World
+
+READS = ("_local_scalar_dense", "equal", "is_nonzero", "allclose")
+SIZED_BY_VALUES = ("nonzero", "masked_select", "masked_scatter", "_unique2", "unique_consecutive")
+INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
+
+
+class Waits(TorchDispatchMode):
+    """`events` has the waits by name, and "update" for each call of the optimizer's kernel."""
+
+    def __init__(self, is_on_device=lambda tensor: True):
+        super().__init__()
+        self.events, self.is_on_device, self.is_paused = [], is_on_device, False
+
+    def note(self, name, tensor):
+        if self.is_on_device(tensor) and not self.is_paused:
+            self.events.append(name)
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if any(kind.__name__ == "DTensor" for kind in types):
+            return NotImplemented  # it comes back as plain tensors
+        name = function.overloadpacket.__name__
+        masks = [x for x in args[1] if x is not None] if name in INDEXING else []
+        if name in READS + SIZED_BY_VALUES or any(mask.dtype == torch.bool for mask in masks):
+            self.note(name, args[0])
+        elif name == "_fused_adamw_":
+            self.events.append("update")
+        return function(*args, **(kwargs or {}))
+
+
+@contextmanager
+def noting_waits(**options):
+    """Also those that reach no dispatcher on a CPU. The ranks' messages are the host's own."""
+    waits, reduce = Waits(**options), World._reduce
+
+    def noted(name):
+        method = getattr(torch.Tensor, name)
+
+        def call(tensor, *args, **kwargs):
+            waits.note(name, tensor)
+            return method(tensor, *args, **kwargs)
+
+        return mock.patch.object(torch.Tensor, name, call)
+
+    def on_the_host(*args):
+        waits.is_paused = True
+        result = reduce(*args)
+        waits.is_paused = False
+        return result
+
+    with waits, noted("tolist"), noted("cpu"), mock.patch.object(World, "_reduce", on_the_host):
+        yield waits.events
