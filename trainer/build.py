@@ -241,8 +241,7 @@ class Builder:
         if config.fp8 and for_training:
             train_in_float8(blocks, world.device)
         if config.compile:
-            lengths = run.training_data.lengths if for_training else None
-            dynamic = True if lengths is not None and lengths.min() < lengths.max() else None
+            dynamic = True if for_training and run.training_data.is_ragged else None
             compile_blocks(model, blocks, config.compile_backend, config.compile_mode, dynamic)
         if config.activation_checkpointing and for_training:
             checkpoint_activations(model, blocks)

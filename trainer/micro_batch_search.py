@@ -112,10 +112,10 @@ def _most_of_use(run: Run) -> int:
 
 
 def _largest_samples(run: Run) -> np.ndarray:
-    lengths, count = run.training_data.lengths, len(run.train_fetcher.dataset)
-    if lengths is not None and lengths.min() < lengths.max():
-        return np.argsort(lengths, kind="stable")[::-1]
-    return np.arange(min(count, 2**16))
+    data: Any = run.training_data
+    if data.is_ragged:
+        return np.argsort(data.lengths, kind="stable")[::-1]
+    return np.arange(min(len(run.train_fetcher.dataset), 2**16))
 
 
 def _bytes_to_come(run: Run) -> int:

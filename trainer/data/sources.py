@@ -226,6 +226,12 @@ class TrainingData(ReleasedNames):
         self.max_epochs = config.max_epochs or (None if config.max_steps else 1)
         self.total_steps = self._count_steps()
 
+    @property
+    def is_ragged(self) -> bool:
+        """A corpus's billions of equal lengths are one number, broadcast, and are not searched."""
+        lengths = self.lengths
+        return lengths is not None and any(lengths.strides) and lengths.min() < lengths.max()
+
     def _count_steps(self) -> int | None:
         """None for a stream of unknown length that runs to its end."""
         if self.max_epochs is None or self.source.steps_in(0) is None:
