@@ -64,6 +64,8 @@ def main() -> None:
         )
         (options.results / f"{name}.json").write_text(json.dumps(tables, indent=1))
         print("\n".join(map(format_table, tables)), flush=True)
+        if any(table.get("failed") for table in tables):
+            parser.exit(1, f"Error: a contender in {name} failed. Its output is above the table.\n")
     paths = [options.results / f"{name}.json" for name in BENCHMARKS]
     stored = [table for path in paths if path.exists() for table in json.loads(path.read_text())]
     draw_chart([table for table in stored if "rounds" in table], options.results / "chart.png")

@@ -50,14 +50,16 @@ def no_mask(like: Tensor) -> Tensor:
 
 def without_padding(batch: dict[str, Tensor]) -> tuple[dict[str, Any], Tensor]:
     """The model's arguments for the batch as one row, and its targets' places in that row."""
+    if "attention_mask" in batch:
+        raise ValueError("--padding_free cannot apply a batch's attention_mask. Leave out either.")
     targets = batch["targets"]
     has_target = on_host(targets) >= 0
     is_text = has_target[:, ::-1].cumsum(1)[:, ::-1] > 0  # padding follows the last target
     is_text[:, 0] = True
-    positions = np.broadcast_to(np.arange(targets.shape[1]), targets.shape)
-    positions = (on_host(batch["position_ids"]) if "position_ids" in batch else positions)[is_text]
+    columns = np.broadcast_to(np.arange(targets.shape[1]), targets.shape)
+    positions = (on_host(batch["position_ids"]) if "position_ids" in batch else columns)[is_text]
 
-    offsets = np.append(np.flatnonzero(positions == 0), len(positions))
+    offsets = np.append(np.flatnonzero((positions == 0) | (columns[is_text] == 0)), len(positions))
     lengths = np.diff(offsets)
     if len(lengths) == 1:  # torch.compile would make another graph for a size of 1
         lengths = np.append(lengths, 0)

@@ -80,14 +80,28 @@ def output_layer(model: Any) -> Any:
 def has_plain_output_layer(model: Any) -> bool:
     """Whether it is a linear layer, and nobody has attached anything that would miss the logits."""
     head = output_layer(model)
-    around = [model, head, *([model.get_base_model()] if hasattr(model, "peft_config") else [])]
     return type(head) is nn.Linear and not any(
         "forward" in vars(module)
         or module._forward_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        for module in around
+        for module in (model, _without_adapters(model), head)
     )
+
+
+def numbers_of(model: Any) -> list[tuple[str, Any]]:
+    """The settings in which a Hugging Face model may keep its logits' scale or cap."""
+    owners = (_without_adapters(model), model.config, model.config.get_text_config())
+    return [
+        (name, value)
+        for owner in owners
+        for name, value in vars(owner).items()
+        if type(value) in (int, float) and not name.endswith("_id")
+    ]
+
+
+def _without_adapters(model: Any) -> Any:
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
 
 
 def _prepare_call(model: Any, batch: Batch) -> tuple[Callable[[], Any], torch.Size, torch.Tensor]:

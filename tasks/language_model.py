@@ -22,6 +22,7 @@ from networks.causal_lm import (
     has_plain_output_layer,
     logits_and_router_loss,
     losses_and_router_loss,
+    numbers_of,
     router_loss_weight,
     split_into_layers,
     split_of_linear_layers,
@@ -93,7 +94,8 @@ class LanguageModel(HuggingFaceTask):
 
     def target_losses(self, model: Any, batch: Batch) -> tuple[torch.Tensor, torch.Tensor | None]:
         """Each target's loss, and the router's. Where that is possible, without whole logits."""
-        is_known = type(model) is Decoder or model is self.probed_model
+        is_as_probed = model is self.probed_model and numbers_of(model) == self.probed_numbers
+        is_known = type(model) is Decoder or is_as_probed
         is_known = is_known and not self.overrides_with_logits("token_losses")
         if is_known and (loss := self.output_loss()) and has_plain_output_layer(model):
             return losses_and_router_loss(model, batch, loss)
@@ -101,7 +103,8 @@ class LanguageModel(HuggingFaceTask):
         if logits.shape[-1] >= LARGE_VOCABULARY:
             notify_once(
                 "Notice: the logits are held whole, which takes much memory. The loss runs in "
-                "chunks only after a plain linear output layer, and without an own token_losses."
+                "chunks only after a plain linear output layer, with the model's config as it was "
+                "loaded (see --model_config), and without a token_losses of your own."
             )
         return self.token_losses(logits, batch), router_loss
 
@@ -218,7 +221,7 @@ class LanguageModel(HuggingFaceTask):
         return model
 
     def prepare_for_speed(self, model: Any) -> None:
-        self.probed_model, self.unshared_probe = model, True
+        self.probed_model, self.probed_numbers, self.unshared_probe = model, numbers_of(model), True
         if self.needs_initial_weights:
             self.logit_transform = probes.find_logit_transform(model)
         described = model.config.get_text_config()

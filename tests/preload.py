@@ -2,7 +2,12 @@
 
 import gc
 import importlib
+import os
 
+import torch
+
+# transformers imports torchao, which starts CUDA, and then no rank could be forked.
+has_gpus = int(os.environ.get("SAMESTEP_TEST_GPUS", 0))
 for name in (
     "torch._dynamo",
     "torch.distributed.fsdp",
@@ -19,5 +24,7 @@ for name in (
     "peft",
     "trainer.backends.fsdp",
 ):
-    importlib.import_module(name)
+    if not (has_gpus and name.startswith(("transformers", "peft"))):
+        importlib.import_module(name)
+assert not torch.cuda.is_initialized(), "one of these imports has started CUDA"
 gc.freeze()

@@ -9,6 +9,9 @@ import torch
 from .errors import TrainerError
 from .world import World
 
+_FOR_LATER_THREADS = 3 * 72 * 2**20
+"""Each maps a stack and a heap of its own, as those for saving and logging will."""
+
 
 class DeviceMemory:
     def __init__(self, device: torch.device) -> None:
@@ -36,9 +39,10 @@ class HostMemory:
         self._before = before = _sizes("/proc/self/status")
         rooms = [_sizes("/proc/meminfo")["MemAvailable"] / ranks_here]
         rooms += [limit / ranks_here - before["VmRSS"] for limit in _container_limits()]
-        for kind, used in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
+        address_space = {resource.RLIMIT_AS: before["VmSize"] + _FOR_LATER_THREADS}
+        for kind, used in (address_space | {resource.RLIMIT_DATA: before["VmData"]}).items():
             if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-                rooms.append(limit - before[used])
+                rooms.append(limit - used)
         self.room = min(rooms)
 
     def reset_peak(self) -> None:

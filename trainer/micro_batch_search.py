@@ -35,7 +35,9 @@ def refuse_if_unsearchable(run: Run) -> None:
         "a stream, from which a trial would take samples": run.train_fetcher.is_stream,
     }
     if reason := next((reason for reason, holds in reasons.items() if holds), None):
-        raise TrainerError(f"--micro_batch_size auto cannot go with {reason}. Give a number.")
+        raise TrainerError(
+            f"--micro_batch_size auto cannot go with {reason}. Give a number in place of auto."
+        )
 
 
 def find_micro_batch_size(run: Run, training_step: Any, loss_weight: Any) -> int:
@@ -59,6 +61,7 @@ def find_micro_batch_size(run: Run, training_step: Any, loss_weight: Any) -> int
             "try it without a trace. Give a number."
         )
     reason = "a rank's whole share of the batch" if size == most else "the largest that fits"
+    reason = "the smallest, as no larger one fits" if size == least < most else reason
     notify(f"Micro-batches of {size}: {reason}. A resumed run keeps that size.")
     if size < most and run.training_data.lengths is None:
         notify("Notice: if samples differ in size, give the dataset `lengths` to try the longest.")

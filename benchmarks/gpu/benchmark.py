@@ -63,7 +63,13 @@ def measure(data: Path, rounds: int) -> list[Table]:
             cells = _cells(results[job, name], results[job, mark], tokens[job])
             rows.append([title, name, *cells, TARGETS.get((job, name), "")])
     place = torch.cuda.get_device_name() if has_gpu else "a CPU, at a size that says nothing"
-    return [{"title": f"On {place}, with torch {torch.__version__}", "rows": rows}]
+    return [
+        {
+            "title": f"On {place}, with torch {torch.__version__}",
+            "rows": rows,
+            "failed": not all(results.values()),
+        }
+    ]
 
 
 def _run(wave: dict[tuple[str, str], Any], folder: Path) -> dict[tuple[str, str], Any]:

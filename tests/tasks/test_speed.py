@@ -10,7 +10,7 @@ import transformers
 from test_finetune import settings_for
 from test_pretrain import SMALL
 
-from harness import difference, on_ranks, series
+from harness import GPUS, Job, difference, on_ranks, series
 from networks import attention
 from networks.causal_lm import losses_and_router_loss, target_logits
 from networks.decoder import Decoder
@@ -149,7 +149,32 @@ def test_every_backend_takes_the_step_of_whole_logits_in_chunks():
     assert series("chunks", "eval/loss") == pytest.approx(series("whole", "eval/loss"), abs=1e-5)
 
 
+class ScalesLater(Finetune):
+    def build_model(self):
+        model = super().build_model()
+        model.config.logits_scaling = 1.0
+        return model
+
+
+def test_a_scale_that_is_changed_after_the_probe_counts():
+    settings = settings_for("llama", max_steps=1)
+    tiny("granite", vocab_size=257, logits_scaling=6.0).save_pretrained("llama")
+    fit("cpu", 1, "later", ScalesLater, **settings).ok()
+    fit("cpu", 1, "flag", Finetune, model_config={"logits_scaling": 1.0}, **settings).ok()
+    assert difference("later", "flag") < 1e-5
+
+
 # Without padding
+
+
+def test_one_row_follows_a_steps_own_positions_and_refuses_its_mask():
+    model, text = tiny("llama"), torch.randint(40, (2, 5))
+    batch = {"input_ids": text, "targets": text, "position_ids": torch.arange(3, 13).view(2, 5)}
+    expected = target_logits(model, batch)
+    attention.use_attention(model, attention.PADDING_FREE)
+    torch.testing.assert_close(target_logits(model, batch), expected)
+    with pytest.raises(ValueError, match="attention_mask"):
+        target_logits(model, batch | {"attention_mask": torch.ones_like(text)})
 
 
 class ShowsRows(Finetune):
@@ -185,15 +210,26 @@ def test_padding_free_preference_training_takes_the_same_step():
     assert difference("padded", "flat") < 1e-5
 
 
+class ShowsKernel(Finetune):
+    def training_step(self, model, batch):
+        sample = torch.zeros(1, 8, dtype=torch.bfloat16, device=self.device)
+        print("variable-length kernel:", attention.has_varlen_kernel(sample, sample))
+        return super().training_step(model, batch)
+
+
 @pytest.mark.gpu
-def test_padding_free_in_half_precision_follows_padded_rows():
-    """On a GPU, this is the variable-length kernel."""
-    settings = settings_for("llama", precision="bf16")
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.sweep)])
+def test_padding_free_in_half_precision_follows_padded_rows(is_compiled):
+    """configs/gpu_lora.yaml's way."""
+    settings = settings_for("llama", precision="bf16", half_weights=True, lora_rank=2)
+    settings |= {"eval_data": None, "eval_fraction": 0}
     make_model("llama", "llama", hidden_size=32)
     fit("cpu", 1, "start", Finetune, **settings | {"learning_rate": 0}).ok()
     fit("cpu", 1, "padded", Finetune, **settings).ok()
-    fit("cpu", 1, "flat", Finetune, padding_free=True, **settings).ok()
+    settings |= {"padding_free": True, "compile": is_compiled, "output_dir": "flat"}
+    output = Job(1, call, "fit", "cpu", ShowsKernel, **settings).wait(timeout=300).ok().output
     assert difference("padded", "flat") < 0.05 * difference("padded", "start")
+    assert f"variable-length kernel: {bool(GPUS and attention._HAS_VARLEN)}" in output
 
 
 def test_the_variable_length_kernel_gets_the_examples_edges():

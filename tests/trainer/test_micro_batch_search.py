@@ -69,13 +69,13 @@ class Hungry(trainer.Trainer):
 @pytest.mark.slow
 @pytest.mark.parametrize(("backend", "ranks"), [("cpu", 1), ("ddp", 2), ("fsdp", 2), ("zero3", 2)])
 def test_it_finds_a_size_near_the_tightest_ranks_limit(backend, ranks):
-    cap = 800 * ranks
+    cap = 1200 * ranks
     fit(backend, ranks, "run", Hungry, cap=cap, micro_batch_size="auto").ok()
-    assert 12 <= stored_size("run") < 800 / 40
+    assert 18 <= stored_size("run") < 1200 / 40
     fit("cpu", 1, "given", Hungry, micro_batch_size=stored_size("run")).ok()
     assert difference("run", "given") < 1e-6
     if ranks == 1:
-        outcome = fit(backend, ranks, "more", Hungry, cap=cap, micro_batch_size=21)
+        outcome = fit(backend, ranks, "more", Hungry, cap=cap, micro_batch_size=31)
         assert "allocate memory" in outcome.output
 
 
