@@ -14,6 +14,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
 
+from .lean import token_cross_entropy
+
 _CHUNKS = 8
 _LEAST_LOGITS, _MOST_LOGITS = 2**22, 2**28
 """In a chunk. Smaller ones cost time, and larger ones gain none."""
@@ -27,9 +29,9 @@ class LogitTransform:
     cap: float | None = None
 
     def __call__(self, logits: Tensor) -> Tensor:
-        """In place."""
+        """It overwrites them."""
         if self.cap:
-            return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
+            return logits.mul_(self.scale / self.cap).tanh_() * self.cap
         return logits if self.scale == 1 else logits.mul_(self.scale)
 
 
@@ -78,6 +80,12 @@ class OutputLoss:
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor
     ) -> Tensor:
         """(tokens, width) and (tokens,) -> each token's loss, in fp32."""
+        if len(_chunks(len(hidden), len(weight))) == 1 and self.work is chunk_losses:
+            logits = F.linear(hidden, weight, bias)  # so few that autograd's own way is faster
+            is_plain = self.transform == LogitTransform()
+            return token_cross_entropy(
+                logits if is_plain else self.transform(logits.float()), targets
+            )
         kind = hidden.device.type
         is_cast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
         dtype = torch.get_autocast_dtype(kind) if is_cast else weight.dtype

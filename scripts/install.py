@@ -37,11 +37,15 @@ def is_ready() -> bool:
     return not missing
 
 
+def _imported_as(requirement: str) -> str:
+    return re.split(r"[^\w.-]", requirement)[0].replace("-", "_")
+
+
 def requirements_for(name: str, extras: dict[str, list[str]]) -> list[str]:
     if name in extras:
         return extras[name]
     for requirements in extras.values():
-        if found := [each for each in requirements if re.split(r"[^\w.-]", each)[0] == name]:
+        if found := [each for each in requirements if _imported_as(each) == name]:
             return found
     sys.exit(f"Error: {name} is neither an extra nor in one. The extras are: {', '.join(extras)}.")
 

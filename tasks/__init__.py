@@ -7,6 +7,7 @@ from .finetune import Finetune
 from .forecast import Forecast
 from .preference import Preference
 from .pretrain import Pretrain
+from .speech import Speech
 
 TASKS: dict[str, type[Trainer]] = {
     "forecast": Forecast,
@@ -14,4 +15,5 @@ TASKS: dict[str, type[Trainer]] = {
     "pretrain": Pretrain,
     "finetune": Finetune,
     "preference": Preference,
+    "speech": Speech,
 }

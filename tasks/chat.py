@@ -1,19 +1,17 @@
 """What the tasks that tune a model on conversations share: template, LoRA, prompts and export."""
 
 import datetime
+import sys
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors.torch import load_file
 from torch import nn
 
-from networks.lean import make_lora_lean
-from trainer import TrainerError, empty_parameters, notify, require_at_least, require_extra
+from trainer import TrainerError, notify, require_at_least, require_extra
 from trainer.config import SchedulerName
 from utils.data.cache import cached
 from utils.data.chat_template import ChatTemplate
@@ -24,14 +22,15 @@ from utils.data.options import DataError
 from utils.data.rendering import asks_for_the_date
 from utils.data.sources import content_key
 from utils.data.tables import Table, read_table
-from utils.data.tokenizers import fingerprint_of
+from utils.data.tokenizers import Pretrained, Tokenizer, fingerprint_of
 
-from . import generation, lora
-from .language_model import LanguageModel
+from .adapted import AdaptedTask
+from .language_model import LanguageModel, LanguageModelConfig
+from .lora import LoraFlags
 
 
 @dataclass
-class ChatConfig(lora.LoraSettings):
+class ChatConfig(LoraFlags, LanguageModelConfig):
     prompt_column: str | None = None
     """Unset: messages, or a column with a usual name, such as prompt, question or instruction."""
     chat_template: str | None = None
@@ -63,14 +62,9 @@ def _read_template(path: str) -> str:
         ) from None
 
 
-class ChatTask(LanguageModel):
+class ChatTask(AdaptedTask, LanguageModel):
     date: str | None = None
     """Today, for a template that writes it: the day on which the run began."""
-
-    @cached_property
-    def base_model_name(self) -> str:
-        adapter = lora.read_adapter(self.config.pretrained_model)
-        return adapter["base_model_name_or_path"] if adapter else self.config.pretrained_model
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -201,6 +195,16 @@ class ChatTask(LanguageModel):
         """The end of the text, and the tokens with which the chat template closes a response."""
         return sorted({self.tokenizer.eos_token_id, *self.new_template().closing_tokens()})
 
+    @cached_property
+    def text_tokenizer(self) -> Tokenizer:
+        return Pretrained(self.tokenizer)
+
+    def longest_input(self) -> int:
+        positions = getattr(self.model_config.get_text_config(), "max_position_embeddings", None)
+        return min(
+            self.config.max_length, positions if positions and positions > 0 else sys.maxsize
+        )
+
     def stop_string_tokenizer(self) -> Any:
         return self.tokenizer
 
@@ -208,52 +212,3 @@ class ChatTask(LanguageModel):
 
     def build_model(self) -> nn.Module:
         return self.build_pretrained(self.tokenizer, self.needs_pretrained_weights())
-
-    def needs_pretrained_weights(self) -> bool:
-        return self.config.mode == "train" or self.config.lora_rank > 0
-
-    def freezes_base(self) -> bool:
-        return self.config.lora_rank > 0
-
-    def adapt(self, model: Any) -> Any:
-        config = self.config
-        if config.lora_rank:
-            model = self.add_adapters(model)
-            if self.world.is_main and config.mode == "train" and not config.merge_lora:
-                lora.check_export_reloads(model)
-            make_lora_lean(model)
-        return model
-
-    def add_adapters(self, model: Any) -> Any:
-        has_weights = not any(parameter.is_meta for parameter in model.parameters())
-        return lora.add_adapters(model, self.config, has_weights)
-
-    def base_parameters(self, model: nn.Module) -> list[str]:
-        frozen = [
-            name for name, parameter in model.named_parameters() if not parameter.requires_grad
-        ]
-        return frozen if self.config.lora_rank else []
-
-    def export(self, weights: Path, folder: Path) -> None:
-        config = self.config
-        if not config.lora_rank:
-            self.export_pretrained(self.tokenizer, weights, folder)
-            return
-        # Adapters alone need no base in memory.
-        with nullcontext() if config.merge_lora else empty_parameters():
-            model = self.add_adapters(self.new_pretrained(self.tokenizer, config.merge_lora))
-        model.load_state_dict(load_file(weights), strict=False, assign=not config.merge_lora)
-        if config.merge_lora:
-            self.save_whole_model(model.merge_and_unload(), folder)
-        else:
-            base = Path(self.base_model_name)
-            base_name = str(base.resolve()) if base.is_dir() else self.base_model_name
-            model.peft_config["default"].base_model_name_or_path = base_name
-            lora.save_adapter(model, folder, lora.trains_embeddings(config))
-            generation.save(model.generation_config, folder)
-            if changes := ", ".join(f"{k} {v}" for k, v in config.model_config.items()):
-                notify(
-                    f"Notice: an adapter cannot hold --model_config. Set {changes} again wherever "
-                    "the export is loaded, or add --merge_lora for a whole model with its config."
-                )
-        self.tokenizer.save_pretrained(folder)

@@ -4,8 +4,9 @@ import copy
 import itertools
 import math
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -30,19 +31,20 @@ from networks.causal_lm import (
 from networks.decoder import Decoder
 from networks.lean import token_cross_entropy
 from networks.output_loss import LogitTransform, OutputLoss, chunk_losses
-from networks.token_batch import as_token_batch, by_position, present_targets
-from trainer import PipelineLayer, TrainerError, compiled, notify, require_at_least
+from networks.token_batch import as_token_batch, by_position, on_host, present_targets
+from trainer import Callback, PipelineLayer, TrainerError, compiled, notify, require_at_least
 from trainer.errors import notify_once
 from utils.pretrained import load_generation_config
 
 from . import generation, probes
 from .hugging_face import HuggingFaceConfig, HuggingFaceTask
+from .inspection import InspectionFlags, callbacks_for
 
 LARGE_VOCABULARY = 10_000
 
 
 @dataclass
-class LanguageModelConfig(HuggingFaceConfig):
+class LanguageModelConfig(InspectionFlags, HuggingFaceConfig):
     max_new_tokens: int = 256
     """The most that `--mode predict` generates for a prompt."""
     temperature: float = 0.0
@@ -66,6 +68,13 @@ class LanguageModel(HuggingFaceTask):
     unshared_probe = False
     logit_transform: LogitTransform | None = LogitTransform()
     """What that model does after its output layer. None: something else."""
+
+    text_tokenizer: Any = None
+    """One of utils.data.tokenizers, for bits per byte and for scoring texts."""
+
+    def longest_input(self) -> int:
+        """The most tokens that the model is given at once when it scores a text."""
+        raise TrainerError(f"{type(self).__name__} must define longest_input for this.")
 
     @abstractmethod
     def decode(self, tokens: list[int]) -> str: ...
@@ -129,11 +138,32 @@ class LanguageModel(HuggingFaceTask):
     def eval_step(self, model: Any, batch: Batch) -> dict[str, torch.Tensor]:
         targets = batch["targets"]
         losses = by_position(self.target_losses(model, batch)[0].double(), targets)
-        return {"total": losses.sum(1), "tokens": (targets >= 0).sum(1)}
+        outputs = {"total": losses.sum(1), "tokens": (targets >= 0).sum(1)}
+        if self.text_tokenizer:
+            rows = (row[row >= 0].tolist() for row in on_host(targets))
+            outputs["bytes"] = torch.tensor([sum(map(self.bytes_of, row)) for row in rows])
+        return outputs
+
+    @cached_property
+    def bytes_of(self) -> Callable[[int], int]:
+        return cache(self.text_tokenizer.bytes_of)
 
     def compute_metrics(self, outputs: dict[str, torch.Tensor]) -> dict[str, float]:
         loss = outputs["total"].sum() / outputs["tokens"].sum()
-        return {"loss": loss.item(), "perplexity": loss.exp().item()}
+        metrics = {"loss": loss.item(), "perplexity": loss.exp().item()}
+        if "bytes" in outputs and (count := outputs["bytes"].sum().item()):
+            metrics["bits_per_byte"] = outputs["total"].sum().item() / math.log(2) / count
+        return metrics
+
+    def build_callbacks(self) -> list[Callback]:
+        return [*super().build_callbacks(), *callbacks_for(self)]
+
+    def run_evaluation(self) -> dict[str, float]:
+        metrics = super().run_evaluation()
+        for callback in callbacks_for(self) if self.config.mode == "eval" else ():
+            callback.on_start(self)  # only a training has callbacks
+            callback.on_evaluate(self, metrics)
+        return metrics
 
     def flops_per_token(self, model: Any) -> float:
         """Two per weight forward, and two more each for the inputs' and the weights' gradients."""

@@ -14,8 +14,6 @@ from torch import nn
 
 from trainer import TrainerError, notify, require_at_least
 
-from .language_model import LanguageModelConfig
-
 _WEIGHTS = "adapter_model.safetensors"
 _FLAGS = {
     "r": "lora_rank",
@@ -27,7 +25,9 @@ _FLAGS = {
 
 
 @dataclass
-class LoraSettings(LanguageModelConfig):
+class LoraFlags:
+    """To go before a `HuggingFaceConfig` among a config's bases."""
+
     lora_rank: int = 0
     """Train adapters of this rank and freeze the rest. 0: train the whole model."""
     lora_alpha: float | None = None
@@ -41,8 +41,8 @@ class LoraSettings(LanguageModelConfig):
     merge_lora: bool = False
     """Export a whole model with the adapters merged in, not the adapters alone."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def __post_init__(self: Any) -> None:
+        super().__post_init__()  # type: ignore[misc]
         require_at_least(self, 0, "lora_rank lora_dropout")
         if adapter := read_adapter(self.pretrained_model):
             self.lora_rank = self.lora_rank or adapter["r"]
@@ -72,7 +72,7 @@ def read_adapter(name: str | None) -> dict[str, Any] | None:
     return adapter
 
 
-def add_adapters(model: Any, config: Any, with_weights: bool) -> Any:
+def add_adapters(model: Any, config: Any, with_weights: bool, task_type: str | None) -> Any:
     """New ones, or those in the folder `config.pretrained_model`."""
     from peft import LoraConfig, get_peft_model
 
@@ -81,10 +81,10 @@ def add_adapters(model: Any, config: Any, with_weights: bool) -> Any:
         if adapter:
             _check_flags_agree(adapter, config)
             described = LoraConfig.from_pretrained(config.pretrained_model)
-            described.inference_mode, described.task_type = False, "CAUSAL_LM"
+            described.inference_mode, described.task_type = False, task_type
             described.lora_dropout = config.lora_dropout or described.lora_dropout
         else:
-            described = LoraConfig(**_options(model, config))
+            described = LoraConfig(task_type=task_type, **_options(model, config))
         if described.init_lora_weights not in (True, False, "gaussian", "orthogonal"):
             raise TrainerError(
                 f"init_lora_weights {described.init_lora_weights} needs data or changes the base "
@@ -138,8 +138,8 @@ def _check_can_merge(model: Any, described: Any) -> None:
 def trains_embeddings(config: Any) -> bool:
     """With added tokens, or from an adapter that has whole embeddings of its own."""
     adapter = read_adapter(config.pretrained_model)
-    if config.added_tokens or not adapter:
-        return bool(config.added_tokens)
+    if (added := getattr(config, "added_tokens", None)) or not adapter:
+        return bool(added)
     with safe_open(Path(config.pretrained_model, _WEIGHTS), "pt") as file:
         names = list(file.keys())
     saved_by_peft = ("lora_", "trainable_tokens", *(adapter.get("modules_to_save") or ()))
@@ -164,7 +164,6 @@ def _options(model: Any, config: Any) -> dict[str, Any]:
             names = sorted({path.rpartition(".")[2] for path in paths if not path[-1].isdigit()})
             raise TrainerError(f"{setting} {target} is no layer. There are:{', '.join(names)[1:]}.")
     return {
-        "task_type": "CAUSAL_LM",
         "r": config.lora_rank,
         "lora_alpha": config.lora_alpha or 2 * config.lora_rank,
         "lora_dropout": config.lora_dropout,

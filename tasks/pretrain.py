@@ -285,9 +285,10 @@ class Pretrain(LanguageModel):
         )
 
     def combine_losses(self, losses: torch.Tensor, batch: Batch) -> dict[str, Any]:
-        scalars = {"loss": super().combine_losses(losses, batch)}
+        windows = len(batch["source"])
+        scalars: dict[str, Any] = {"loss": losses.sum() / (len(losses) // windows) / windows}
         for number, name in enumerate(self.names if len(self.names) > 1 else ()):
-            by_window = losses.detach().view(len(batch["source"]), -1).mean(1)
+            by_window = losses.detach().view(windows, -1).mean(1)
             is_own = batch["source"] == number
             scalars[f"loss/{name}"] = Ratio((by_window * is_own).sum(), is_own.sum())
         return scalars
@@ -306,6 +307,13 @@ class Pretrain(LanguageModel):
 
     def decode(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(tokens)
+
+    @property
+    def text_tokenizer(self) -> Tokenizer:
+        return self.tokenizer
+
+    def longest_input(self) -> int:
+        return self.config.context
 
     def stop_tokens(self, model: Any) -> list[int]:
         return self.tokenizer.separator if isinstance(self.tokenizer, Pretrained) else []

@@ -74,6 +74,7 @@ def test_a_released_run_resumes_evaluates_and_predicts(task, backend):
 
     run_script("cpu_train.py", f"--output_dir={run}", "--mode=eval").ok()
     metrics, expected = (json.loads((each / "eval.json").read_text()) for each in (run, finished))
+    metrics.pop("eval/bits_per_byte", None)  # which the release did not have
     assert metrics == pytest.approx(expected, rel=1e-4)
 
     flags = ["--mode=predict", f"--predict_data={PREDICT_DATA[task]}"]

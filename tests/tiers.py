@@ -22,6 +22,13 @@ SLOW = (
     "test_the_search_leaves_no_trace_and_its_size_is_kept",
     "test_the_flag_works_with_a_config_that_declares_a_number",
     "test_the_command_line_destroys_the_process_group",
+    "test_it_holds_at_most_half_a_copy_of_the_logits[mean",
+    "test_speech.py::test_a_run_across_backends",
+    "test_speech.py::test_each_bad_clip",
+    "test_histograms_are_of_whole_weights_and_of_the_whole_batchs_gradients[zero3",
+    "test_is_right_or_refused[zero3-",
+    "test_the_bits_are_those_of_one_process[ddp-3",
+    "test_acts_as_in_one_process[zero2 half",
 )
 
 # Left out of CI too. Run them before a release, and after raising a dependency's bound.
@@ -44,6 +51,10 @@ SWEEP = (
     *(f"test_acts_as_in_one_process[{each} half" for each in ("ddp", "zero3")),
     "test_an_adapter_is_scored_by_lm_eval_on_a_local_file",
     "test_a_new_project_builds_and_sets_itself_up",
+    "test_padding_free_in_half_precision_follows_padded_rows[True",
+    "test_inductor_trains_the_decoder_as_eager_mode_does",
+    "test_blocks_and_loss_compile_whole_and_once[cpu-1-Finetune-more1",
+    "test_lora_takes_the_same_step_and_its_export_loads_in_a_pipeline[True",
 )
 
 # What `sh scripts/test.sh -m gpu` runs, beside the tests that are marked so themselves.

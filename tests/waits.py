@@ -39,7 +39,7 @@ class Waits(TorchDispatchMode):
 @contextmanager
 def noting_waits(**options):
     """Also those that reach no dispatcher on a CPU. The ranks' messages are the host's own."""
-    waits, reduce = Waits(**options), World._reduce
+    waits = Waits(**options)
 
     def noted(name):
         method = getattr(torch.Tensor, name)
@@ -50,11 +50,16 @@ def noting_waits(**options):
 
         return mock.patch.object(torch.Tensor, name, call)
 
-    def on_the_host(*args):
-        waits.is_paused = True
-        result = reduce(*args)
-        waits.is_paused = False
-        return result
+    def on_the_host(name):
+        method = getattr(World, name)
 
-    with waits, noted("tolist"), noted("cpu"), mock.patch.object(World, "_reduce", on_the_host):
+        def call(*args):
+            waits.is_paused = True
+            result = method(*args)
+            waits.is_paused = False
+            return result
+
+        return mock.patch.object(World, name, call)
+
+    with waits, noted("tolist"), noted("cpu"), on_the_host("_reduce"), on_the_host("all_gather"):
         yield waits.events

@@ -14,6 +14,7 @@ from .data.samplers import (
     LengthGroupedSampler,
 )
 from .errors import Interrupted, TrainerError, notify, require_extra
+from .histograms import Histograms
 from .metrics.loggers import Logger
 from .metrics.window import Ratio
 from .model.compiling import compiled
@@ -35,6 +36,7 @@ __all__ = [
     "EarlyStopping",
     "EpochSampler",
     "FSDPTrainer",
+    "Histograms",
     "Interrupted",
     "LengthGroupedSampler",
     "Logger",

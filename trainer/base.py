@@ -22,7 +22,7 @@ from .errors import quietly
 from .evaluator import Evaluator
 from .final_model import write_final_model
 from .loop import Loop
-from .metrics.media import write_image, write_table, write_text
+from .metrics.media import write_histograms, write_html, write_image, write_table, write_text
 from .model.shards import Shard
 from .process_state import keeping_process_state
 from .run import Run
@@ -165,8 +165,20 @@ class Trainer(Task):
         self.__log(write_table, name, table)
 
     def log_text(self, name: str, text: str) -> None:
-        """All three go to every logger and to the run's folder. Only rank 0's call counts."""
+        """These all go to the loggers and to the run's folder. Only rank 0's call counts."""
         self.__log(write_text, name, text)
+
+    def log_html(self, name: str, page: str) -> None:
+        """A whole page, as it is. Escape the texts that you put into it."""
+        self.__log(write_html, name, page)
+
+    def log_histograms(self, name: str, named: Mapping[str, Any]) -> None:
+        """Of each tensor, or from each pair of counts and edges."""
+        self.__log(write_histograms, name, named)
+
+    def run_model(self, function: Callable[[Any], Any]) -> Any:
+        """`function(model)`, as an evaluation would run it. Every rank must make the same calls."""
+        return self.__evaluator.call(partial(function, self.__run.model))
 
     def run_evaluation(self) -> dict[str, float]:
         """Run `eval_loop` over each evaluation set, with the weights as they are now."""

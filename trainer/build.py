@@ -18,7 +18,7 @@ from .backends.deterministic import (
     deterministic,
 )
 from .backends.engine import Engine
-from .callbacks import Callback, CallbackStates, Hooks, callbacks_from_flags
+from .callbacks import Callback, CallbackStates, Hooks
 from .checkpoint.checkpointer import Checkpointer
 from .checkpoint.fingerprints import fingerprint_dataset, refuse_changes
 from .checkpoint.format import Checkpoint
@@ -27,6 +27,7 @@ from .checkpoint.optimizer_state import OptimizerState, check_same_optimizers, s
 from .checkpoint.run_folder import RunFolder
 from .checkpoint.search import Weights, find_resume_point, open_weights
 from .config import default_settings, mark_derived, stored_settings, validate
+from .cooldown import begin_cooldown
 from .data.batching import Fetcher
 from .data.seeding import seed_generators
 from .data.sources import TrainingData, check_dataset
@@ -80,6 +81,8 @@ class Builder:
             if config.init_from:
                 weights = open_weights(Path(config.init_from).expanduser(), world)
         self._choose_micro_batch_size(checkpoint)
+        if config.scheduler == "cooldown":
+            begin_cooldown(config, checkpoint)
 
         self._build_training_data(weights, checkpoint)
         if self._finds_size:
@@ -326,7 +329,7 @@ class Builder:
         run.callbacks = list(task.build_callbacks())
         for callback in run.callbacks:
             check_hook_names(cast(Any, type(callback)), Callback, Task)
-        for wanted in callbacks_from_flags(config):
+        for wanted in Task.build_callbacks(task):
             if not any(isinstance(callback, type(wanted)) for callback in run.callbacks):
                 raise TrainerError(
                     f"The flags ask for {type(wanted).__name__}, but build_callbacks leaves it "

@@ -13,7 +13,7 @@ from .errors import TrainerError
 
 SamplerName = Literal["random", "sequential", "length_grouped", "bucket"]
 SchedulerName = Literal[
-    "constant", "linear", "cosine", "one_cycle", "inverse_sqrt", "wsd", "plateau"
+    "constant", "linear", "cosine", "one_cycle", "inverse_sqrt", "wsd", "plateau", "cooldown"
 ]
 
 LAUNCH_SETTINGS = ("mode", "stop_at_step", "stop_after_minutes", "overwrite", "debug", "quiet")
@@ -125,7 +125,7 @@ class TrainConfig:
 
     # Update
     optimizer: str = "adamw"
-    """The name of a class in torch.optim, in any letter case."""
+    """A class in torch.optim, in any letter case; muon_adamw; or any class's import path."""
     optimizer_args: dict[str, Any] = field(default_factory=dict)
     """More arguments for the optimizer, such as '{momentum: 0.9}'."""
     learning_rate: float = 1e-3
@@ -137,7 +137,7 @@ class TrainConfig:
     scheduler: SchedulerName = "constant"
     """How the rate moves after the warm-up. `wsd` is warm-up, stable, decay."""
     scheduler_args: dict[str, Any] = field(default_factory=dict)
-    """For wsd, '{decay: 0.2}'. For plateau, arguments of torch's ReduceLROnPlateau."""
+    """Such as '{cycles: 3}', wsd's '{decay: 0.2}', cooldown's '{steps: 200}', or plateau's."""
     warmup: float = 0.0
     """Length of the warm-up: steps, or below 1 a fraction of the run."""
     min_learning_rate: float = 0.0
@@ -206,6 +206,8 @@ class TrainConfig:
     """Words to find the run by, for the loggers."""
     log_layer_norms: bool = False
     """Log the gradient norm and the weight norm of each parameter."""
+    histogram_every: int | None = _by_name(None)
+    """Steps between histograms of each trained parameter's values and gradient."""
     peak_flops: float | None = _by_name(None)
     """One device's peak FLOP/s, for train/mfu. Unset: a known GPU's, in half precision."""
     profile_steps: list[int] = field(default_factory=list)
@@ -316,7 +318,7 @@ def _plain(value: Any) -> Any:
 
 
 _FALLING = (
-    "loss|error|err|perplexity|ppl|nll|bpb|bpc|mse|rmse|rmsle|mae|mape|smape|mase|crps|wer|cer|"
+    "loss|error|err|perplexity|ppl|nll|bpb|bpc|bits|mse|rmse|rmsle|mae|mape|smape|mase|crps|wer|cer|"
     "eer|fid|kid|lpips|ece|brier|kl|distance"
 )
 _RISING = (
@@ -357,7 +359,7 @@ def validate(config: TrainConfig, backend: str) -> None:
         "max_epochs max_steps stop_at_step timeout global_batch_size micro_batch_size log_every "
         "global_batch_tokens micro_batch_tokens eval_batch_size max_eval_batches max_bad_steps "
         "keep_every early_stopping_patience pipeline_parallel tensor_parallel skip_loss_spikes "
-        "overfit_batches peak_flops",
+        "overfit_batches peak_flops histogram_every",
     )
     require_at_least(
         config,
@@ -387,6 +389,10 @@ def validate(config: TrainConfig, backend: str) -> None:
         (
             config.fp8 and config.tensor_parallel > 1,
             "--fp8 cannot go with --tensor_parallel, which splits the same layers.",
+        ),
+        (
+            re.match(r"\w{2,}://", str(config.output_dir)),
+            "--output_dir takes a folder, not a URL. Mount the store, or copy the run there.",
         ),
         (
             config.resume_from and config.init_from,

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ _is_quiet = False
 _EXTRAS = {
     "deepspeed": ("deepspeed",),
     "tensorboard": ("tensorboard",),
+    "speech": ("transformers", "soundfile", "jiwer"),
     "fp8": ("torchao",),
     "hf": ("transformers", "peft", "datasets"),
 }
@@ -40,8 +42,9 @@ def quietly(is_quiet: bool) -> Iterator[None]:
 def notify(message: str) -> None:
     """Print a line once for the whole job, without tearing the progress bar."""
     if _is_quiet and not message.startswith(("Notice", "Warning")):
-        return
-    if os.environ.get("RANK", "0") == "0":
+        # A report on the data has these among its lines.
+        message = "\n".join(re.findall(r"^ +((?:Notice|Warning|left out).*)", message, re.M))
+    if os.environ.get("RANK", "0") == "0" and (message or not _is_quiet):
         _bar_class().write(message, file=sys.stdout)
         sys.stdout.flush()
 

@@ -132,15 +132,25 @@ class Evaluator:
     def _pass_over(
         self, dataset: Any, split: str, work: Callable[[EvalBatches], Any], config: Any
     ) -> Any:
-        run, engine, model = self.run, self.run.engine, self.run.model
-        world = engine.evaluation_world()
+        world = self.run.engine.evaluation_world()
         batches = self._batches = EvalBatches(
-            dataset, run.collator, config, world, split, self._stop_if_signalled
+            dataset, self.run.collator, config, world, split, self._stop_if_signalled
         )
+        try:
+            result = self.call(partial(work, batches))
+        finally:
+            self._batches = None
+        if split == "eval":
+            self._warn_of_counted_padding(batches)
+        return result
+
+    def call(self, work: Callable[[], Any]) -> Any:
+        """In eval mode, under autocast and without gradients."""
+        run, engine, model = self.run, self.run.engine, self.run.model
 
         def until_signalled() -> Any:
             try:
-                return work(batches)
+                return work()
             except Signalled as stop:  # an engine must come to the end of its call
                 return stop
 
@@ -156,14 +166,10 @@ class Evaluator:
             if run.world.size == 1:  # the loop can still save the step, with the modes that it had
                 set_modes(model, modes)
             raise
-        finally:
-            self._batches = None
         with watching():
             set_modes(model, modes)
         if isinstance(result, Signalled):
             raise result
-        if split == "eval":
-            self._warn_of_counted_padding(batches)
         return result
 
     def _stop_if_signalled(self) -> None:

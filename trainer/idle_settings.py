@@ -63,6 +63,7 @@ def _never_reached(run: Run) -> Iterator[tuple[str, object, str]]:
     is_short = f"the run ends at step {total}"
     yield "stop_at_step", (config.stop_at_step or 0) > total, is_short
     yield "keep_every", (config.keep_every or 0) > total, is_short
+    yield "histogram_every", (config.histogram_every or 0) > total, is_short
     yield "profile_steps", config.profile_steps and config.profile_steps[0] > total, is_short
     least = SkipLossSpikes.LEAST_HISTORY
     yield "skip_loss_spikes", total <= least, f"it first watches {least} steps, and {is_short}"

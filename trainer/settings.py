@@ -38,6 +38,8 @@ _NO_PART_IN_RESULT = (
     *("save_every", "save_every_epochs", "save_every_minutes", "background_save", "keep_last"),
     *("keep_every", "wandb_project", "init_from", "resume_from", "predict_data", "cache_dir"),
     *("run_name", "run_group", "run_tags", "sanity_eval_batches", "compile_mode", "padding_free"),
+    *("histogram_every", "token_page", "token_page_baseline", "lm_eval_tasks", "lm_eval_every"),
+    *("lm_eval_limit", "lm_eval_fewshot", "lm_eval_include_path"),
     *("train_data", "max_epochs", "max_steps"),  # these have checks of their own
 )
 _WORKED_OUT = ("output_dir", "task", "micro_batch_size")

@@ -18,6 +18,7 @@ from .data.batching import Collator
 from .data.evaluation import Outputs, mean_of_each
 from .data.sources import sampler_from_flags
 from .errors import TrainerError
+from .histograms import Histograms
 from .metrics.loggers import Logger
 from .mistakes import check_hook_names
 from .model.layout import PipelineLayer
@@ -96,7 +97,8 @@ class Task(ABC):
 
     def build_callbacks(self) -> list[Callback]:
         """To add your own: `return [*super().build_callbacks(), Mine()]`."""
-        return callbacks_from_flags(self.config)
+        every = self.config.histogram_every
+        return [*callbacks_from_flags(self.config), *([Histograms(every)] if every else [])]
 
     def build_loggers(self) -> list[Logger]:
         """Your own, beside those of --loggers. Runs on rank 0."""

@@ -35,7 +35,7 @@ def layer_inputs(tokens, width, vocabulary):
 def test_losses_and_gradients_equal_torchs(transform, dtype, monkeypatch):
     monkeypatch.setattr(output_loss, "_LEAST_LOGITS", 1)
     uses = [lambda x: x.sum() / 7, torch.mean, lambda x: x @ torch.linspace(0, 2, len(x))]
-    for tokens, use, is_summed in itertools.product((1, 19), uses, (True, False)):
+    for tokens, use, is_summed in itertools.product((1, 2, 19), uses, (True, False)):
         inputs = layer_inputs(tokens, 5, 11)
         with torch.autocast("cpu", dtype, enabled=bool(dtype)):
             found = OutputLoss(transform, is_summed)(*inputs)
@@ -47,7 +47,8 @@ def test_losses_and_gradients_equal_torchs(transform, dtype, monkeypatch):
 
 
 @pytest.mark.quick
-def test_a_frozen_layer_no_targets_and_a_second_backward_pass():
+def test_a_frozen_layer_no_targets_and_a_second_backward_pass(monkeypatch):
+    monkeypatch.setattr(output_loss, "_LEAST_LOGITS", 1)
     hidden, weight, _, targets = layer_inputs(6, 5, 11)
     loss = OutputLoss()(hidden, weight.detach(), None, targets).sum() * 3
     expected = 3 * whole_losses(hidden, weight, None, targets, LogitTransform()).sum()

@@ -11,7 +11,7 @@ from test_finetune import settings_for
 from test_pretrain import SMALL
 
 from harness import GPUS, Job, difference, on_ranks, series
-from networks import attention
+from networks import attention, output_loss
 from networks.causal_lm import losses_and_router_loss, target_logits
 from networks.decoder import Decoder
 from networks.output_loss import LogitTransform, OutputLoss
@@ -32,7 +32,7 @@ def preference_settings():
 
 
 def count_waits(name, **settings):
-    events = []
+    events, output_loss._LEAST_LOGITS = [], 2**12
 
     class Counted(TASKS[name]):
         def training_step(self, model, batch):
@@ -93,7 +93,10 @@ def tiny(kind, **changes):
         ("granite", {"logits_scaling": 6.0}, 1 / 6, None),
     ],
 )
-def test_the_chunked_loss_and_its_gradient_are_the_models_own(kind, changes, scale, cap):
+def test_the_chunked_loss_and_its_gradient_are_the_models_own(
+    kind, changes, scale, cap, monkeypatch
+):
+    monkeypatch.setattr(output_loss, "_LEAST_LOGITS", 1)
     model, text = tiny(kind, **changes), torch.randint(3, 40, (2, 7))
     transform = probes.find_logit_transform(model)
     assert (transform.scale, transform.cap) == (pytest.approx(scale), cap)
@@ -131,6 +134,7 @@ class WithWholeLogits(Finetune):
 
 class InChunks(Finetune):
     def training_step(self, model, batch):
+        output_loss._LEAST_LOGITS = 1  # as with a large vocabulary
         with mock.patch("tasks.language_model.logits_and_router_loss", None):
             return super().training_step(model, batch)
 
@@ -218,7 +222,7 @@ class ShowsKernel(Finetune):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("is_compiled", [False, True])
 def test_padding_free_in_half_precision_follows_padded_rows(is_compiled):
     """configs/gpu_lora.yaml's way."""
     settings = settings_for("llama", precision="bf16", half_weights=True, lora_rank=2)

@@ -47,7 +47,7 @@ class Counted(Toy):
 
 
 def is_from_the_model(tensor):
-    """Counts of targets, and the bytes of the ranks' messages, are on the host."""
+    """The counts of targets are on the host."""
     return tensor.is_floating_point() or tensor.dtype == torch.bool
 
 

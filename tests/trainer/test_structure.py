@@ -19,7 +19,7 @@ LAYERS = [
     ["task", "build", "loop", "step", "callbacks", "evaluator", "run", "summary", "flag_use"]
     + ["mistakes", "idle_settings", "settings", "resuming", "process_state", "guarded_evaluation"]
     + ["joint_loss", "losses", "cadence", "monitors", "final_model", "queued_update"]
-    + ["micro_batch_search", "speed_advice"],
+    + ["micro_batch_search", "speed_advice", "cooldown", "histograms"],
     *([name] for name in ("backends", "checkpoint", "metrics", "data", "model", "optim")),
     ["config", "errors", "world", "progress", "signals", "storage", "launch", "_compat", "version"]
     + ["limits", "rendezvous", "memory"],

@@ -47,6 +47,12 @@ class Logger:
     def log_text(self, name: str, text: str, step: int) -> None:
         """Plain text, not markup."""
 
+    def log_html(self, name: str, page: str, step: int) -> None:
+        """A whole page."""
+
+    def log_histograms(self, name: str, histograms: dict[str, Any], step: int) -> None:
+        """Each is a pair of counts and edges, as `numpy.histogram` gives."""
+
     def close(self, failed: bool) -> None:
         """When the launch ends."""
 
@@ -134,6 +140,17 @@ class Wandb(Logger):
 
         self.log({"step": step, name: wandb.Html(_preformatted(text))})
 
+    def log_html(self, name: str, page: str, step: int) -> None:
+        import wandb
+
+        self.log({"step": step, name: wandb.Html(page, inject=False)})
+
+    def log_histograms(self, name: str, histograms: dict[str, Any], step: int) -> None:
+        import wandb
+
+        row = {f"{name}/{k}": wandb.Histogram(np_histogram=v) for k, v in histograms.items()}
+        self.log({"step": step, **row})
+
     def close(self, failed: bool) -> None:
         if not self.is_borrowed:
             self.run.finish(exit_code=int(failed))
@@ -164,6 +181,23 @@ class TensorBoard(Logger):
 
     def log_text(self, name: str, text: str, step: int) -> None:
         self.writer.add_text(name, _preformatted(text), step)
+
+    def log_histograms(self, name: str, histograms: dict[str, Any], step: int) -> None:
+        for key, pair in histograms.items():
+            counts, edges = map(np.asarray, pair)
+            middles = (edges[:-1] + edges[1:]) / 2
+            count, total, squares = (float(counts @ middles**power) for power in (0, 1, 2))
+            self.writer.add_histogram_raw(
+                f"{name}/{key}",
+                edges[0],
+                edges[-1],
+                count,
+                total,
+                squares,
+                edges[1:].tolist(),
+                counts.tolist(),
+                step,
+            )
 
     def close(self, failed: bool) -> None:
         self.writer.close()

@@ -1,4 +1,4 @@
-"""Pictures, tables and texts: each becomes a file in the run's folder, and goes to the loggers."""
+"""Pictures, tables and pages: each becomes a file in the run's folder, and goes to the loggers."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -71,10 +71,36 @@ def write_text(folder: Path, name: str, step: Step, text: str) -> Item:
     return Item("log_text", name, text, step)
 
 
+def write_html(folder: Path, name: str, step: Step, page: str) -> Item:
+    if not isinstance(page, str):
+        raise TrainerError(f"log_html takes a string, not {type(page).__name__}.")
+    with replacing(_place(folder, name, step, "html")) as unfinished:
+        unfinished.write_text(page, "utf-8", "xmlcharrefreplace")
+    return Item("log_html", name, page, step)
+
+
+def write_histograms(folder: Path, name: str, step: Step, named: Mapping[str, Any]) -> Item:
+    found = {k: v if isinstance(v, tuple) else histogram_of(v) for k, v in named.items()}
+    rows = [
+        {"name": key, "from": low, "to": high, "count": count}
+        for key, (counts, edges) in found.items()
+        for count, low, high in zip(counts, edges[:-1], edges[1:], strict=True)
+    ]
+    write_table(folder, name, step, rows)
+    return Item("log_histograms", name, found, step)
+
+
+def histogram_of(values: Any, bins: int = 32) -> tuple[np.ndarray, np.ndarray]:
+    """The counts and edges of the finite ones. Of complex ones, their sizes."""
+    values = torch.as_tensor(values).detach().to_dense()
+    values = (values.abs() if values.is_complex() else values).float().cpu().numpy()
+    return np.histogram(values[np.isfinite(values)].astype(np.float64), bins)
+
+
 def forget_after(folder: RunFolder, step: int) -> None:
     """A resumed run takes the later steps again."""
     for path in (folder.path / FOLDER).rglob("step-*") if folder.info.get(FOLDER) else ():
-        if (found := re.fullmatch(r"step-(\d+)\.(png|csv|txt)", path.name)) and int(
+        if (found := re.fullmatch(r"step-(\d+)\.(png|csv|txt|html)", path.name)) and int(
             found[1]
         ) > step:
             path.unlink()
@@ -82,7 +108,7 @@ def forget_after(folder: RunFolder, step: int) -> None:
 
 def _refuse_others_files(folder: Path) -> None:
     for path in filter(Path.is_file, folder.rglob("*")):
-        if not re.fullmatch(r"(step-\d+|eval|predict)\.(png|csv|txt)", path.name):
+        if not re.fullmatch(r"(step-\d+|eval|predict)\.(png|csv|txt|html)", path.name):
             raise TrainerError(f"The run logs into {folder}, but {path} is not its own. Move it.")
 
 

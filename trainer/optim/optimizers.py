@@ -1,6 +1,7 @@
 """Build an optimizer from the flags, and check one that the user built."""
 
 import inspect
+import pkgutil
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -10,8 +11,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ..config import TrainConfig
-from ..errors import TrainerError
+from ..errors import TrainerError, notify
 from .fused import has_wrapped_step, step_fused_adamw
+from .muon import MuonWithAdamW, hidden_matrices
 
 _ELEMENTWISE = {
     *("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "ASGD"),
@@ -24,16 +26,7 @@ _NO_CLOSURES = (
 
 
 def optimizer_from_flags(model: nn.Module, config: TrainConfig) -> Optimizer:
-    classes = {
-        name.lower(): value
-        for name, value in vars(torch.optim).items()
-        if isinstance(value, type) and issubclass(value, Optimizer) and value is not Optimizer
-    }
-    optimizer_class: Any = classes.get(config.optimizer.lower())
-    if optimizer_class is None:
-        raise TrainerError(
-            f"There is no optimizer {config.optimizer}. Choose from: {', '.join(sorted(classes))}."
-        )
+    optimizer_class = _optimizer_class(config.optimizer, model)
     for argument, flag in (("lr", "learning_rate"), ("weight_decay", "weight_decay")):
         if argument in config.optimizer_args:
             raise TrainerError(f"Set --{flag}, not `{argument}` in --optimizer_args.")
@@ -43,12 +36,13 @@ def optimizer_from_flags(model: nn.Module, config: TrainConfig) -> Optimizer:
     if config.weight_decay or "weight_decay" in accepted:
         arguments["weight_decay"] = config.weight_decay
     # Frozen weights too, which rest until they are unfrozen. Muon takes nothing but matrices.
-    takes_frozen = config.optimizer.lower() != "muon"
+    takes_frozen = not issubclass(optimizer_class, torch.optim.Muon)
     trained = [
         p for p in model.parameters() if p.requires_grad or (takes_frozen and p.is_floating_point())
     ]
     can_fuse = "fused" in accepted and all(p.is_floating_point() for p in trained)
-    if can_fuse and config.optimizer.lower() in ("adam", "adamw") and "foreach" not in arguments:
+    is_adam = optimizer_class in (torch.optim.Adam, torch.optim.AdamW)
+    if can_fuse and is_adam and "foreach" not in arguments:
         arguments.setdefault("fused", True)
 
     groups: list[dict[str, Any]] = [{"params": trained}]
@@ -57,10 +51,49 @@ def optimizer_from_flags(model: nn.Module, config: TrainConfig) -> Optimizer:
             {"params": [p for p in trained if p.ndim >= 2]},
             {"params": [p for p in trained if p.ndim < 2], "weight_decay": 0.0},
         ]
+    if optimizer_class is MuonWithAdamW:
+        groups = _split_for_muon(groups, hidden_matrices(model))
     try:
         return optimizer_class([group for group in groups if group["params"]], **arguments)
     except (TypeError, ValueError) as error:
         raise TrainerError(f"Cannot build --optimizer {config.optimizer}: {error}") from None
+
+
+def _optimizer_class(name: str, model: nn.Module) -> Any:
+    if "." in name or ":" in name:
+        try:
+            found = pkgutil.resolve_name(name)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise TrainerError(f"Cannot import --optimizer {name}: {error}.") from None
+        if not _is_optimizer_class(found):
+            raise TrainerError(f"--optimizer {name} is no subclass of torch.optim.Optimizer.")
+        return found
+    classes = {k.lower(): v for k, v in vars(torch.optim).items() if _is_optimizer_class(v)}
+    classes["muon_adamw"] = MuonWithAdamW
+    if any(parameter.ndim != 2 for parameter in model.parameters() if parameter.requires_grad):
+        classes["muon"] = MuonWithAdamW  # torch's takes nothing but matrices
+    elif name.lower() == "muon":
+        notify("Notice: all that is trained is a matrix, so this is torch's Muon. See muon_adamw.")
+    if name.lower() not in classes:
+        raise TrainerError(
+            f"There is no optimizer {name}. Give a class's import path, or choose from: "
+            f"{', '.join(sorted(classes))}."
+        )
+    return classes[name.lower()]
+
+
+def _is_optimizer_class(value: Any) -> bool:
+    return isinstance(value, type) and issubclass(value, Optimizer) and value is not Optimizer
+
+
+def _split_for_muon(groups: list[dict[str, Any]], hidden: set[Any]) -> list[dict[str, Any]]:
+    count = sum(parameter.requires_grad for parameter in hidden)
+    notify(f"Muon steps {count} hidden matrices, and AdamW all other parameters.")
+    return [
+        {**group, "params": [p for p in group["params"] if (p in hidden) == use], "use_muon": use}
+        for group in groups
+        for use in (True, False)
+    ]
 
 
 def by_name(built: Any) -> Mapping[str, Any]:

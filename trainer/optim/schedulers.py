@@ -1,5 +1,6 @@
 """Scheduler dicts: the built-in ones, and the rule for when a scheduler is stepped."""
 
+import bisect
 import inspect
 import math
 from collections.abc import Callable, Mapping
@@ -10,6 +11,14 @@ from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 from ..config import TrainConfig, better_direction
 from ..errors import TrainerError, notify, notify_once
+
+_FOR_CYCLES = {"cycles", "rewarmup", "peak_factor"}
+_ARGUMENTS = {
+    "linear": _FOR_CYCLES,
+    "cosine": _FOR_CYCLES,
+    "wsd": {"decay", *_FOR_CYCLES},
+    "cooldown": {"steps", "shape", "from_step", "from_update", "from_rate"},
+}
 
 
 def scheduler_from_flags(
@@ -43,22 +52,27 @@ def named_scheduler(optimizer: Optimizer, total_steps: int | None, config: Train
         except (TypeError, ValueError) as error:
             raise TrainerError(f"Cannot use --scheduler_args {arguments}: {error}") from None
 
-    if unknown := set(arguments) - ({"decay"} if name == "wsd" else set()):
+    if unknown := set(arguments) - _ARGUMENTS.get(name, set()):
         raise TrainerError(f"--scheduler {name} takes no {', '.join(unknown)} in --scheduler_args.")
     floor = config.min_learning_rate / config.learning_rate if config.learning_rate else 0.0
     if name == "one_cycle":
         curve = _one_cycle(warmup or 0.3 * total, total, floor)
+    elif name == "cooldown":
+        curve = _cooldown(arguments, optimizer.param_groups[0]["lr"], floor)
+    elif arguments.keys() & _FOR_CYCLES:
+        curve = _in_cycles(name, warmup, total, floor, arguments)
     else:
-        decay = arguments.get("decay", 0.2)
-        curve = _warm_then_decay(name, warmup, total, floor, decay * total if decay < 1 else decay)
+        curve = _warm_then_decay(name, warmup, total, floor, arguments.get("decay", 0.2))
     scheduler = OneCurve(optimizer, curve)
     scheduler.rests_from = max(1, warmup) if name == "constant" else math.inf
     return scheduler
 
 
 def _warm_then_decay(
-    name: str, warmup: int, total: int, floor: float, decay_steps: float
+    name: str, warmup: int, total: int, floor: float, decay: float
 ) -> Callable[[int], float]:
+    decay_steps = decay * total if decay < 1 else decay
+
     def factor(updates: int) -> float:
         if updates < warmup:
             return (updates + 1) / warmup
@@ -69,6 +83,45 @@ def _warm_then_decay(
         start = max(warmup, total - decay_steps) if name == "wsd" else warmup
         done = min(1.0, max(0.0, (updates - start) / max(1, total - start)))
         return _cosine(1.0, floor, done) if name == "cosine" else 1 - (1 - floor) * done
+
+    return factor
+
+
+def _in_cycles(
+    name: str, warmup: int, total: int, floor: float, arguments: dict[str, Any]
+) -> Callable[[int], float]:
+    """The same curve in each, after a warm-up from the floor to a peak that may be lower."""
+    cycles, shrink = arguments.get("cycles"), arguments.get("peak_factor", 1.0)
+    again = arguments.get("rewarmup", warmup)
+    if type(cycles) is not int or not 1 <= cycles <= total:
+        raise TrainerError(f"--scheduler_args needs cycles, a whole number from 1 to {total}.")
+    if not (isinstance(shrink, int | float) and shrink > 0 and type(again) is int and again >= 0):
+        raise TrainerError("In --scheduler_args, peak_factor is above 0, and rewarmup is in steps.")
+    if max(warmup, again) >= total // cycles:
+        raise TrainerError(f"A cycle of {total // cycles} steps is no longer than its warm-up.")
+    starts = [number * total // cycles for number in range(cycles + 1)]
+
+    def factor(updates: int) -> float:
+        number = min(cycles, bisect.bisect(starts, updates)) - 1
+        length, within = starts[number + 1] - starts[number], updates - starts[number]
+        rise, peak = again if number else warmup, max(floor, shrink**number)
+        if number and within < rise:
+            return floor + (peak - floor) * (within + 1) / rise
+        curve = _warm_then_decay(name, rise, length, floor / peak, arguments.get("decay", 0.2))
+        return peak * curve(within)
+
+    return factor
+
+
+def _cooldown(arguments: dict[str, Any], rate: float, floor: float) -> Callable[[int], float]:
+    """cooldown.py has put its start among the arguments."""
+    if (shape := arguments.get("shape", "linear")) not in ("linear", "sqrt"):
+        raise TrainerError(f"A cool-down's shape is linear or sqrt, not {shape}.")
+    start = arguments["from_rate"] / rate
+
+    def factor(updates: int) -> float:
+        done = min(1.0, max(0.0, (updates - arguments["from_update"]) / arguments["steps"]))
+        return start + (floor - start) * (math.sqrt(done) if shape == "sqrt" else done)
 
     return factor
 

@@ -169,6 +169,8 @@ def _read_header(grid: np.ndarray, first: int, expected: set[str]) -> tuple[int,
         words = [c for c, cell in enumerate(grid[row]) if cell.lower() not in GAPS]
         if grid.shape[1] == 1 or any(map(is_value, grid[row])) or (grid[row] == grid[first]).all():
             break
+        if any(map(_are_file_names, grid[row : row + 2].T)):  # as beside the words "one" and "2"
+            break
         if any(_holds_values(grid[row + 1 : row + 100, column]) for column in words):
             start = row + 1
     names, plain = list(grid[first]), list(map(plain_name, grid[first]))
@@ -198,6 +200,10 @@ def _read_header(grid: np.ndarray, first: int, expected: set[str]) -> tuple[int,
     ):
         return first, start, names
     return above, start, list(np.where(is_vague, joined, names).tolist())
+
+
+def _are_file_names(cells: np.ndarray) -> bool:
+    return all(re.search(r"\w\.[A-Za-z]\w{2,3}$", cell) for cell in cells)
 
 
 def _find_end(grid: np.ndarray, start: int, is_input: list[bool], is_apart: np.ndarray) -> int:

@@ -82,6 +82,19 @@ def _unzipped(path: Path, options: ReadOptions, notes: list[str]) -> list[Path]:
         raise DataError(f"{path} is packed with neither gzip alone nor zip. Unpack it first.")
     if path.suffix.lower() != ".zip":
         return [path]
+    folder = unpack(path, options)
+    members = {file for file in folder.rglob("*") if file.is_file()}
+    members = {file for file in members if all(map(_is_visible, file.relative_to(folder).parts))}
+    data = {file for file in members if not re.match("(?i)read_?me|licen[cs]e", file.name)}
+    data = {file for file in data if len(data) == 1 or suffix_of(file) in (*SUFFIXES, ".md")}
+    if len(data) > 1:
+        notes.append(f"joined {len(data)} files of {path.name}: {_listed(folder, data)}")
+    notes += _left_out(folder, members - data)
+    return list(data)
+
+
+def unpack(path: Path, options: ReadOptions) -> Path:
+    """A zip archive's folder in the cache."""
 
     def build(folder: Path) -> dict[str, Any]:
         try:
@@ -93,15 +106,7 @@ def _unzipped(path: Path, options: ReadOptions, notes: list[str]) -> list[Path]:
             raise DataError(f"{path} cannot be unzipped: {error}") from None
         return {}
 
-    folder = cached(options, "zip", [path.name, file_digest(path)], build)[0] / path.name
-    members = {file for file in folder.rglob("*") if file.is_file()}
-    members = {file for file in members if all(map(_is_visible, file.relative_to(folder).parts))}
-    data = {file for file in members if not re.match("(?i)read_?me|licen[cs]e", file.name)}
-    data = {file for file in data if len(data) == 1 or suffix_of(file) in (*SUFFIXES, ".md")}
-    if len(data) > 1:
-        notes.append(f"joined {len(data)} files of {path.name}: {_listed(folder, data)}")
-    notes += _left_out(folder, members - data)
-    return list(data)
+    return cached(options, "zip", [path.name, file_digest(path)], build)[0] / path.name
 
 
 def content_key(source: str, options: ReadOptions) -> list[Any]:

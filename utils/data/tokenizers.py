@@ -1,7 +1,9 @@
 """Characters, bytes and Hugging Face tokenizers, behind one small interface."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -27,6 +29,24 @@ class Tokenizer(ABC):
     @abstractmethod
     def as_pretrained(self) -> Any:
         """The same tokenizer as a Hugging Face object, for an export."""
+
+    @property
+    def first_token(self) -> int:
+        """What a text's own first token is predicted from."""
+        return (self.separator or [0])[-1]
+
+    @property
+    def opening(self) -> list[int]:
+        """The special tokens that the tokenizer puts before a text."""
+        return []
+
+    def token_ends(self, text: str) -> list[int]:
+        """For each token, the number of characters up to its last one."""
+        return [end for end, tokens in enumerate(self.encode(list(text)), 1) for _ in tokens]
+
+    def bytes_of(self, token: int) -> int:
+        """In UTF-8. A special token has none."""
+        return len(self.decode([token]).encode(errors="replace"))
 
 
 class Characters(Tokenizer):
@@ -66,6 +86,9 @@ class Bytes(Tokenizer):
     def decode(self, tokens: list[int]) -> str:
         return bytes(tokens).decode(errors="replace")
 
+    def bytes_of(self, token: int) -> int:
+        return 1
+
     def as_pretrained(self) -> Any:
         return _without_merges([f"<0x{byte:02X}>" for byte in range(256)], byte_fallback=True)
 
@@ -86,6 +109,36 @@ class Pretrained(Tokenizer):
 
     def as_pretrained(self) -> Any:
         return self.tokenizer
+
+    @property
+    def first_token(self) -> int:
+        bos = self.tokenizer.bos_token_id
+        return super().first_token if bos is None else bos
+
+    @cached_property
+    def opening(self) -> list[int]:
+        tokens = self.tokenizer("a")["input_ids"]
+        return tokens[: tokens.index(self.encode(["a"])[0][0])]
+
+    def token_ends(self, text: str) -> list[int]:
+        found = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+        return [end for _, end in found["offset_mapping"]]
+
+    def bytes_of(self, token: int) -> int:
+        if token in self._special:
+            return 0
+        # After another token, as some tokenizers drop a text's first space.
+        before, piece = self.tokenizer.tokenize("a"), self.tokenizer.convert_ids_to_tokens(token)
+        join = self.tokenizer.convert_tokens_to_string
+        text = join([*before, piece])[len(join(before)) :]
+        if "\ufffd" in text and "\ufffd" not in piece:  # a part of a character, spelt byte by byte
+            return 1 if re.fullmatch("<0x..>", piece) else len(piece)
+        return len(text.encode(errors="replace"))
+
+    @cached_property
+    def _special(self) -> set[int]:
+        added = self.tokenizer.added_tokens_decoder.items()
+        return {*self.tokenizer.all_special_ids, *(n for n, token in added if token.special)}
 
 
 def fingerprint_of(tokenizer: Any) -> str:

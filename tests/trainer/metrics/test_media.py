@@ -11,7 +11,7 @@ from PIL import Image
 from test_logging import wandb_records
 
 import trainer
-from toy import Toy, build, fit
+from toy import Net, Toy, build, collate, fit, make_samples, mean_loss
 from trainer.metrics.media import write_image, write_table, write_text
 
 TEXT = "=1+1 <script>é</script>"
@@ -124,3 +124,29 @@ def test_a_batch_is_a_grid_and_a_table_may_be_rows():
 def test_bad_input_is_named(write, name, value, words):
     with pytest.raises(trainer.TrainerError, match=words):
         write(Path(), name, 1, value)
+
+
+@pytest.mark.parametrize(("backend", "ranks"), [("cpu", 1), ("zero3", 2)])
+def test_histograms_are_of_whole_weights_and_of_the_whole_batchs_gradients(backend, ranks):
+    loggers = ["wandb", "tensorboard"] * (ranks == 1)
+    settings = dict(sampler="sequential", max_steps=2, max_grad_norm=0.01, loggers=loggers)
+    output = fit(backend, ranks, "run", histogram_every=1, **settings).ok().output
+    assert "Warning" not in output and len(list(Path("run/logged/histograms").iterdir())) == 2
+    torch.manual_seed(0)
+    model = Net()
+    mean_loss(model, collate(make_samples(26)[:8])).backward()
+    found = pd.read_csv("run/logged/histograms/step-00000001.csv").groupby("name")
+    weight = model.blocks[1].linear.weight
+    for kind, values in (("weights", weight.detach()), ("gradients", weight.grad)):
+        counts, edges = np.histogram(values.numpy(), 32)
+        own = found.get_group(f"{kind}/blocks.1.linear.weight")
+        assert own["count"].tolist() == counts.tolist()
+        np.testing.assert_allclose(own["to"], edges[1:], atol=1e-6)
+    assert not {"weights/frozen.weight", "gradients/unused.weight"} & found.groups.keys()
+    if loggers:
+        from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+        events = EventAccumulator("run/tensorboard").Reload()
+        assert events.Histograms("histograms/gradients/embed.weight")[0].histogram_value.num == 77
+        records = wandb_records(next(Path("run/wandb").glob("offline-run-*/*.wandb")))
+        assert any("histograms/weights/embed.weight" in str(r.history) for r in records)

@@ -141,3 +141,37 @@ def test_the_default_optimizer_takes_torchs_own_step_to_the_bit(arguments):
     settings |= dict(learning_rate=0.01, weight_decay=0.1, sampler="sequential", max_epochs=2)
     build("cpu", output_dir="run", **settings).fit()
     assert difference("run", plain_loop(make_optimizer=make)[0]) == 0
+
+
+def test_each_cycle_warms_up_again_from_the_floor_to_a_lower_peak():
+    arguments = {"cycles": 2, "rewarmup": 4, "peak_factor": 0.5}
+    settings = dict(scheduler="linear", scheduler_args=arguments, warmup=2, min_learning_rate=0.01)
+    rates(max_steps=12, stop_at_step=7, **settings)
+    expected = [0.05, 0.1, 0.1, 0.0775, 0.055, 0.0325, 0.02, 0.03, 0.04, 0.05, 0.05, 0.03]
+    assert rates(max_steps=12, **settings) == pytest.approx(expected)
+    with pytest.raises(TrainerError, match="no longer than its warm-up"):
+        build("cpu", max_steps=8, **settings).fit()
+
+
+def test_a_cool_down_branches_from_a_checkpoint_and_resumes():
+    trunk = dict(scheduler="linear", max_steps=8, keep_every=4, sampler="sequential")
+    build("cpu", output_dir="trunk", **trunk).fit()
+    branch = trunk | dict(scheduler="cooldown", scheduler_args={"steps": 2})
+    rates(resume_from="trunk/checkpoints/step-00000004", stop_at_step=5, **branch)
+    assert rates(resume_from="trunk/checkpoints/step-00000004", **branch) == pytest.approx(
+        [0.0625, 0.03125]
+    )
+    assert rates() == pytest.approx([0.0625, 0.03125]) and series("trunk", "train/lr")[
+        -1
+    ] == pytest.approx(0.0125)
+
+    factors, made = iter([0.875, 0.75, 0.625, 0.625, 0.3125, 0, 0, 0]), []
+    expected, _ = plain_loop(
+        make_optimizer=lambda weights: made.append(torch.optim.SGD(weights, 0.1)) or made[0],
+        skip=(7, 8),
+        after_step=lambda _: made[0].param_groups[0].update(lr=0.1 * next(factors)),
+    )
+    assert difference("run", expected) < 1e-6
+    for source, words in (("trunk", "nothing to cool down"), (None, "--resume_from")):
+        with pytest.raises(TrainerError, match=words):
+            build("cpu", resume_from=source, **branch).fit()

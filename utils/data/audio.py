@@ -1,0 +1,150 @@
+"""Clips and their transcripts: finding them, checking each, and reading one as a model wants it."""
+
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from .options import DataError, ReadOptions
+from .sources import unpack
+from .tables import Table, read_table
+
+SUFFIXES = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3")
+_PATH_NAMES = ("file_name", "path", "audio", "audio_filepath", "audio_path", "file", "filename")
+_TEXT_NAMES = ("text", "transcription", "transcript", "sentence")
+_FOLDERS = {
+    "train": ("train",),
+    "eval": ("validation", "valid", "dev", "test"),
+    "predict": ("test",),
+}
+
+
+def list_clips(
+    source: str, split: str, options: ReadOptions, path_column: str | None, text_column: str | None
+) -> Table:
+    """With the columns file_name, as it is written, path and text."""
+    place, notes = _place_of(source, split, options)
+    files = [place] if place.suffix.lower() in SUFFIXES else []
+    if place.is_dir():
+        files = sorted(file for file in place.rglob("[!.]*") if file.suffix.lower() in SUFFIXES)
+        metadata = sorted(file for file in place.iterdir() if file.stem.lower() == "metadata")
+        if len(metadata) > 1 or not (metadata or (split == "predict" and files)):
+            raise DataError(f"{place} needs one metadata.csv, with the columns file_name and text.")
+        place = metadata[0] if metadata else place
+    if place.is_dir() or place in files:
+        if split != "predict":
+            raise DataError(f"{source} has no transcript. Give a folder with a metadata.csv.")
+        if others := sorted(set(filter(Path.is_file, place.rglob("[!.]*"))) - set(files)):
+            notes.append(f"left out {len(others)} files of other kinds, such as {others[0].name}")
+        names = [str(file.relative_to(place)) if place.is_dir() else file.name for file in files]
+        columns = {"file_name": names, "path": [str(file.absolute()) for file in files], "text": ""}
+        index = pd.MultiIndex.from_product([[source], range(1, len(files) + 1)])
+        return Table(source, pd.DataFrame(columns, index), options, notes)
+
+    table = read_table(str(place), options, [path_column or "file_name", text_column or "text"])
+    table.notes += notes
+    names = table.text(_column(table, path_column, _PATH_NAMES, "--audio_column"))
+    is_labelled = split != "predict" or table.find(*filter(None, [text_column, *_TEXT_NAMES]))
+    texts = (
+        table.text(_column(table, text_column, _TEXT_NAMES, "--text_column")) if is_labelled else ""
+    )
+    paths = [_located(name, Path(file).parent) for (file, _), name in names.items()]
+    table.frame = pd.DataFrame({"file_name": names, "path": paths, "text": texts}, names.index)
+    table.frame["text"] = [" ".join(text.split()) for text in table.frame["text"]]
+    if unlisted := sorted({str(file.absolute()) for file in files} - set(paths)):
+        table.note(f"left out {len(unlisted)} clips that it does not list, such as {unlisted[0]}")
+    if split != "predict":
+        table.drop(table.frame["text"] == "", "without a transcript")
+    return table
+
+
+def _place_of(source: str, split: str, options: ReadOptions) -> tuple[Path, list[str]]:
+    """A folder may hold one for each split, as Hugging Face lays them out."""
+    place = Path(source).expanduser()
+    if not place.exists():
+        raise DataError(f"There is no folder or table of clips at {source} (from {Path.cwd()}).")
+    if place.suffix.lower() == ".zip":
+        place = unpack(place, options)
+    while place.is_dir() and not any(place.glob("[mM]etadata.*")):
+        inside = [each for each in place.iterdir() if not each.name.startswith((".", "__"))]
+        if own := next((place / n for n in _FOLDERS[split] if (place / n).is_dir()), None):
+            others = sorted(f"{each.name}/" for each in inside if each.is_dir() and each != own)
+            return own, [f"read {own.name}/{' and not ' * bool(others)}{', '.join(others)}"]
+        if (
+            len(inside) != 1
+            or not inside[0].is_dir()
+            or inside[0].name in sum(_FOLDERS.values(), ())
+        ):
+            break
+        place = inside[0]
+    return place, []
+
+
+def _column(table: Table, given: str | None, usual: tuple[str, ...], flag: str) -> str:
+    return (
+        table.column(given, flag) if given else table.find(*usual) or table.column(usual[0], flag)
+    )
+
+
+def _located(name: str, folder: Path) -> str:
+    """A list that was written on Windows has backslashes."""
+    paths = [folder / Path(each).expanduser() for each in (name, name.replace("\\", "/"))]
+    return str(next((path for path in paths if path.exists()), paths[0]).absolute())
+
+
+def read_clip(path: str, longest_seconds: float) -> tuple[np.ndarray, int]:
+    """Its channels' mean, and its rate. The error says what is wrong with it."""
+    import soundfile
+
+    if not Path(path).is_file():
+        raise DataError("is missing")
+    if not Path(path).stat().st_size:
+        raise DataError("is empty")
+    try:
+        with soundfile.SoundFile(path) as file:
+            rate, promised, log = file.samplerate, file.frames, file.extra_info
+            samples = file.read(int(longest_seconds * rate) + 1, "float32", always_2d=True)
+    except soundfile.SoundFileError as error:
+        raise DataError(f"is damaged, or no WAV, FLAC, OGG or MP3 ({error})") from None
+    if len(samples) > longest_seconds * rate:
+        raise DataError(f"is longer than the model's {longest_seconds:g} seconds")
+    if _breaks_off(len(samples), promised, log):
+        raise DataError("is damaged: it breaks off early")
+    if not len(samples):
+        raise DataError("is empty")
+    if not np.isfinite(samples).all():
+        raise DataError("is damaged: it has samples that are no numbers")
+    return samples.mean(1), rate
+
+
+def _breaks_off(frames: int, promised: int, log: str) -> bool:
+    """libsndfile reads what there is, and mentions the rest only in its log."""
+    sizes = re.findall(r"data : (\d+) \(should be (\d+)\)", log)
+    # A WAV that was written to a pipe claims the largest size, and an MP3's may be an estimate.
+    is_cut = any(int(real) < int(claimed) < 2**31 - 2**16 for claimed, real in sizes)
+    return is_cut or "lacks an end-of-stream" in log or frames < 0.95 * promised
+
+
+class Clips:
+    """Each is read when it is asked for."""
+
+    def __init__(self, rows: pd.DataFrame, rate: int, seconds: float, fingerprint: str) -> None:
+        self.rows, self.rate, self.seconds, self.fingerprint = rows, rate, seconds, fingerprint
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        from scipy.signal import resample_poly
+
+        row = self.rows.iloc[index]
+        try:
+            sound, rate = read_clip(row["path"], self.seconds)
+        except DataError as error:
+            raise DataError(f"{row['path']} has changed since the run began: it {error}.") from None
+        shared = math.gcd(rate, self.rate)
+        sound = resample_poly(sound, self.rate // shared, rate // shared)
+        return {"file_name": row["file_name"], "sound": sound, "text": row["text"]}
