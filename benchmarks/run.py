@@ -12,6 +12,7 @@ BENCHMARKS = {
     "sharded": "FSDP and ZeRO beside hand-written loops on the same engines",
     "launch": "seconds from launch to the first step",
     "saving": "how long a checkpoint stalls training",
+    "store": "the same with an S3 server, beside a local disk (needs SeaweedFS)",
     "sampling": "the samplers on 10 million lengths",
     "shakespeare": "time to a held-out loss of 1.88 (needs tiny_shakespeare.txt)",
     "lora": "LoRA on SmolLM2-135M (needs gsm8k_train.jsonl)",

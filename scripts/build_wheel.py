@@ -21,6 +21,7 @@ TEMPLATE = (
     *("configs/**/*", "scripts/*", "tests/**/*", "docs/**/*", "benchmarks/**/*.py", "*_train.py"),
     *(".vscode/*", ".ci/*", ".github/**/*", "raw_data/README.md", "preprocess.py", "*.md"),
     *("LICENSE", "pyproject.toml", "constraints*.txt", ".gitignore", ".pre-commit-config.yaml"),
+    *("Dockerfile", ".dockerignore", ".devcontainer/*"),
 )
 
 

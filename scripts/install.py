@@ -2,6 +2,7 @@
 
     python3 scripts/install.py [EXTRA or one PACKAGE of an extra ...]
     PYTHON scripts/install.py --is-ready      whether that interpreter can do without .venv
+    python3 scripts/install.py --list [EXTRA ...]      print the requirements, and install nothing
 
 It installs nowhere else, needs only the standard library, and does nothing when up to date.
 """
@@ -50,13 +51,17 @@ def requirements_for(name: str, extras: dict[str, list[str]]) -> list[str]:
     sys.exit(f"Error: {name} is neither an extra nor in one. The extras are: {', '.join(extras)}.")
 
 
-def install(names: list[str]) -> None:
+def wanted_for(names: list[str]) -> dict[str, list[str]]:
     import tomllib
 
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    extras = {name: requirements_for(name, project["optional-dependencies"]) for name in names}
+    return {"base": project["dependencies"], **extras}
+
+
+def install(names: list[str]) -> None:
     settings, constraints = ROOT / "pyproject.toml", ROOT / "constraints.txt"
-    project = tomllib.loads(settings.read_text("utf-8"))["project"]
-    wanted = {"base": project["dependencies"]}
-    wanted |= {name: requirements_for(name, project["optional-dependencies"]) for name in names}
+    wanted = wanted_for(names)
     version = hashlib.sha256(settings.read_bytes() + constraints.read_bytes()).hexdigest()
     VENV.mkdir(exist_ok=True)
     with (VENV / ".lock").open("w") as lock:
@@ -82,6 +87,9 @@ if __name__ == "__main__":
         sys.exit(not is_ready())
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit("Error: samestep needs Python 3.11 or later. Set PYTHON to one.")
+    if sys.argv[1:2] == ["--list"]:
+        print("\n".join(line for lines in wanted_for(sys.argv[2:]).values() for line in lines))
+        sys.exit()
     try:
         install(sys.argv[1:])
     except subprocess.CalledProcessError:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from trainer import TrainConfig, Trainer, TrainerError, notify, replacing, require_extra
+from trainer import TrainConfig, Trainer, TrainerError, local_copy, notify, replacing, require_extra
 from utils.data.options import DataError, ReadOptions
 from utils.data.sources import needs_datasets, resolve
 
@@ -53,7 +53,11 @@ class FileTask(Trainer):
             report = self.prepare(split)[1]["report"] + left_out
             if split == "eval" and config.mode == "train":
                 report += self.overlap()
-            notify("\n  ".join([f"{split} data: {', '.join(self.sources(split))}", *report]))
+            self.report_data(split, report)
+
+    def report_data(self, split: str, lines: list[str]) -> None:
+        named = getattr(self.config, f"{split}_data") or ", ".join(self.sources(split))
+        notify("\n  ".join([f"{split} data: {named}", *lines]))
 
     def overlap(self) -> list[str]:
         """Lines about what --eval_data shares with the training data."""
@@ -64,7 +68,7 @@ class FileTask(Trainer):
 
     def source(self, split: str) -> str:
         if named := getattr(self.config, f"{split}_data"):
-            return named
+            return local_copy(named, self.config.cache_dir)
         if split == "eval" and self.held_out_path.exists():
             return str(self.held_out_path)
         raise TrainerError(f"This needs --{split}_data.")

@@ -18,6 +18,7 @@ from trainer import (
     TrainerError,
     already_collated,
     check_layout,
+    local_copy,
     require_at_least,
 )
 from trainer.config import SchedulerName
@@ -153,7 +154,8 @@ class Pretrain(LanguageModel):
     # Data
 
     def sources(self, split: str) -> list[str]:
-        return (split == "train" and self.config.sources) or [self.source(split)]
+        mixed = self.config.sources if split == "train" else []
+        return [local_copy(each, self.config.cache_dir) for each in mixed] or [self.source(split)]
 
     def prepare_data(self) -> None:
         if (

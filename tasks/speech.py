@@ -159,7 +159,7 @@ class Speech(AdaptedTask):
             report = self.prepare(split)[1]["report"]
             if split == "eval" and config.mode == "train":
                 report += self.overlap()
-            notify("\n  ".join([f"{split} data: {self.source(split)}", *report]))
+            self.report_data(split, report)
 
     def prepare(self, split: str) -> tuple[Path, dict[str, Any]]:
         config, collator = self.config, self.build_collator()

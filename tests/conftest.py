@@ -64,3 +64,24 @@ def with_every_logger():
     before = dict(LOGGERS)
     yield
     LOGGERS.update(before)
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    from benchmarks.s3_server import INSTALL, WEED, S3Server
+
+    if not WEED:
+        pytest.skip(f"needs SeaweedFS: {INSTALL}")
+    with S3Server(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(s3_server, monkeypatch):
+    from bucket import Bucket
+
+    for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+        monkeypatch.delenv(name)
+    for name, value in s3_server.environment.items():
+        monkeypatch.setenv(name, value)
+    return Bucket(s3_server)

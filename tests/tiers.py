@@ -50,6 +50,7 @@ SWEEP = (
     *(f"test_acts_as_in_one_process[{each} offload" for each in ("fsdp", "zero2", "zero3")),
     *(f"test_acts_as_in_one_process[{each} half" for each in ("ddp", "zero3")),
     "test_an_adapter_is_scored_by_lm_eval_on_a_local_file",
+    *(f"test_a_kill_before_any_write_loses_no_checkpoint[{each}-1]" for each in (False, True)),
     "test_a_new_project_builds_and_sets_itself_up",
     "test_padding_free_in_half_precision_follows_padded_rows[True",
     "test_inductor_trains_the_decoder_as_eager_mode_does",

@@ -23,6 +23,7 @@ from .model.shards import empty_parameters
 from .optim.schedulers import named_scheduler
 from .step import Step
 from .storage import replacing
+from .store.downloads import local_copy
 from .trainers import CPUTrainer, DDPTrainer, DeepSpeedTrainer, FSDPTrainer
 from .version import __version__ as __version__
 
@@ -51,6 +52,7 @@ __all__ = [
     "check_layout",
     "compiled",
     "empty_parameters",
+    "local_copy",
     "named_scheduler",
     "notify",
     "replacing",

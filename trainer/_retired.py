@@ -76,7 +76,7 @@ def print_summary(trainer: Any, checkpoint: Any) -> None:
 
 class Checkpoints(Checkpointer):
     def __init__(self, trainer: Any) -> None:
-        super().__init__(trainer.output_dir / "checkpoints", trainer.config, trainer.world)
+        super().__init__(trainer.run_folder.checkpoints, trainer.config, trainer.world)
 
 
 class Reporter(reporter.Reporter):

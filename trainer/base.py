@@ -213,6 +213,7 @@ class Trainer(Task):
 
     @property
     def output_dir(self) -> Path:
+        """Always local. If the setting is a URL, what you write here is mirrored there."""
         return self.__run.run_folder.path
 
     @property
@@ -245,6 +246,7 @@ class Trainer(Task):
         try:
             with keeping_process_state(), quietly(config.quiet):
                 yield None if is_path else dataset, is_baseline and not hasattr(run, "progress")
+                run.run_folder.upload()
         finally:
             if is_path or is_baseline:
                 run.config = config

@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -22,9 +21,9 @@ from .callbacks import Callback, CallbackStates, Hooks
 from .checkpoint.checkpointer import Checkpointer
 from .checkpoint.fingerprints import fingerprint_dataset, refuse_changes
 from .checkpoint.format import Checkpoint
+from .checkpoint.mirrored_folder import folder_for
 from .checkpoint.model_state import ModelNames, ModelState
 from .checkpoint.optimizer_state import OptimizerState, check_same_optimizers, stored_name
-from .checkpoint.run_folder import RunFolder
 from .checkpoint.search import Weights, find_resume_point, open_weights
 from .config import default_settings, mark_derived, stored_settings, validate
 from .cooldown import begin_cooldown
@@ -55,6 +54,8 @@ from .resuming import check_best, has_work_left, is_finished_by_callback
 from .run import Run
 from .settings import inherit, peek_saved, report_inherited, weights_source
 from .speed_advice import report_unused_speed
+from .store.client import allow_outages
+from .store.path import locate
 from .summary import print_summary
 from .task import Task, has_own_step, overrides
 
@@ -68,10 +69,11 @@ class Builder:
         """Get ready for the next step. Returns whether there is one to take."""
         self.join("train")
         run, config, world = self.run, self.run.config, self.run.world
-        run.run_folder = RunFolder.claim(config, world, cleanup)
-        run.checkpoints = Checkpointer(run.run_folder.path / "checkpoints", config, world)
+        run.run_folder = folder_for(config, world)
+        run.run_folder.lock(config, world, cleanup)
+        run.checkpoints = Checkpointer(run.run_folder.checkpoints, config, world)
         cleanup.callback(run.checkpoints.close)
-        checkpoint = find_resume_point(run.checkpoints.root, config, world)
+        checkpoint = find_resume_point(run.run_folder.checkpoints, config, world)
         weights: Weights | None = checkpoint
         if checkpoint:
             self._inherit_settings(checkpoint)
@@ -79,7 +81,7 @@ class Builder:
         else:
             world.on_main(run.run_folder.clear_task_files)
             if config.init_from:
-                weights = open_weights(Path(config.init_from).expanduser(), world)
+                weights = open_weights(locate(config.init_from), world)
         self._choose_micro_batch_size(checkpoint)
         if config.scheduler == "cooldown":
             begin_cooldown(config, checkpoint)
@@ -177,6 +179,7 @@ class Builder:
             config.loggers = [name for name in config.loggers if name != "wandb"]
         check_limits(config)
         validate(config, self.backend)
+        allow_outages(config.store_timeout)
         check_loggers(config.loggers)
         run.step, run.epoch, run.is_finishing, run.callbacks = 0, 0, False, []
         run.has_own_step, run.launched_at = has_own_step(task), time.monotonic()
@@ -196,6 +199,8 @@ class Builder:
             self.task.load_task_state(weights.task_state)
         seed_generators(self.run.config.seed, "prepare")
         self.run.world.on_main(self.task.prepare_data)
+        if hasattr(self.run, "run_folder"):  # `preprocess` makes none
+            self.run.run_folder.share()
 
     def build_dataset(self, split: str) -> Any:
         seed_generators(self.run.config.seed, "dataset", split)
@@ -403,17 +408,19 @@ class Builder:
         weights = open_weights(source, run.world)
         notify(f"Weights: {weights.path}")
         self._inherit_settings(weights)
-        run.run_folder = RunFolder.for_results(config, run.world)
+        run.run_folder = folder_for(config, run.world)
+        run.run_folder.download()
         run.world.on_main(run.run_folder.note_early_results)
-        run.checkpoints = Checkpointer(run.run_folder.path / "checkpoints", config, run.world)
+        run.checkpoints = Checkpointer(run.run_folder.checkpoints, config, run.world)
         return weights
 
     def _open_baseline(self) -> None:
         """The model that training would begin with, which may take its sizes from the data."""
         self.join("train")
         run, config = self.run, self.run.config
-        config.output_dir = config.output_dir and str(Path(config.output_dir, "baseline"))
-        run.run_folder = RunFolder.for_results(config, run.world)
+        config.output_dir = config.output_dir and str(locate(config.output_dir) / "baseline")
+        run.run_folder = folder_for(config, run.world)
+        run.run_folder.download()
         notify("Notice: nothing has been trained yet, so this is a baseline: the initial weights.")
         self.prepare_task(None)
         self.build_dataset("train")

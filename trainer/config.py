@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import MISSING, Field, asdict, dataclass, field, fields
 from typing import Any, Literal, Self
 
-from .errors import TrainerError
+from .errors import TrainerError, hide_secrets
 
 SamplerName = Literal["random", "sequential", "length_grouped", "bucket"]
 SchedulerName = Literal[
@@ -32,9 +32,11 @@ BACKEND_SETTINGS = {
 
 MACHINE_SETTINGS = (
     *("output_dir", "timeout", "num_workers", "loggers", "profile_steps", "peak_flops"),
-    *BACKEND_SETTINGS,
+    *("store_timeout", *BACKEND_SETTINGS),
 )
 """Settings that suit the place where a launch runs. A resumed run does not inherit them."""
+
+_PLACES = ("output_dir", "resume_from", "init_from", "train_data", "eval_data", "predict_data")
 
 
 def _by_name(default: Any) -> Any:
@@ -67,7 +69,7 @@ class TrainConfig:
     mode: Literal["train", "eval", "predict", "check"] = "train"
     """What to do. `check` tests that every backend takes the same steps with your code."""
     output_dir: str | None = None
-    """The run's folder. Naming it again continues the run. Unset: a new folder under runs/."""
+    """The run's folder, or a URL such as s3://bucket/run. Naming it again continues the run."""
     overwrite: bool = False
     """Start afresh. The run in `output_dir` is deleted once the new one has a checkpoint."""
     resume_from: str | None = None
@@ -88,6 +90,8 @@ class TrainConfig:
     """A time limit for this launch: then save and exit. The same command continues."""
     timeout: float = 600.0
     """Seconds that a rank waits for the others before it ends the job."""
+    store_timeout: float = _by_name(120.0)
+    """Seconds for which a request to a store, such as S3, is retried before the job ends."""
     debug: bool = False
     """For breakpoints: no loader workers, no wandb, and a timeout of a day."""
     quiet: bool = _by_name(False)
@@ -304,7 +308,8 @@ def default_settings(config_class: type) -> dict[str, Any]:
 def stored_settings(config: TrainConfig) -> dict[str, Any]:
     """The settings that describe the run, as plain JSON values."""
     settings = {key: value for key, value in asdict(config).items() if key not in LAUNCH_SETTINGS}
-    return _plain(settings)
+    settings = _plain(settings)
+    return settings | {name: hide_secrets(settings[name]) for name in _PLACES if settings[name]}
 
 
 def _plain(value: Any) -> Any:
@@ -366,7 +371,7 @@ def validate(config: TrainConfig, backend: str) -> None:
         0,
         "num_workers learning_rate weight_decay warmup min_learning_rate max_grad_norm "
         "eval_every save_every save_every_epochs save_every_minutes keep_last "
-        "sanity_eval_batches eval_every_epochs stop_after_minutes",
+        "sanity_eval_batches eval_every_epochs stop_after_minutes store_timeout",
     )
     for name, backends in BACKEND_SETTINGS.items():
         if backend not in backends and getattr(config, name) != getattr(TrainConfig, name):
@@ -389,10 +394,6 @@ def validate(config: TrainConfig, backend: str) -> None:
         (
             config.fp8 and config.tensor_parallel > 1,
             "--fp8 cannot go with --tensor_parallel, which splits the same layers.",
-        ),
-        (
-            re.match(r"\w{2,}://", str(config.output_dir)),
-            "--output_dir takes a folder, not a URL. Mount the store, or copy the run there.",
         ),
         (
             config.resume_from and config.init_from,

@@ -18,6 +18,10 @@ _EXTRAS = {
     "fp8": ("torchao",),
     "hf": ("transformers", "peft", "datasets"),
 }
+_PASSWORD = re.compile(r"^(://[^/@:]*:)(?!\d+/)[^@]+@")
+_SIGNATURE = re.compile(
+    r"(?i)([?&][\w-]*(?:sig|signature|token|credential|secret|key|keyid)=)[^&]+"
+)
 
 
 class TrainerError(ValueError):
@@ -39,13 +43,22 @@ def quietly(is_quiet: bool) -> Iterator[None]:
         _is_quiet = before
 
 
+def hide_secrets(text: str) -> str:
+    """Take the password, and a signed link's signature, out of each URL in `text`."""
+
+    def hide(url: re.Match[str]) -> str:
+        return _SIGNATURE.sub(r"\1HIDDEN", _PASSWORD.sub(r"\1HIDDEN@", url[0]))
+
+    return re.sub(r"://[^\s'\"]+", hide, text)
+
+
 def notify(message: str) -> None:
     """Print a line once for the whole job, without tearing the progress bar."""
     if _is_quiet and not message.startswith(("Notice", "Warning")):
         # A report on the data has these among its lines.
         message = "\n".join(re.findall(r"^ +((?:Notice|Warning|left out).*)", message, re.M))
     if os.environ.get("RANK", "0") == "0" and (message or not _is_quiet):
-        _bar_class().write(message, file=sys.stdout)
+        _bar_class().write(hide_secrets(message), file=sys.stdout)
         sys.stdout.flush()
 
 

@@ -77,9 +77,11 @@ class Evaluator:
 
     def predict(self, dataset: Any, keep: bool) -> Outputs:
         task, run, path = self.task, self.run, self.run.run_folder.path / "predictions.csv"
+        location = run.run_folder.location / path.name
         if path.exists():
             notify(
-                f"Notice: replacing {path}. To keep it, use --init_from with another --output_dir."
+                f"Notice: replacing {location}. To keep it, use --init_from with another "
+                "--output_dir."
             )
 
         def write(batches: EvalBatches) -> list[Outputs]:
@@ -94,7 +96,7 @@ class Evaluator:
         kept = self._pass_over(dataset, "predict", write, run.config)
         if report := run.world.on_main(partial(self._report_predictions, path)):
             notify(format_metrics({f"predict/{name}": value for name, value in report.items()}))
-        notify(f"Predictions: {path}")
+        notify(f"Predictions: {location}")
         return concatenate(kept) if keep else {}
 
     def _report_predictions(self, path: Path) -> dict[str, float]:

@@ -8,6 +8,7 @@ from .checkpoint.final_weights import has_final_weights, write_final_weights
 from .checkpoint.format import Checkpoint, folder_name
 from .checkpoint.model_state import ModelState
 from .checkpoint.search import as_fault
+from .checkpoint.store_reading import checkpoint_at
 from .checkpoint.tensors import Collection, Entry
 from .config import MACHINE_SETTINGS, stored_settings
 from .errors import TrainerError, notify
@@ -51,7 +52,7 @@ def _best_checkpoint(run: Run) -> Checkpoint | None:
             f"--use_best: this run has no best {run.config.monitor}. Run the same command with "
             "--use_best false, to get the last step's weights."
         )
-    best = Checkpoint(run.checkpoints.root / folder_name(step))
+    best = checkpoint_at(run.checkpoints.root / folder_name(step))
     if damage := best.find_damage(run.world):
         raise TrainerError(f"--use_best: {best.path} {as_fault(best, damage)}.")
     notify(f"The final weights are the best ones, of step {step}.")

@@ -7,6 +7,7 @@ from .callbacks import EarlyStopping
 from .checkpoint.fingerprints import refuse
 from .checkpoint.format import Checkpoint, folder_name
 from .checkpoint.search import as_fault, is_same_path
+from .checkpoint.store_reading import checkpoint_at
 from .config import TrainConfig, better_direction
 from .errors import TrainerError, notify
 from .run import Run
@@ -56,7 +57,7 @@ def check_best(run: Run, checkpoint: Checkpoint, eval_sets: dict[str, Any]) -> N
             callback.best, callback.waited = None, 0
     if step is None:
         return
-    best = Checkpoint(run.checkpoints.root / folder_name(step))
+    best = checkpoint_at(run.checkpoints.root / folder_name(step))
     watched = TrainConfig(monitor=before["monitor"], monitor_mode=before["monitor_mode"])
     if (watched.monitor, better_direction(watched)) != (config.monitor, better_direction(config)):
         fault = f"was chosen by {better_direction(watched)} {watched.monitor}"

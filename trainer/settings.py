@@ -12,7 +12,6 @@ import contextlib
 import re
 import typing
 from collections.abc import Callable, Collection
-from pathlib import Path
 from typing import Any
 
 from .checkpoint.format import settings_beside
@@ -28,6 +27,7 @@ from .config import (
     stored_settings,
 )
 from .errors import TrainerError, notify
+from .store.path import Location, locate
 
 EXPORT_SETTINGS = ("use_ema", "use_best", "merge_lora")
 """They shape the final files alone, so a finished run may be given new ones."""
@@ -60,25 +60,25 @@ _QUALIFIERS = {
 Lookup = Callable[[str], Any]
 
 
-def weights_source(setting: Lookup) -> Path | None:
+def weights_source(setting: Lookup) -> Location | None:
     """What eval and predict modes open: the run in `output_dir`, unless other weights are named."""
     named, folder = setting("init_from") or setting("resume_from"), setting("output_dir")
     if named and folder:
         # A training command names the weights that it began from, and not its result.
-        own = peek_weights(Path(folder).expanduser(), prefer_best=False)
-        began = own.stored_settings if own else settings_beside(Path(folder).expanduser())
+        own = peek_weights(locate(folder), prefer_best=False)
+        began = own.stored_settings if own else settings_beside(locate(folder))
         sources = [began.get("init_from"), began.get("resume_from")]
-        sources += [read_info(Path(folder).expanduser()).get("began_from")]  # from any directory
+        sources += [read_info(locate(folder)).get("began_from")]  # from any directory
         if any(is_same_path(named, source) for source in filter(None, sources)):
             named = None
-    return Path(named or folder).expanduser() if named or folder else None
+    return locate(named or folder) if named or folder else None
 
 
 def is_untrained(config: TrainConfig) -> bool:
     """Whether these are the settings of a training that has saved nothing yet."""
     if config.mode != "train" or config.init_from or config.resume_from:
         return False
-    folder = Path(config.output_dir or "").expanduser()
+    folder = locate(config.output_dir or "")
     has_weights = any(folder.glob("checkpoints/*step-*")) or peek_weights(folder, True)
     return config.overwrite or not (config.output_dir and (has_weights or is_unsettled(folder)))
 
@@ -91,7 +91,7 @@ def peek_saved(setting: Lookup) -> Weights | None:
     if setting("mode") == "check":
         return None
     sources = [None if setting("overwrite") else setting("output_dir"), setting("resume_from")]
-    found = (peek_weights(Path(each).expanduser(), False) for each in sources if each)
+    found = (peek_weights(locate(each), False) for each in sources if each)
     return next(filter(None, found), None)
 
 

@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 
 from .errors import TrainerError
 
-_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def partial_path(path: Path) -> Path:
@@ -33,11 +33,11 @@ def replacing(path: Path) -> Iterator[Path]:
         if unfinished.exists():
             commit(unfinished, path)
     except OSError as error:
-        if error.errno in _FULL or str(unfinished) in str(error):
+        if error.errno in DISK_IS_FULL or str(unfinished) in str(error):
             raise TrainerError(f"Cannot write {path}: {error.strerror}.") from None
         raise
     except SafetensorError as error:  # which has the system's number only in its text
-        if any(f"os error {number})" in str(error) for number in _FULL):
+        if any(f"os error {number})" in str(error) for number in DISK_IS_FULL):
             raise TrainerError(f"Cannot write {path}: {error}") from None
         raise
     finally:

@@ -43,7 +43,7 @@ def print_summary(run: Run, task_name: str, backend: str, checkpoint: Checkpoint
         "parameters": f"{parameters:,} ({trained:,} trained)",
         "batch": batch,
         "steps": f"{data.total_steps or 'to the end of the stream'} (limit: {' or '.join(limits)})",
-        "folder": str(run.run_folder.path),
+        "folder": str(run.run_folder.location),
         "continue with": continue_command(config),
     }
     if config.overfit_batches:

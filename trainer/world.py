@@ -106,6 +106,13 @@ class World:
         results: list[Any] = self.on_every_rank(work if self.is_main else lambda: None, channel)
         return results[0]
 
+    def broadcast(self, value: T) -> T:
+        """Rank 0's value. For one that is too large to gather from all."""
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, group=self.patient_group("slow"))
+        return values[0]
+
     def patient_group(self, channel: str) -> Any:
         """A group without a practical time limit. Each thread needs a channel of its own."""
         return self.own_group(channel, 7 * 24 * 3600)

@@ -20,7 +20,7 @@ LAYERS = [
     + ["mistakes", "idle_settings", "settings", "resuming", "process_state", "guarded_evaluation"]
     + ["joint_loss", "losses", "cadence", "monitors", "final_model", "queued_update"]
     + ["micro_batch_search", "speed_advice", "cooldown", "histograms"],
-    *([name] for name in ("backends", "checkpoint", "metrics", "data", "model", "optim")),
+    *([name] for name in ("backends", "checkpoint", "metrics", "data", "model", "optim", "store")),
     ["config", "errors", "world", "progress", "signals", "storage", "launch", "_compat", "version"]
     + ["limits", "rendezvous", "memory"],
 ]

@@ -1,13 +1,11 @@
 """When to save, which checkpoints to keep, and how the things that it is handed get in and out."""
 
 import concurrent.futures
-import shutil
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from functools import partial
-from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -15,10 +13,10 @@ import torch
 from ..config import TrainConfig
 from ..errors import TrainerError
 from ..progress import Progress
-from ..storage import partial_path
 from ..world import World
 from . import state_json
-from .format import Checkpoint, folder_name, list_steps, remove, seal
+from .directory import CheckpointDirectory, Files
+from .format import Checkpoint, folder_name
 from .tensor_files import Layout, TensorFile
 from .tensors import Collection, HostCopies, assign_files, own_tensors
 
@@ -32,8 +30,9 @@ class Stateful(Protocol):
 
 
 class Checkpointer:
-    def __init__(self, root: Path, config: TrainConfig, world: World) -> None:
-        self.root, self.config, self.world = root, config, world
+    def __init__(self, directory: CheckpointDirectory, config: TrainConfig, world: World) -> None:
+        self._directory, self.root = directory, directory.root
+        self.config, self.world = config, world
         self._saved_at = time.monotonic()
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
@@ -128,14 +127,12 @@ class Checkpointer:
         trained_names: set[str],
         tensors: Iterable[tuple[str, torch.Tensor]],
     ) -> None:
-        destination = self.root / folder_name(step)
-        unfinished = partial_path(destination)
+        directory = self._directory
         names = {label: f"{label}-{self.world.rank:05d}.safetensors" for label in layouts}
 
-        def write_own_files() -> dict[str, Any]:
-            files = {
-                label: TensorFile(unfinished / names[label], layouts[label]) for label in names
-            }
+        def write_own_files(earlier: Files) -> Files:
+            folder = directory.staging(step)
+            files = {label: TensorFile(folder / names[label], layouts[label]) for label in names}
             weight_names, not_finite = iter(layouts.get("model", ())), []
             for label, tensor in tensors:
                 files[label].add(tensor)
@@ -147,24 +144,25 @@ class Checkpointer:
                 raise TrainerError(
                     f"the weight {not_finite[0]} is not finite; lower --learning_rate"
                 )
+            directory.send(step, written, earlier)
             return written
 
-        def finish(written: list[dict[str, Any]]) -> None:
-            seal(
-                unfinished, destination, state, {k: v for part in written for k, v in part.items()}
+        def finish(written: list[Files], earlier: Files) -> None:
+            directory.commit(
+                step, state, {k: v for part in written for k, v in part.items()}, earlier
             )
-            for old in list_steps(self.root)[: -self.config.keep_last or 0]:
+            for old in directory.steps()[: -self.config.keep_last or 0]:
                 if old not in spared:
-                    remove(self.root / folder_name(old))
+                    directory.remove(old)
             self._on_saved()
 
         try:
-            self.world.on_main(partial(unfinished.mkdir, parents=True, exist_ok=True), "save")
-            written = self.world.on_every_rank(write_own_files, "save")
-            self.world.on_main(partial(finish, written), "save")
+            earlier = self.world.on_main(partial(directory.begin, step), "save")
+            written = self.world.on_every_rank(partial(write_own_files, earlier), "save")
+            self.world.on_main(partial(finish, written, earlier), "save")
         except (OSError, TrainerError) as error:
-            shutil.rmtree(unfinished, ignore_errors=True)
+            directory.abandon(step)
             raise TrainerError(
-                f"Could not save {destination}: {error}. The earlier checkpoints are whole. Mend "
-                "that, then run the same command to continue."
+                f"Could not save {self.root / folder_name(step)}: {str(error).rstrip('.')}. The "
+                "earlier checkpoints are whole. Mend that, then run the same command to continue."
             ) from None

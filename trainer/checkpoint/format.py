@@ -21,6 +21,8 @@ from safetensors import SafetensorError, safe_open
 from ..config import TrainConfig, stored_settings
 from ..errors import TrainerError
 from ..storage import commit, discard
+from ..store.downloads import temporary_copy
+from ..store.path import Location
 from ..world import World
 from . import state_json
 from .tensor_files import DurableFile, StoredTensor, read_header
@@ -40,20 +42,28 @@ def list_steps(root: Path) -> list[int]:
 
 def seal(partial: Path, destination: Path, state: str, files: dict[str, Any]) -> None:
     """Add the JSON files, then give the folder its name."""
-    state_file = DurableFile(partial / "state.json")
-    state_file.write(state.encode())
-    files = dict(sorted({**files, "state.json": state_file.finish()}.items()))
-    manifest = DurableFile(partial / "manifest.json")
-    manifest.write(_manifest_text({"format_version": FORMAT_VERSION, "files": files}))
-    manifest.finish()
+    for name, content in (
+        ("state.json", state.encode()),
+        ("manifest.json", manifest_for(state, files)),
+    ):
+        file = DurableFile(partial / name)
+        file.write(content)
+        file.finish()
     commit(partial, destination)
+
+
+def manifest_for(state: str, files: dict[str, Any]) -> bytes:
+    content = state.encode()
+    listed = {"size": len(content), "sha256": hashlib.sha256(content).hexdigest()}
+    files = dict(sorted({**files, "state.json": listed}.items()))
+    return _manifest_text({"format_version": FORMAT_VERSION, "files": files})
 
 
 def remove(path: Path) -> None:
     discard(path)
 
 
-def settings_beside(folder: Path) -> dict[str, Any]:
+def settings_beside(folder: Location) -> dict[str, Any]:
     """A run's config.yaml, which stands in where the weights store no settings."""
     with suppress(OSError, ValueError, yaml.YAMLError):
         settings = yaml.safe_load((folder / "config.yaml").read_bytes())
@@ -70,8 +80,8 @@ def _manifest_text(content: dict[str, Any]) -> bytes:
 class Checkpoint:
     """Once verified, it holds its files open, so a live run may rotate it away at any time."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Location) -> None:
+        self.path: Any = path
         self._held: dict[str, BinaryIO] = {}
         weakref.finalize(self, _close, self._held)
 
@@ -111,21 +121,28 @@ class Checkpoint:
 
     def _hold(self, name: str) -> str | None:
         try:
-            self._held[name] = self._held.get(name) or (self.path / name).open("rb")
+            self._held[name] = self._held.get(name) or self._file(name).open("rb")
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
             return f"{name} is missing"
         return None
 
     def _damage_in(self, name: str) -> str | None:
-        expected = self._manifest["files"][name]
-        if name not in self._held and not (self.path / name).is_file():
+        if name not in self._held and not self._file(name).is_file():
             return f"{name} is missing"
         with self._open(name) as file:
-            if (size := os.fstat(file.fileno()).st_size) != expected["size"]:
-                return f"{name} has {size} bytes, not {expected['size']}"
-            if hashlib.file_digest(file, "sha256").hexdigest() != expected["sha256"]:
-                return f"{name} fails its checksum"
+            return self._difference(name, file)
+
+    def _difference(self, name: str, file: Any) -> str | None:
+        expected = self._manifest["files"][name]
+        if (size := file.seek(0, os.SEEK_END)) != expected["size"]:
+            return f"{name} has {size} bytes, not {expected['size']}"
+        file.seek(0)
+        if hashlib.file_digest(file, "sha256").hexdigest() != expected["sha256"]:
+            return f"{name} fails its checksum"
         return None
+
+    def _file(self, name: str) -> Path:
+        return self.path / name
 
     @contextmanager
     def _open(self, name: str) -> Iterator[Any]:
@@ -134,7 +151,7 @@ class Checkpoint:
                 self._held[name].seek(0)
                 yield self._held[name]
             else:
-                with (self.path / name).open("rb") as file:
+                with self._file(name).open("rb") as file:
                     yield file
         except OSError as error:  # on NFS, a file that another node deletes is lost to its readers
             raise TrainerError(
@@ -202,16 +219,16 @@ class Checkpoint:
 class WeightsFile:
     """A single safetensors file, such as a run's model.safetensors, read like a checkpoint."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Location) -> None:
+        self.path, local = path, path if isinstance(path, Path) else temporary_copy(path)
         try:
-            with safe_open(path, "pt") as file:  # which checks the header
+            with safe_open(local, "pt") as file:  # which checks the header
                 stored = state_json.loads((file.metadata() or {}).get("samestep", "{}"))
         except SafetensorError as error:
             raise TrainerError(
                 f"{path} is not a whole safetensors file ({error}). Pickles are never loaded."
             ) from None
-        self._file = path.open("rb")
+        self._file = local.open("rb")
         weakref.finalize(self, self._file.close)
         self._tensors = read_header(self._file)
         self.task_state: dict[str, Any] = stored.get("task", {})

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ..storage import delete, discard, repair
+from ..store.path import Location
 from .format import list_steps
 
 OWN_NAMES = (
@@ -24,7 +25,7 @@ OWN_NAMES = (
 """All that a run writes. A new run begins only where none of them exists."""
 
 
-def read_info(folder: Path) -> dict[str, Any]:
+def read_info(folder: Location) -> dict[str, Any]:
     """The content of run.json, if that is a run's."""
     with suppress(OSError, ValueError):
         info = json.loads((folder / "run.json").read_bytes())
@@ -33,14 +34,16 @@ def read_info(folder: Path) -> dict[str, Any]:
     return {}
 
 
-def holds_a_run(folder: Path) -> bool:
+def holds_a_run(folder: Location) -> bool:
     return bool(read_info(folder)) or any(folder.glob("checkpoints/step-*/manifest.json"))
 
 
 def written_by_run(folder: Path) -> list[Path]:
     """What the folder's run is known to have written, with run.json last."""
-    if not holds_a_run(folder):
-        return []
+    return own_files(folder) if holds_a_run(folder) else []
+
+
+def own_files(folder: Path) -> list[Path]:
     own = re.compile(r"(damaged-|\.\w+-)?step-\d{8,}(-\d+)?")
     paths = [path for path in folder.glob("checkpoints/*") if own.fullmatch(path.name)]
     info = read_info(folder)
@@ -85,9 +88,9 @@ def settle(folder: Path) -> bool:
     return restore_old_run(folder)
 
 
-def is_unsettled(folder: Path) -> bool:
+def is_unsettled(folder: Location) -> bool:
     patterns = (".replaced", ".replacing", "checkpoints/.earlier-*")
-    return any(any(folder.glob(pattern)) for pattern in patterns)
+    return isinstance(folder, Path) and any(any(folder.glob(pattern)) for pattern in patterns)
 
 
 def as_settled(folder: Path) -> Path:

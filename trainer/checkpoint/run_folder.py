@@ -27,14 +27,16 @@ from typing import Any
 import yaml
 
 from ..config import TrainConfig, mark_inherited, stored_settings
-from ..errors import TrainerError, notify
+from ..errors import TrainerError, hide_secrets, notify
 from ..storage import delete, replacing
+from ..store.path import Location, locate
 from ..version import __version__
 from ..world import World, is_restart
 from . import metrics_file, overwrite
+from .directory import CheckpointDirectory
 from .overwrite import OWN_NAMES, holds_a_run, read_info
 
-_BASELINE_MARK = ".baseline"
+BASELINE_MARK = ".baseline"
 _RESULTS = ("eval.json", "predictions.csv", "predictions.png")
 
 
@@ -45,6 +47,9 @@ class FalseStart(TrainerError):
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.location: Location = path
+        """What outlasts the launch: `path` itself, or the folder in a store that it mirrors."""
+        self.checkpoints = CheckpointDirectory(path / "checkpoints")
         self.info: dict[str, Any] = {}
         """The content of run.json."""
         self._unwritten_settings: dict[str, Any] | None = None
@@ -53,15 +58,8 @@ class RunFolder:
 
     @classmethod
     def claim(cls, config: TrainConfig, world: World, cleanup: ExitStack) -> "RunFolder":
-        """Lock the folder for training, on behalf of all ranks."""
-        launch = _this_launch(config)
         folder = cls.for_results(config, world)
-        folder.info = world.on_main(lambda: folder._take(config, launch, cleanup))
-        if config.overwrite:  # still known as given, so that the command to continue turns it off
-            mark_inherited(config, "overwrite")
-        config.overwrite = False
-        if world.size > 1:
-            folder._check_shared(world)
+        folder.lock(config, world, cleanup)
         return folder
 
     @classmethod
@@ -69,16 +67,43 @@ class RunFolder:
         config.output_dir = world.on_main(lambda: str(_make_folder(config)))
         return cls(Path(config.output_dir))
 
+    def lock(self, config: TrainConfig, world: World, cleanup: ExitStack) -> None:
+        """For training, on behalf of all ranks."""
+        launch = _this_launch(config)
+        self.info = world.on_main(lambda: self._take(config, launch, cleanup))
+        if config.overwrite:  # still known as given, so that the command to continue turns it off
+            mark_inherited(config, "overwrite")
+        config.overwrite = False
+        if world.size > 1:
+            self._check_shared(world)
+
+    # All ranks call these three, which only a mirror has work for.
+
+    def download(self) -> None:
+        """Before an evaluation or a prediction."""
+
+    def share(self) -> None:
+        """Let every rank see what rank 0 has written."""
+
+    def upload(self) -> None:
+        """When the launch ends."""
+
     def begin(self, config: TrainConfig, step: int, awaits_evaluation: bool = False) -> None:
         """Describe this launch, and forget the metrics that it will log again."""
-        self.update_info(command=sys.argv, versions=_versions(), git_commit=_git_commit())
+        self.update_info(
+            command=list(map(hide_secrets, sys.argv)),
+            versions=_versions(),
+            git_commit=_git_commit(),
+        )
         if (source := config.init_from or config.resume_from) and "began_from" not in self.info:
-            self.update_info(began_from=str(Path(source).expanduser().resolve()))
+            self.update_info(began_from=hide_secrets(str(locate(source).resolve())))
         if older := [name for name in _RESULTS if (self.path / name).exists()]:
-            notify(f"Notice: {' and '.join(older)} in {self.path} will describe earlier weights.")
+            notify(
+                f"Notice: {' and '.join(older)} in {self.location} will describe earlier weights."
+            )
         # Without output_dir, so that `-c config.yaml` starts a new run and does not touch this one.
         self._unwritten_settings = stored_settings(config) | {"output_dir": None}
-        if not any(self.path.glob("checkpoints/step-*")):
+        if not self.checkpoints.steps():
             self._write_settings()
             if any(self.read_metrics()):
                 notify(
@@ -100,8 +125,8 @@ class RunFolder:
 
     def note_early_results(self) -> None:
         """If a training begins here later, it must know these for a baseline of its own."""
-        if not holds_a_run(self.path):
-            (self.path / _BASELINE_MARK).touch()
+        if not self._holds_a_run():
+            (self.path / BASELINE_MARK).touch()
 
     def finish(self, marker: dict[str, Any], export: Callable[[Path], None]) -> None:
         """After model.safetensors. `marker` tells it from that of an earlier end of the run."""
@@ -127,25 +152,20 @@ class RunFolder:
             path.write_text(json.dumps(self.info, indent=1))
 
     def _take(self, config: TrainConfig, launch: Any, cleanup: ExitStack) -> dict[str, Any]:
-        _lock(self.path, cleanup)
-        _settle(self.path)
-        # Not the results' own, which an evaluation or a prediction may be writing now.
-        for name in ("model.safetensors", "export", "metrics.jsonl", "curves.png"):
-            for leftover in self.path.glob(f".partial-*{name}"):
-                delete(leftover)
+        self._acquire(cleanup)
         self.info = read_info(self.path)
-        if not holds_a_run(self.path):
+        if not self._holds_a_run():
             self._move_baseline()
             self._refuse_others_files()
             cleanup.callback(self._give_up_if_never_begun)
         elif config.overwrite and not _restarts(self.info.get("launch"), launch):
             self._replace_run(config, launch, cleanup)
         elif (self.path / "model.safetensors").exists() and not any(
-            self.path.glob("checkpoints/*step-*[0-9]")
+            self.checkpoints.root.glob("*step-*[0-9]")
         ):
             raise TrainerError(
-                f"{self.path} holds a run's model.safetensors, but no checkpoint to continue from. "
-                "Choose another --output_dir, or add --overwrite to replace that run."
+                f"{self.location} holds a run's model.safetensors, but no checkpoint to continue "
+                "from. Choose another --output_dir, or add --overwrite to replace that run."
             )
         elif not self.info:  # its run.json has been lost
             return {"id": secrets.token_hex(6)}
@@ -153,14 +173,29 @@ class RunFolder:
             self.update_info(id=secrets.token_hex(6), launch=launch, exported=False)
         return self.info
 
+    def _acquire(self, cleanup: ExitStack) -> None:
+        _lock(self.path, cleanup)
+        _settle(self.path)
+        # Not the results' own, which an evaluation or a prediction may be writing now.
+        for name in ("model.safetensors", "export", "metrics.jsonl", "curves.png"):
+            for leftover in self.path.glob(f".partial-*{name}"):
+                delete(leftover)
+
+    def _holds_a_run(self) -> bool:
+        return holds_a_run(self.path)
+
+    def _is_taken(self, name: str) -> bool:
+        path = self.path / name
+        return path.exists() and (path.is_file() or any(path.iterdir()))
+
     def _move_baseline(self) -> None:
-        if not (self.path / _BASELINE_MARK).exists():
+        if not (self.path / BASELINE_MARK).exists():
             return
         for path in filter(Path.exists, (self.path / name for name in _RESULTS)):
             (self.path / "baseline").mkdir(exist_ok=True)
             path.replace(self.path / "baseline" / path.name)
             notify(f"Notice: {path.name}, from before this training, is now in baseline/.")
-        (self.path / _BASELINE_MARK).unlink()
+        (self.path / BASELINE_MARK).unlink()
 
     def _give_up_if_never_begun(self) -> None:
         """Or what a user puts here before the next launch would be taken for the run's."""
@@ -170,23 +205,26 @@ class RunFolder:
                 delete(path)
 
     def _refuse_others_files(self) -> None:
-        paths = [self.path / name for name in OWN_NAMES if (self.path / name).exists()]
-        if taken := [path.name for path in paths if path.is_file() or any(path.iterdir())]:
+        if taken := list(filter(self._is_taken, OWN_NAMES)):
             raise TrainerError(
-                f"{self.path} holds {', '.join(taken)}, but no run. A run writes to these names, "
-                "and never replaces what is not its own. Move them, or choose another --output_dir."
+                f"{self.location} holds {', '.join(taken)}, but no run. A run writes to these "
+                "names, and never replaces what is not its own. Move them, or choose another "
+                "--output_dir."
             )
 
     def _replace_run(self, config: TrainConfig, launch: Any, cleanup: ExitStack) -> None:
         for source in filter(None, (config.resume_from, config.init_from)):
-            if Path(source).expanduser().resolve().is_relative_to(self.path.resolve()):
+            if f"{locate(source).resolve()}/".startswith(f"{self.location.resolve()}/"):
                 raise TrainerError(f"--overwrite would delete {source}. Use another --output_dir.")
         if self.info.get("launch") == launch:  # or a restart would take the old run for the new
             self.update_info(launch=None)
+        self._set_aside(cleanup)
+        self.info = {}
+
+    def _set_aside(self, cleanup: ExitStack) -> None:
         cleanup.enter_context(_unwinding_on_signals())
         cleanup.enter_context(self._settling())
         overwrite.set_aside(self.path)
-        self.info = {}
 
     @contextmanager
     def _settling(self) -> Iterator[None]:
@@ -214,13 +252,14 @@ class RunFolder:
         if not all(seen):
             raise TrainerError(
                 f"Rank {seen.index(False)} does not see rank 0's {self.path}. All nodes must share "
-                "the output folder: give an --output_dir on a shared file system."
+                "the output folder: give an --output_dir on a shared file system, or a URL such as "
+                "s3://bucket/run."
             )
 
 
-def settle_if_abandoned(folder: Path) -> None:
+def settle_if_abandoned(folder: Location) -> None:
     """Before a run is read: put right what a killed launch left half done."""
-    if overwrite.is_unsettled(folder):
+    if isinstance(folder, Path) and overwrite.is_unsettled(folder):
         with ExitStack() as cleanup, suppress(TrainerError):  # its launch is still alive
             if _lock(folder, cleanup):
                 _settle(folder)

@@ -1,26 +1,32 @@
 """Find the checkpoint to resume from or to evaluate, passing over damaged ones."""
 
-import time
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from ..config import TrainConfig
-from ..errors import TrainerError, notify
-from ..storage import delete
+from ..errors import TrainerError, hide_secrets, notify
+from ..store.path import Location, locate
 from ..world import World
-from .format import Checkpoint, WeightsFile, folder_name, list_steps
+from .directory import CheckpointDirectory
+from .format import Checkpoint, WeightsFile, folder_name
 from .overwrite import as_settled
 from .run_folder import settle_if_abandoned
+from .store_reading import checkpoint_at, steps_in
 
 Weights = Checkpoint | WeightsFile
 
 _ATTEMPTS = 20
 
 
-def find_resume_point(root: Path, config: TrainConfig, world: World) -> Checkpoint | None:
+def find_resume_point(
+    directory: CheckpointDirectory | Path, config: TrainConfig, world: World
+) -> Checkpoint | None:
     """This run's newest whole checkpoint, or else the one that `resume_from` names."""
-    own, damaged = _newest_whole(root, world)
+    directory = CheckpointDirectory(directory) if isinstance(directory, Path) else directory
+    root = directory.root
+    own, damaged = _newest_whole(root, world.on_main(directory.steps), world)
     _report(root, own, damaged)
     source = config.resume_from
     for setting in ("resume_from", "init_from"):
@@ -30,28 +36,28 @@ def find_resume_point(root: Path, config: TrainConfig, world: World) -> Checkpoi
                 f"{root.parent} already holds a run that did not begin with --{setting} "
                 f"{asked}. Use another --output_dir, or drop --{setting} to continue that run."
             )
-    world.on_main(partial(_tidy, root, list(damaged)))
+    world.on_main(partial(directory.tidy, list(damaged)))
     if own or not source:
         return own
-    found = open_weights(Path(source).expanduser(), world, prefer_best=False)
+    found = open_weights(locate(source), world, prefer_best=False)
     if isinstance(found, WeightsFile):
         raise TrainerError(f"{found.path} holds weights alone. Use --init_from for those.")
     return found
 
 
-def open_weights(path: Path, world: World, prefer_best: bool = True) -> Weights:
+def open_weights(path: Location, world: World, prefer_best: bool = True) -> Weights:
     """A file, a checkpoint, or of a run's folder the best checkpoint, or else the newest."""
     if path.is_file():
         return WeightsFile(path)
     if _is_checkpoint(path):
-        if damage := (named := Checkpoint(path)).find_damage(world):
+        if damage := (named := checkpoint_at(path)).find_damage(world):
             raise TrainerError(f"{path} is damaged: {damage}. Choose another checkpoint.")
         return named
     world.on_main(partial(settle_if_abandoned, path))
     root = path / "checkpoints"
     for _ in range(_ATTEMPTS):
         listing = world.on_main(partial(_listing, root))
-        newest, damaged = _newest_whole(root, world)
+        newest, damaged = _newest_whole(root, world.on_main(partial(steps_in, root)), world)
         best = _best_of(newest) if newest and prefer_best else None
         best_damage = best.find_damage(world) if best else None
         # What looks like damage may be a run that is training, and rotating its checkpoints.
@@ -73,20 +79,20 @@ def open_weights(path: Path, world: World, prefer_best: bool = True) -> Weights:
     return best or newest
 
 
-def peek_weights(path: Path, prefer_best: bool) -> Weights | None:
+def peek_weights(path: Location, prefer_best: bool) -> Weights | None:
     """What `open_weights` will most likely find, without a world and without reading tensors."""
     if path.is_file():
         return WeightsFile(path)
     if _is_checkpoint(path):
-        return _first_readable([Checkpoint(path)])
-    path = as_settled(path)
+        return _first_readable([checkpoint_at(path)])
+    path = as_settled(path) if isinstance(path, Path) else path
     root = path / "checkpoints"
     for _ in range(_ATTEMPTS):
-        steps = list_steps(root)
-        if newest := _first_readable([Checkpoint(root / folder_name(n)) for n in steps[::-1]]):
+        steps = steps_in(root)
+        if newest := _first_readable(checkpoint_at(root / folder_name(n)) for n in steps[::-1]):
             best = _best_of(newest) if prefer_best else None
             return _first_readable([best] if best else []) or newest
-        if steps == list_steps(root):
+        if steps == steps_in(root):
             break
     final = path / "model.safetensors"
     with suppress(TrainerError):  # it may be another program's
@@ -99,17 +105,17 @@ def as_fault(checkpoint: Checkpoint, damage: str) -> str:
 
 
 def is_same_path(first: str | Path | None, second: str | Path | None) -> bool:
-    paths = [Path(each).expanduser().resolve() for each in (first, second) if each]
+    paths = [hide_secrets(str(locate(each).resolve())) for each in (first, second) if each]
     return len(paths) == 2 and paths[0] == paths[1]
 
 
-def _is_checkpoint(path: Path) -> bool:
+def _is_checkpoint(path: Location) -> bool:
     if (path / "checkpoints").is_dir():  # a run's folder may have any name
         return False
     return path.name.startswith("step-") and path.is_dir() or (path / "manifest.json").exists()
 
 
-def _first_readable(checkpoints: list[Checkpoint]) -> Checkpoint | None:
+def _first_readable(checkpoints: Iterable[Checkpoint]) -> Checkpoint | None:
     return next((each for each in checkpoints if each.has_whole_state()), None)
 
 
@@ -118,26 +124,30 @@ def _best_of(newest: Checkpoint) -> Checkpoint | None:
     progress = newest.state["progress"]
     if progress["best_step"] in (None, progress["step"]):
         return None
-    return Checkpoint(newest.path.with_name(folder_name(progress["best_step"])))
+    return checkpoint_at(newest.path.with_name(folder_name(progress["best_step"])))
 
 
-def _listing(root: Path) -> object:
+def _listing(root: Location) -> object:
     """Differs once a checkpoint has come or gone, or has been saved again."""
-    return (list_steps(root), root.stat().st_mtime_ns) if root.is_dir() else None
+    if not isinstance(root, Path):
+        return root.files()
+    return (steps_in(root), root.stat().st_mtime_ns) if root.is_dir() else None
 
 
-def _newest_whole(root: Path, world: World) -> tuple[Checkpoint | None, dict[Path, str]]:
+def _newest_whole(
+    root: Location, steps: list[int], world: World
+) -> tuple[Checkpoint | None, dict[Location, str]]:
     """The newest checkpoint that verifies, and what is wrong with those after it."""
-    damaged: dict[Path, str] = {}
-    for step in reversed(world.on_main(partial(list_steps, root))):
-        checkpoint = Checkpoint(root / folder_name(step))
+    damaged: dict[Location, str] = {}
+    for step in reversed(steps):
+        checkpoint = checkpoint_at(root / folder_name(step))
         if (damage := checkpoint.find_damage(world)) is None:
             return checkpoint, damaged
         damaged[checkpoint.path] = damage
     return None, damaged
 
 
-def _report(root: Path, used: Checkpoint | None, damaged: dict[Path, str]) -> None:
+def _report(root: Location, used: Checkpoint | None, damaged: dict[Location, str]) -> None:
     if used:
         for path, damage in damaged.items():
             notify(f"Warning: {path} is damaged: {damage}. Using {used.path.name}.")
@@ -147,11 +157,3 @@ def _report(root: Path, used: Checkpoint | None, damaged: dict[Path, str]) -> No
             f"Every checkpoint in {root} is damaged ({found}). Restore one from a backup, or "
             "start afresh with --overwrite."
         )
-
-
-def _tidy(root: Path, damaged: list[Path]) -> None:
-    for leftover in root.glob(".partial-*"):
-        delete(leftover)
-    for path in damaged:
-        aside = path.rename(path.with_name(f"damaged-{path.name}-{time.time_ns()}"))
-        notify(f"Set aside as {aside}.")

@@ -6,7 +6,6 @@ The library only picks the samples, seeds the generators and keeps the logs, as 
 import inspect
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,6 +23,7 @@ from ..model.precision import LossScaler, prepare_precision
 from ..model.shards import Shard, note_owners
 from ..optim.optimizers import by_name
 from ..progress import Progress
+from ..store.path import locate
 from ..task import Task, has_own_step
 from ..world import World
 from .check_step import PlainStep, generator_states, noting_draws
@@ -88,7 +88,7 @@ class PlainLoop:
 
     def _build(self) -> None:
         task, config, seed = self.task, self.config, self.config.seed
-        weights = config.init_from and open_weights(Path(config.init_from).expanduser(), task.world)
+        weights = config.init_from and open_weights(locate(config.init_from), task.world)
         if weights and weights.task_state:
             task.load_task_state(weights.task_state)
         seed_generators(seed, "prepare")

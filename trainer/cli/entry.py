@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from ..config import TrainConfig
-from ..errors import Interrupted, TrainerError, notify
+from ..errors import Interrupted, TrainerError, hide_secrets, notify
 from ..limits import check_limits, refuse_empty
 from ..mistakes import check_config_class
 from ..task import check_is_complete
@@ -156,7 +156,7 @@ def _report(error: Exception, expected: tuple[type[Exception], ...]) -> None:
         if not (isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate mem" in text):
             return
         message = _OUT_OF_MEMORY
-    print(f"\nError: {message}", file=sys.stderr)
+    print(f"\nError: {hide_secrets(message)}", file=sys.stderr)
 
 
 def _exit(code: int) -> None:

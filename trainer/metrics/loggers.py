@@ -19,6 +19,7 @@ class RunFolder(Protocol):
     """What a logger needs of the run's folder."""
 
     path: Path
+    location: Any
     info: dict[str, Any]
 
     def read_metrics(self) -> Iterable[dict[str, Any]]: ...

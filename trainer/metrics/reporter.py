@@ -102,7 +102,7 @@ class Reporter:
             )
         if progress.skipped_steps:
             notify(f"Skipped steps: {progress.skipped_steps}")
-        notify(f"The run's files are in {self.folder.path}")
+        notify(f"The run's files are in {self.folder.location}")
 
     @contextmanager
     def _survivable(self, name: str) -> Iterator[None]:

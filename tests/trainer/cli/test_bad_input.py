@@ -127,7 +127,7 @@ def test_a_scripts_own_flags_join_the_tasks():
         ("cpu", 1, "--global_batch_size 0", "at least 1"),
         ("cpu", 1, "--micro_batch_size 128", "larger than --global_batch_size"),
         ("cpu", 1, "--half_weights", "--precision"),
-        ("cpu", 1, "--output_dir s3://bucket/run", "not a URL"),
+        ("cpu", 1, "--output_dir s3:/bucket/run", "two slashes"),
         ("cpu", 1, "--optimizer adamx", "adamw"),
         ("cpu", 1, "--sampler bucket", "lengths"),
         ("cpu", 2, "", "launched on 2 ranks"),

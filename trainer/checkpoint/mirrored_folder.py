@@ -1,0 +1,113 @@
+"""A run's folder in a store. `path` is its local mirror, and a lease takes the lock's place."""
+
+from contextlib import ExitStack
+
+from ..config import TrainConfig
+from ..errors import Interrupted, TrainerError
+from ..storage import delete
+from ..store.downloads import is_visible
+from ..store.lease import Lease
+from ..store.mirror import Mirror
+from ..store.path import StorePath, locate
+from ..world import World
+from .overwrite import holds_a_run, own_files
+from .run_folder import BASELINE_MARK, RunFolder
+from .store_reading import replaced_files, steps_in
+from .store_writing import StoreDirectory
+
+_LARGE = ("model.safetensors", "export", "wandb")
+"""Only the training's rank 0 has a use for these."""
+
+
+def folder_for(config: TrainConfig, world: World) -> RunFolder:
+    """The folder that `output_dir` names, on a disk or in a store."""
+    place = locate(config.output_dir or "")
+    if isinstance(place, StorePath):
+        config.output_dir = place.url
+        return MirroredFolder(place, world)
+    config.output_dir = config.output_dir and str(place)
+    return RunFolder.for_results(config, world)
+
+
+class MirroredFolder(RunFolder):
+    location: StorePath
+    checkpoints: StoreDirectory
+
+    def __init__(self, location: StorePath, world: World) -> None:
+        if location.url.startswith(("http:", "https:")):
+            raise TrainerError(
+                "--output_dir takes a store's URL, such as s3://bucket/run, not http."
+            )
+        self._mirror, self._world = Mirror(location, world, _is_mirrored), world
+        super().__init__(self._mirror.path)
+        self.location = location
+        self.checkpoints = StoreDirectory(self._mirror, self._confirm_lease)
+        self._lease: Lease | None = None
+
+    def lock(self, config: TrainConfig, world: World, cleanup: ExitStack) -> None:
+        super().lock(config, world, cleanup)
+        self.checkpoints.old_run = world.on_main(lambda: self.checkpoints.old_run)
+        cleanup.push(self._upload_unless_failed)
+
+    def download(self) -> None:
+        self._world.on_main(lambda: self._pull(_LARGE))
+        self.share()
+
+    def share(self) -> None:
+        self._mirror.share(left_out=_LARGE)
+
+    def upload(self) -> None:
+        self._world.on_main(self._confirm_lease)
+        self._world.on_every_rank(lambda: self._mirror.push(last="run.json"))
+
+    def note_saved(self) -> None:
+        super().note_saved()
+        self._mirror.push(only="config.yaml")
+
+    def _upload_unless_failed(self, kind: type[BaseException] | None, *_: object) -> None:
+        """After a failure, the store stays as the last save left it."""
+        if kind in (None, Interrupted) and self._world.on_main(self.checkpoints.steps):
+            self.upload()
+
+    def _confirm_lease(self) -> None:
+        if self._lease:
+            self._lease.confirm()
+
+    def _pull(self, left_out: tuple[str, ...] = ()) -> None:
+        old = replaced_files(self.checkpoints.root) or []
+        files = self.location.files()
+        self._mirror.pull({name: files[name] for name in files.keys() - old}, left_out)
+
+    def _acquire(self, cleanup: ExitStack) -> None:
+        if self.location.is_file():
+            raise TrainerError(f"{self.location} is a file. Choose another --output_dir.")
+        self._lease = cleanup.enter_context(Lease(self.location))
+        if holds_a_run(self.location):
+            self.checkpoints.settle()
+        self._pull()
+
+    def _holds_a_run(self) -> bool:
+        return holds_a_run(self.path) or bool(steps_in(self.checkpoints.root))
+
+    def _is_taken(self, name: str) -> bool:
+        return self.checkpoints.root.is_dir() if name == "checkpoints" else super()._is_taken(name)
+
+    def _set_aside(self, cleanup: ExitStack) -> None:
+        self._mirror.push(only="run.json")
+        paths = own_files(self.path)
+        own = tuple(f"{path.name}/" for path in paths)
+        own += ("checkpoints/step-", "checkpoints/damaged-step-")
+        old = [name for name in self.location.files() if f"{name}/".startswith(own)]
+        self.checkpoints.old_run = old
+        self._mirror.forget(set(old))
+        for path in paths:
+            delete(path)
+
+    def _check_shared(self, world: World) -> None:
+        """No disk need be."""
+        self.share()
+
+
+def _is_mirrored(name: str) -> bool:
+    is_checkpoint = name.startswith(("checkpoints/step-", "checkpoints/damaged-step-"))
+    return name == BASELINE_MARK or (is_visible(name) and not is_checkpoint)

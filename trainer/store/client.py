@@ -1,0 +1,101 @@
+"""Requests to a store: each is retried through an outage, or fails with one clear message."""
+
+import os
+import time
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
+
+from ..errors import TrainerError, hide_secrets, notify, require_extra
+from ..storage import DISK_IS_FULL
+
+T = TypeVar("T")
+
+FIRST_CONTACT_SECONDS = 20.0
+"""A store that has never answered is more likely to be misnamed than to be down."""
+
+_EXTRAS = {
+    **dict.fromkeys(("s3", "s3a"), ("s3", "s3fs")),
+    **dict.fromkeys(("gs", "gcs"), ("gcs", "gcsfs")),
+}
+_outage_seconds = 120.0
+_answered: set[str] = set()
+
+
+class StoreError(TrainerError):
+    """The store failed. That says nothing about what it holds."""
+
+
+def allow_outages(seconds: float) -> None:
+    global _outage_seconds
+    _outage_seconds = seconds
+
+
+def request(url: str, action: Callable[[Any, str], T], retries: bool = True) -> T:
+    """`action(filesystem, path)`, which must be safe to repeat."""
+    protocol, _, rest = url.partition("://")
+    bucket = f"{protocol}://{rest.partition('/')[0]}"
+    filesystem = _connect(bucket, os.getpid())
+    patience = _outage_seconds
+    if bucket not in _answered:
+        patience = min(patience, FIRST_CONTACT_SECONDS)
+    failed_at, pause = None, 0.25
+    while True:
+        try:
+            result = action(filesystem, filesystem._strip_protocol(url))
+        except Exception as error:  # each store's library has errors of its own
+            cause = hide_secrets(str(error) or type(error).__name__).rstrip(".")
+            if fault := _lasting_fault(error, cause, url):
+                raise StoreError(fault) from None
+            if retries and not failed_at:
+                notify(f"Warning: {bucket} has failed ({cause}). Retrying for {patience:g} s.")
+            failed_at = failed_at or time.monotonic()
+            if not retries or time.monotonic() - failed_at > patience:
+                raise StoreError(
+                    f"{bucket} kept failing for {patience:g} s ({cause}). Check the network and "
+                    "the store's endpoint. --store_timeout sets how long a run waits for a store "
+                    "that has answered before."
+                ) from None
+            time.sleep(pause)
+            pause = min(2 * pause, 4)
+        else:
+            _answered.add(bucket)
+            return result
+
+
+def is_s3(filesystem: Any) -> bool:
+    return hasattr(filesystem, "call_s3")
+
+
+def _lasting_fault(error: Exception, cause: str, url: str) -> str | None:
+    """The message for an error that no retry will cure."""
+    is_denied = isinstance(error, PermissionError) or getattr(error, "code", None) in (401, 403)
+    if is_denied or "Credential" in type(error).__name__ or cause.startswith("Forbidden"):
+        return (
+            f"Access to {url} was refused ({cause}). Check the credentials on every node. A run "
+            "lists, reads, writes and deletes in its --output_dir."
+        )
+    if isinstance(error, FileNotFoundError):
+        return f"Cannot find {url} ({cause}). Check the bucket's name: samestep never creates one."
+    if isinstance(error, OSError) and error.errno in DISK_IS_FULL:
+        return f"No room to copy {url} ({cause}). SAMESTEP_CACHE says where local copies go."
+    if isinstance(error, NotImplementedError) or "Validation" in type(error).__name__:
+        return f"Cannot use {url} ({cause.splitlines()[0]}). Check the URL."
+    return None
+
+
+@cache
+def _connect(bucket: str, process: int) -> Any:
+    """For each `process`, as a client does not survive a fork."""
+    import fsspec
+
+    if extra := _EXTRAS.get(bucket.partition("://")[0]):
+        require_extra(*extra)
+    try:
+        filesystem, _ = fsspec.core.url_to_fs(bucket, skip_instance_cache=True)
+    except Exception as error:  # an unknown protocol, its package missing, or a refused login
+        raise StoreError(f"Cannot open {bucket}: {hide_secrets(str(error))}") from None
+    filesystem.dircache.use_listings_cache = False  # other processes write there too
+    if is_s3(filesystem):
+        filesystem.retries = 1  # on top of botocore's and ours, they would outlast any limit
+    return filesystem

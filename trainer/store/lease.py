@@ -1,0 +1,129 @@
+"""A lock for a store that has none. It needs no clocks that agree, and no conditional write.
+
+Each holder has an object of its own, numbered one above the last, which it rewrites every few
+seconds. A newcomer watches it: if it changes, its holder is alive, and if it does not, it expires.
+"""
+
+import itertools
+import json
+import os
+import random
+import secrets
+import socket
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ..errors import TrainerError, notify
+from .client import StoreError
+from .path import StorePath
+
+SECONDS_TO_RENEW = 5.0
+SECONDS_TO_EXPIRE = 30.0
+
+
+class Lease:
+    def __init__(self, guarded: StorePath) -> None:
+        self._guarded, self._folder = guarded, guarded / ".lease"
+        self._renewals = itertools.count()
+        self._is_over = threading.Event()
+        self._renewing = threading.Thread(target=self._keep_renewing, daemon=True)
+
+    def __enter__(self) -> "Lease":
+        while not self._try_to_take():
+            time.sleep(random.SystemRandom().random())
+        self._renewing.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._is_over.set()
+        self._renewing.join(SECONDS_TO_RENEW)
+        if not self._renewing.is_alive():  # else the store is down, and the lease will expire
+            with suppress(StoreError):
+                self._own.unlink(retries=False)
+
+    def confirm(self) -> None:
+        """Before a write that counts: this process may have been frozen or cut off for long."""
+        if self._is_over.is_set() or not self._is_held(retries=True):
+            raise TrainerError(
+                f"This launch lost touch with {self._guarded} for too long, and another has taken "
+                "the run over. This one writes nothing more there."
+            )
+
+    def _try_to_take(self) -> bool:
+        earlier = sorted(self._folder.files())
+        number = _number(earlier[-1]) + 1 if earlier else 0
+        if earlier:
+            self._outwait(self._folder / earlier[-1])
+        self._own = self._folder / f"{number:08d}-{secrets.token_hex(6)}"
+        self._write(retries=True)
+        # Of two that start together, at least the later one sees the other.
+        if set(self._folder.files()) - {*earlier, self._own.name}:
+            self._own.unlink()
+            return False
+        for name in earlier:
+            (self._folder / name).unlink()
+        return True
+
+    def _outwait(self, lease: StorePath) -> None:
+        holder = _read(lease)
+        if holder is None or _has_ended_here(holder):
+            return
+        notify(
+            f"Notice: a run on {holder.get('host')} holds {self._guarded}. Waiting up to "
+            f"{SECONDS_TO_EXPIRE:g} s to see whether it is alive."
+        )
+        for _ in range(30):  # counted, not timed: during an outage, no holder could renew
+            time.sleep(SECONDS_TO_EXPIRE / 30)
+            if (now := _read(lease)) is None:
+                return
+            if now != holder:
+                raise TrainerError(
+                    f"Another run is using {self._guarded} now: process {now.get('process')} on "
+                    f"{now.get('host')}. End it, or choose another --output_dir."
+                )
+
+    def _keep_renewing(self) -> None:
+        while not self._is_over.wait(SECONDS_TO_RENEW):
+            with suppress(StoreError):  # the next save reports an outage
+                if not self._is_held(retries=False):
+                    return
+                self._write(retries=False)
+
+    def _is_held(self, retries: bool) -> bool:
+        names = self._folder.files(retries)
+        return self._own.name in names and max(map(_number, names)) == _number(self._own.name)
+
+    def _write(self, retries: bool) -> None:
+        holder = {"host": socket.gethostname(), "process": os.getpid(), "machine": _machine()}
+        content = json.dumps({**holder, "renewal": next(self._renewals)})
+        self._own.write_bytes(content.encode(), retries)
+
+
+def _number(name: str) -> int:
+    return int(name.partition("-")[0])
+
+
+def _read(lease: StorePath) -> dict[str, Any] | None:
+    try:
+        return json.loads(lease.read_bytes())
+    except FileNotFoundError:
+        return None
+    except json.JSONDecodeError:  # half written, where writing is not atomic
+        return {}
+
+
+def _machine() -> str | None:
+    """Equal for two processes only if each could see the other's id."""
+    with suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')}"
+    return None
+
+
+def _has_ended_here(holder: dict[str, Any]) -> bool:
+    """Then a restart need not wait."""
+    is_local = holder.get("machine") and holder["machine"] == _machine()
+    return bool(is_local) and not Path(f"/proc/{holder['process']}").exists()

@@ -1,0 +1,134 @@
+"""A local folder that stands for one in a store, on each machine of a job."""
+
+import os
+import secrets
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+
+from ..storage import delete
+from ..world import World
+from .client import StoreError
+from .downloads import announce, fetch
+from .path import Stored, StorePath
+from .scratch import kept_scratch_for
+
+Stamps = dict[str, tuple[int, ...]]
+_CHUNK = 2**24
+
+
+class Mirror:
+    """Of the ranks that see the same `path`, one is its keeper, and speaks to the store for it."""
+
+    def __init__(self, remote: StorePath, world: World, is_mirrored: Callable[[str], bool]) -> None:
+        self.remote, self.world, self._is_mirrored = remote, world, is_mirrored
+        job = world.on_main(partial(_token, os.getpid()))
+        world.on_main(partial(self._open, job))  # first, so that rank 0 is a keeper
+        self._keepers = sum(world.on_every_rank(partial(self._open, job)))
+        self._in_store: Stamps = {}
+        self._shared: Stamps = {}
+
+    def pull(self, files: Mapping[str, Stored], left_out: Collection[str] = ()) -> None:
+        """On rank 0: make the folder hold these files, but leave the names in `left_out` alone."""
+        self._clear(left_out)
+        wanted = {
+            name: each
+            for name, each in files.items()
+            if self._is_mirrored(name) and name.split("/")[0] not in left_out
+        }
+        announce(self.remote, wanted.values())
+        for name in wanted:
+            fetch(self.remote / name, self.path / name)
+        self._in_store = self._stamps()
+
+    def push(self, only: str | None = None, last: str = "", to: StorePath | None = None) -> None:
+        """Send what has changed here since it came from the store, or last went there."""
+        remote = to or self.remote
+        now = self._stamps() if self.is_keeper else {}
+        names = now.keys() | self._in_store.keys() if only is None else {only}
+        for name in sorted(names, key=lambda name: (name == last, name)):
+            if name not in now and name in self._in_store:
+                (remote / name).unlink()
+                del self._in_store[name]
+            elif now.get(name) != self._in_store.get(name):
+                try:
+                    (remote / name).upload(self.path / name)
+                except StoreError:
+                    if (self.path / name).exists():  # a hook may delete a file at any time
+                        raise
+                self._in_store[name] = now[name]
+
+    def forget(self, names: Collection[str]) -> None:
+        """The store's files of these names are no longer this folder's."""
+        self._in_store = {k: stamp for k, stamp in self._in_store.items() if k not in names}
+
+    def share(self, left_out: Collection[str]) -> None:
+        """On every rank: give the other machines what has changed in rank 0's folder."""
+        if self._keepers == 1:
+            return
+        world, receives = self.world, self.is_keeper and not self.world.is_main
+        now = {
+            k: v for k, v in world.on_main(self._stamps).items() if k.split("/")[0] not in left_out
+        }
+        for name in sorted(now.keys() | self._shared.keys()):
+            if now.get(name) == self._shared.get(name):
+                continue
+            if receives:
+                delete(self.path / name)
+                self._in_store.pop(name, None)
+            if name in now:
+                self._send_from_main(self.path / name, now[name][0], receives)
+                if receives:  # it is for rank 0 to upload
+                    self._in_store[name] = _stamp(self.path / name)
+        self._shared = now
+        world.on_every_rank(lambda: None)  # the other ranks wait for their keeper
+
+    def _send_from_main(self, path: Path, size: int, receives: bool) -> None:
+        for start in range(0, max(size, 1), _CHUNK):
+            chunk = None
+            if self.world.is_main:
+                with path.open("rb") as file:
+                    chunk = os.pread(file.fileno(), _CHUNK, start)
+            chunk = self.world.broadcast(chunk)
+            if receives:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with path.open("ab") as file:
+                    file.write(chunk or b"")
+
+    def _open(self, job: str) -> bool:
+        scratch = kept_scratch_for(job, self.remote).path  # a program may read it after `fit`
+        self.path = scratch / "mirror" / self.remote.name  # loggers name a run after its folder
+        self.path.mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError):
+            (scratch / "keeper").symlink_to(str(self.world.rank))
+        self.is_keeper = os.readlink(scratch / "keeper") == str(self.world.rank)
+        if self.is_keeper and not self.world.is_main:
+            self._clear()  # of an earlier run by this process
+        return self.is_keeper
+
+    def _clear(self, left_out: Collection[str] = ()) -> None:
+        for path in self.path.iterdir():
+            if path.name not in left_out:
+                delete(path)
+
+    def _stamps(self) -> Stamps:
+        stamps = {}
+        for folder, _, names in os.walk(self.path):
+            for path in (Path(folder, name) for name in names):
+                name = path.relative_to(self.path).as_posix()
+                if self._is_mirrored(name) and not path.is_symlink():
+                    with suppress(FileNotFoundError):
+                        stamps[name] = _stamp(path)
+        return stamps
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ino
+
+
+@cache
+def _token(process: int) -> str:
+    """Two launches never share a mirror: one may be evaluating while the other trains."""
+    return secrets.token_hex(8)
