@@ -53,11 +53,13 @@ class Bucket:
             for name, file in json.loads(self.read(f"{folder}/manifest.json"))["files"].items():
                 assert hashlib.sha256(self.read(f"{folder}/{name}")).hexdigest() == file["sha256"]
                 listed.add(f"{folder}/{name}")
-        assert {*self.names("checkpoints/"), *self.names(".")} == listed
+        given_up = {key for key in self.names(".lease/") if self.read(key) == b"null"}
+        assert {*self.names("checkpoints/"), *self.names(".")} - given_up == listed
 
 
 def on_own_machine(function, *args, **kwargs):
     lease.SECONDS_TO_RENEW, lease.SECONDS_TO_EXPIRE, client.FIRST_CONTACT_SECONDS = 0.3, 3, 1
+    client.SHORTEST_STALL_SECONDS = 5
     os.makedirs(machine := os.path.dirname(os.environ["SAMESTEP_CACHE"]), exist_ok=True)
     os.chdir(machine)
     return function(*args, **kwargs)

@@ -55,6 +55,7 @@ from .run import Run
 from .settings import inherit, peek_saved, report_inherited, weights_source
 from .speed_advice import report_unused_speed
 from .store.client import allow_outages
+from .store.downloads import copy_in_use, forget_copies, local_copy
 from .store.path import locate
 from .summary import print_summary
 from .task import Task, has_own_step, overrides
@@ -69,7 +70,7 @@ class Builder:
         """Get ready for the next step. Returns whether there is one to take."""
         self.join("train")
         run, config, world = self.run, self.run.config, self.run.world
-        run.run_folder = folder_for(config, world)
+        self._choose_folder()
         run.run_folder.lock(config, world, cleanup)
         run.checkpoints = Checkpointer(run.run_folder.checkpoints, config, world)
         cleanup.callback(run.checkpoints.close)
@@ -180,6 +181,7 @@ class Builder:
         check_limits(config)
         validate(config, self.backend)
         allow_outages(config.store_timeout)
+        forget_copies()
         check_loggers(config.loggers)
         run.step, run.epoch, run.is_finishing, run.callbacks = 0, 0, False, []
         run.has_own_step, run.launched_at = has_own_step(task), time.monotonic()
@@ -258,6 +260,10 @@ class Builder:
         run.model_buffers.synchronize()
         self.model_state = ModelState(model, names, run.parameter_shards, run.model_buffers)
 
+    def _choose_folder(self) -> None:
+        run = self.run
+        run.run_folder = folder_for(run.config, run.world, getattr(run, "run_folder", None))
+
     def _inherit_settings(self, weights: Weights) -> None:
         inherit(self.run.config, weights, self.backend)
         validate(self.run.config, self.backend)
@@ -298,7 +304,10 @@ class Builder:
             dataset = self.build_dataset("train")
             check_dataset(dataset, "train")
             run.eval_sets = self.build_eval_sets()
-        self._fingerprint = fingerprint = fingerprint_dataset(dataset, config.train_data)
+        source = config.train_data
+        if source and run.world.on_main(lambda: copy_in_use(source) != source):
+            source = local_copy(source)  # perhaps only `prepare_data` has asked for it
+        self._fingerprint = fingerprint = fingerprint_dataset(dataset, source)
         if any(other != fingerprint for other in run.world.on_every_rank(lambda: fingerprint)):
             raise TrainerError(
                 "The ranks built different train datasets. Each must build the whole of it, in one "
@@ -307,8 +316,9 @@ class Builder:
             )
         if checkpoint:
             refuse_changes(checkpoint, stored_settings(config), fingerprint)
+        eval_source = config.eval_data and copy_in_use(config.eval_data)
         self._eval_fingerprints = run.world.on_main(
-            lambda: {k: fingerprint_dataset(v, config.eval_data) for k, v in run.eval_sets.items()}
+            lambda: {k: fingerprint_dataset(v, eval_source) for k, v in run.eval_sets.items()}
         )
         run.collator = task.build_collator()
         run.train_fetcher = Fetcher(dataset, run.collator, config.seed, "train")
@@ -408,7 +418,7 @@ class Builder:
         weights = open_weights(source, run.world)
         notify(f"Weights: {weights.path}")
         self._inherit_settings(weights)
-        run.run_folder = folder_for(config, run.world)
+        self._choose_folder()
         run.run_folder.download()
         run.world.on_main(run.run_folder.note_early_results)
         run.checkpoints = Checkpointer(run.run_folder.checkpoints, config, run.world)
@@ -419,7 +429,7 @@ class Builder:
         self.join("train")
         run, config = self.run, self.run.config
         config.output_dir = config.output_dir and str(locate(config.output_dir) / "baseline")
-        run.run_folder = folder_for(config, run.world)
+        self._choose_folder()
         run.run_folder.download()
         notify("Notice: nothing has been trained yet, so this is a baseline: the initial weights.")
         self.prepare_task(None)

@@ -36,8 +36,6 @@ MACHINE_SETTINGS = (
 )
 """Settings that suit the place where a launch runs. A resumed run does not inherit them."""
 
-_PLACES = ("output_dir", "resume_from", "init_from", "train_data", "eval_data", "predict_data")
-
 
 def _by_name(default: Any) -> Any:
     """A field that takes no position among the arguments, so that it shifts no other."""
@@ -308,8 +306,7 @@ def default_settings(config_class: type) -> dict[str, Any]:
 def stored_settings(config: TrainConfig) -> dict[str, Any]:
     """The settings that describe the run, as plain JSON values."""
     settings = {key: value for key, value in asdict(config).items() if key not in LAUNCH_SETTINGS}
-    settings = _plain(settings)
-    return settings | {name: hide_secrets(settings[name]) for name in _PLACES if settings[name]}
+    return _plain(settings)
 
 
 def _plain(value: Any) -> Any:
@@ -317,9 +314,9 @@ def _plain(value: Any) -> Any:
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
-    if value is None or type(value) in (bool, int, float, str):
+    if value is None or type(value) in (bool, int, float):
         return value
-    return getattr(value, "name", value) if hasattr(value, "_value_") else str(value)
+    return getattr(value, "name", value) if hasattr(value, "_value_") else hide_secrets(str(value))
 
 
 _FALLING = (

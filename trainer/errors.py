@@ -19,13 +19,16 @@ _EXTRAS = {
     "hf": ("transformers", "peft", "datasets"),
 }
 _PASSWORD = re.compile(r"^(://[^/@:]*:)(?!\d+/)[^@]+@")
-_SIGNATURE = re.compile(
-    r"(?i)([?&][\w-]*(?:sig|signature|token|credential|secret|key|keyid)=)[^&]+"
+_SIGNED_QUERY = re.compile(
+    r"(?i)\?(?:.*&)?[\w-]*(?:sig|signature|token|credential|secret|key|keyid)=.*?(?=[.,:)]*$)"
 )
 
 
 class TrainerError(ValueError):
     """A fault that the user can mend. The command line shows the message without a traceback."""
+
+    def __str__(self) -> str:
+        return hide_secrets(super().__str__())
 
 
 class Interrupted(SystemExit):
@@ -44,10 +47,10 @@ def quietly(is_quiet: bool) -> Iterator[None]:
 
 
 def hide_secrets(text: str) -> str:
-    """Take the password, and a signed link's signature, out of each URL in `text`."""
+    """Take the password, and a signed link's query, out of each URL in `text`."""
 
     def hide(url: re.Match[str]) -> str:
-        return _SIGNATURE.sub(r"\1HIDDEN", _PASSWORD.sub(r"\1HIDDEN@", url[0]))
+        return _SIGNED_QUERY.sub("?HIDDEN", _PASSWORD.sub(r"\1HIDDEN@", url[0]))
 
     return re.sub(r"://[^\s'\"]+", hide, text)
 

@@ -27,7 +27,9 @@ from .config import (
     stored_settings,
 )
 from .errors import TrainerError, notify
+from .store.client import StoreError
 from .store.path import Location, locate
+from .world import failing_together
 
 EXPORT_SETTINGS = ("use_ema", "use_best", "merge_lora")
 """They shape the final files alone, so a finished run may be given new ones."""
@@ -74,6 +76,7 @@ def weights_source(setting: Lookup) -> Location | None:
     return locate(named or folder) if named or folder else None
 
 
+@failing_together(StoreError)
 def is_untrained(config: TrainConfig) -> bool:
     """Whether these are the settings of a training that has saved nothing yet."""
     if config.mode != "train" or config.init_from or config.resume_from:
@@ -83,6 +86,7 @@ def is_untrained(config: TrainConfig) -> bool:
     return config.overwrite or not (config.output_dir and (has_weights or is_unsettled(folder)))
 
 
+@failing_together(StoreError)
 def peek_saved(setting: Lookup) -> Weights | None:
     """The weights whose settings this launch inherits, before any rank has verified them."""
     if setting("mode") in ("eval", "predict"):
@@ -134,6 +138,8 @@ def report_inherited(config: TrainConfig, saved: Weights) -> None:
     names = [k for k in now if k in stored and k not in chosen and k not in _WORKED_OUT]
     if kept := [f"{k} {now[k]}" for k in names if stored[k] == now[k] != defaults[k]]:
         notify(f"Settings from the checkpoint: {', '.join(kept)}. A flag overrides each.")
+    for name in (k for k in names if re.search(r"://\S*[?:]HIDDEN", str(getattr(config, k)))):
+        notify(f"Warning: the secret in --{name} was not stored. If it is needed, give it again.")
     if config.mode == "train":
         return
     for name in _for_training_only(stored, {k: now.get(k) for k in chosen}, config.mode):

@@ -20,7 +20,7 @@ from .errors import TrainerError
 from .signals import end_with_launcher
 
 T = TypeVar("T")
-_SECONDS_TO_LEAVE = 5.0
+_SECONDS_TO_LEAVE, _SECONDS_TO_REPORT = 5.0, 60.0
 
 _attempt: dist.Store | None = None
 """Under torchrun, the store of this start of the ranks."""
@@ -138,8 +138,11 @@ def is_restart() -> bool:
     return _any_node_restarted or any(os.environ.get(name, "0") != "0" for name in counts)
 
 
-def join(timeout: float) -> World:
-    """Meet the other ranks. Started without a launcher, this is a world of one."""
+def join(timeout: float, failure: str | None = None) -> World:
+    """Meet the other ranks. Started without a launcher, this is a world of one.
+
+    If one arrives with a `failure`, all raise it.
+    """
     end_with_launcher()
     local_rank = int(os.environ.get("LOCAL_RANK", "0"))
     device = torch.device("cpu")
@@ -151,12 +154,28 @@ def join(timeout: float) -> World:
             )
         device = torch.device("cuda", local_rank)
         torch.cuda.set_device(device)
-    if not dist.is_initialized():
+    if is_first := not dist.is_initialized():
         _start_process_group(device, timedelta(seconds=timeout))
     rank, size = dist.get_rank(), dist.get_world_size()
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("LOCAL_SIZE", size)))
     group = _gloo_group("messages", timeout) if size > 1 else None
-    return World(device, rank, size, local_rank, local_size, rank, size, group, timeout=timeout)
+    world = World(device, rank, size, local_rank, local_size, rank, size, group, timeout=timeout)
+    for failed, message in enumerate(world.all_gather(failure) if is_first else ()):
+        if message:
+            raise TrainerError(f"On rank {failed}: {message}")
+    return world
+
+
+@contextmanager
+def failing_together(kind: type[Exception]) -> Iterator[None]:
+    """Before `join`: the other ranks would wait in vain for one that such an error has struck."""
+    try:
+        yield
+    except kind as error:
+        if launched_ranks() > 1 and not dist.is_initialized():
+            with suppress(TrainerError, RuntimeError):
+                join(_SECONDS_TO_REPORT, str(error))
+        raise
 
 
 def set_timeout(groups: Iterable[Any], seconds: float) -> None:

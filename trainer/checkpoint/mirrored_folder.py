@@ -1,12 +1,13 @@
 """A run's folder in a store. `path` is its local mirror, and a lease takes the lock's place."""
 
+import atexit
 from contextlib import ExitStack
 
 from ..config import TrainConfig
-from ..errors import Interrupted, TrainerError
+from ..errors import Interrupted, TrainerError, notify
 from ..storage import delete
 from ..store.downloads import is_visible
-from ..store.lease import Lease
+from ..store.lease import Lease, fenced
 from ..store.mirror import Mirror
 from ..store.path import StorePath, locate
 from ..world import World
@@ -19,12 +20,13 @@ _LARGE = ("model.safetensors", "export", "wandb")
 """Only the training's rank 0 has a use for these."""
 
 
-def folder_for(config: TrainConfig, world: World) -> RunFolder:
-    """The folder that `output_dir` names, on a disk or in a store."""
+def folder_for(config: TrainConfig, world: World, previous: RunFolder | None) -> RunFolder:
+    """The folder that `output_dir` names. `previous` is that of the same trainer's last call."""
+    job = previous.hand_over() if isinstance(previous, MirroredFolder) else ""
     place = locate(config.output_dir or "")
     if isinstance(place, StorePath):
         config.output_dir = place.url
-        return MirroredFolder(place, world)
+        return MirroredFolder(place, world, job)
     config.output_dir = config.output_dir and str(place)
     return RunFolder.for_results(config, world)
 
@@ -32,21 +34,23 @@ def folder_for(config: TrainConfig, world: World) -> RunFolder:
 class MirroredFolder(RunFolder):
     location: StorePath
     checkpoints: StoreDirectory
+    _lease: Lease
 
-    def __init__(self, location: StorePath, world: World) -> None:
+    def __init__(self, location: StorePath, world: World, job: str) -> None:
         if location.url.startswith(("http:", "https:")):
             raise TrainerError(
                 "--output_dir takes a store's URL, such as s3://bucket/run, not http."
             )
-        self._mirror, self._world = Mirror(location, world, _is_mirrored), world
+        self._mirror, self._world = Mirror(location, world, _is_mirrored, job), world
         super().__init__(self._mirror.path)
         self.location = location
-        self.checkpoints = StoreDirectory(self._mirror, self._confirm_lease)
-        self._lease: Lease | None = None
+        self.checkpoints = StoreDirectory(self._mirror, lambda: self._lease.confirm())
+        self._has_uploaded = False
 
     def lock(self, config: TrainConfig, world: World, cleanup: ExitStack) -> None:
         super().lock(config, world, cleanup)
         self.checkpoints.old_run = world.on_main(lambda: self.checkpoints.old_run)
+        cleanup.enter_context(fenced(world.on_main(lambda: self._lease.own)))
         cleanup.push(self._upload_unless_failed)
 
     def download(self) -> None:
@@ -57,8 +61,18 @@ class MirroredFolder(RunFolder):
         self._mirror.share(left_out=_LARGE)
 
     def upload(self) -> None:
-        self._world.on_main(self._confirm_lease)
         self._world.on_every_rank(lambda: self._mirror.push(last="run.json"))
+        if not self._has_uploaded:
+            atexit.register(self._warn_of_late_files)
+        self._has_uploaded = True
+
+    def hand_over(self) -> str:
+        """Send what the program has written since the last call. Returns the mirror's job."""
+        if self._has_uploaded:  # and not after a failure
+            self.upload()
+            atexit.unregister(self._warn_of_late_files)
+            self._has_uploaded = False
+        return self._mirror.job
 
     def note_saved(self) -> None:
         super().note_saved()
@@ -69,9 +83,12 @@ class MirroredFolder(RunFolder):
         if kind in (None, Interrupted) and self._world.on_main(self.checkpoints.steps):
             self.upload()
 
-    def _confirm_lease(self) -> None:
-        if self._lease:
-            self._lease.confirm()
+    def _warn_of_late_files(self) -> None:
+        if names := [name for name in self._mirror.unsent() if not name.startswith("wandb/")]:
+            notify(
+                f"Warning: {', '.join(names[:5])} never reached {self.location}. After writing in "
+                "output_dir outside a run, call trainer.run_folder.upload() on every rank."
+            )
 
     def _pull(self, left_out: tuple[str, ...] = ()) -> None:
         old = replaced_files(self.checkpoints.root) or []

@@ -19,6 +19,7 @@ from ..config import (
 )
 from ..errors import TrainerError, notify
 from ..settings import as_declared, inherited_values, peek_saved
+from ..store.downloads import local_copy
 from .yaml_files import alternatives, as_typed, checked_flags, list_item, read_settings
 
 _ELSEWHERE = {
@@ -49,7 +50,7 @@ class CommandLine:
         # argparse would take an unknown `--name=a b` for one more file.
         words = [w.split("=", 1) if w.startswith("--") and " " in w else [w] for w in argv]
         launch, self.flags = first_look.parse_known_args(list(chain(*words)))
-        self.files = [(path, read_settings(Path(path))) for path in launch.config]
+        self.files = [(path, read_settings(Path(local_copy(path)))) for path in launch.config]
 
     def peek(self, name: str) -> Any:
         """One setting, read before the config's class is known."""

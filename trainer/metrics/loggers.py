@@ -111,7 +111,9 @@ class Wandb(Logger):
         import wandb
 
         self.is_borrowed = wandb.run is not None
-        self.run: Any = wandb.run or start_run(folder.path, folder.info["id"], settings)
+        self.run: Any = wandb.run or start_run(
+            folder.path, folder.location, folder.info["id"], settings
+        )
         described = {name: folder.info.get(name) for name in ("versions", "git_commit")}
         record_settings(self.run, {**settings, **described}, self.is_borrowed)
         self._names = {"step"}

@@ -8,8 +8,11 @@ from typing import Any
 from ..errors import notify
 
 
-def start_run(folder: Path, run_id: str, settings: dict[str, Any]) -> Any:
-    """It never asks for a login: without one, the run is offline."""
+def start_run(folder: Path, location: object, run_id: str, settings: dict[str, Any]) -> Any:
+    """It never asks for a login: without one, the run is offline.
+
+    `location` is where the files of `folder` outlast the launch.
+    """
     import wandb
 
     # From the environment, `wandb offline` and the like, or a sweep's agent.
@@ -34,9 +37,11 @@ def start_run(folder: Path, run_id: str, settings: dict[str, Any]) -> Any:
     if chosen.mode == "disabled":
         notify("wandb is disabled. To log to it: wandb enabled, or unset WANDB_MODE.")
     elif run.offline:
-        files = shlex.quote(str(folder / "wandb"))
+        is_mirror = location != folder
+        files = shlex.quote("wandb" if is_mirror else str(folder / "wandb"))
+        fetch = f", first fetch {location}/wandb" if is_mirror else ""
         login = "wandb login && " if "mode" in options else ""
-        notify(f"wandb is offline. To upload: {login}wandb sync {files}/offline-run-*")
+        notify(f"wandb is offline. To upload{fetch}: {login}wandb sync {files}/offline-run-*")
     elif run.url:
         notify(f"wandb: {run.url}")
     return run

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterable
-from functools import cache
 from pathlib import Path
 
 from ..errors import TrainerError, notify
@@ -11,18 +10,31 @@ from ..storage import delete, replacing
 from .path import Stored, StorePath, locate
 from .scratch import digest, kept_scratch_for, local_root, locked
 
+_copies: dict[str, str] = {}
+"""By source. Without it, the data could change between two looks by one launch."""
 
-def local_copy(source: str, cache_dir: str | Path | None = None) -> str:
+
+def local_copy(source: str | Path, cache_dir: str | Path | None = None) -> str:
     """A local path for a store's file, folder or glob. Any other `source` is returned as it is.
 
     The copy is kept, and a later launch fetches only what has changed.
     """
+    source = str(source)
     if re.match("(?i)https?://", source) or not re.match(r"[\w+.:-]{2,}:/", source):
         return source
-    place = locate(source)
-    if isinstance(place, Path):
-        return str(place)
-    return _local_copy(place, Path(cache_dir).expanduser() if cache_dir else local_root())
+    if source not in _copies:
+        place, root = locate(source), Path(cache_dir).expanduser() if cache_dir else local_root()
+        _copies[source] = str(place) if isinstance(place, Path) else _refreshed(place, root)
+    return _copies[source]
+
+
+def copy_in_use(source: str) -> str:
+    """What `local_copy` has returned in this launch, or else `source`."""
+    return _copies.get(str(source), source)
+
+
+def forget_copies() -> None:
+    _copies.clear()
 
 
 def temporary_copy(file: StorePath) -> Path:
@@ -51,8 +63,7 @@ def is_visible(name: str) -> bool:
     return all(part and not part.startswith(".") for part in name.split("/"))
 
 
-@cache  # or the data could change between two looks by one launch
-def _local_copy(place: StorePath, root: Path) -> str:
+def _refreshed(place: StorePath, root: Path) -> str:
     base, pattern, wanted = _matches(place)
     if not wanted:
         raise TrainerError(f"There is no data file at {place}.")

@@ -12,13 +12,13 @@ import secrets
 import socket
 import threading
 import time
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
 from ..errors import TrainerError, notify
 from .client import StoreError
-from .path import StorePath
+from .path import LEASES, StorePath
 
 SECONDS_TO_RENEW = 5.0
 SECONDS_TO_EXPIRE = 30.0
@@ -26,7 +26,7 @@ SECONDS_TO_EXPIRE = 30.0
 
 class Lease:
     def __init__(self, guarded: StorePath) -> None:
-        self._guarded, self._folder = guarded, guarded / ".lease"
+        self._guarded, self._folder = guarded, guarded / LEASES
         self._renewals = itertools.count()
         self._is_over = threading.Event()
         self._renewing = threading.Thread(target=self._keep_renewing, daemon=True)
@@ -42,26 +42,27 @@ class Lease:
         self._renewing.join(SECONDS_TO_RENEW)
         if not self._renewing.is_alive():  # else the store is down, and the lease will expire
             with suppress(StoreError):
-                self._own.unlink(retries=False)
+                if _number(self.own.name):  # it stays, to outrank a holder that may yet wake up
+                    self.own.write_bytes(b"null", retries=False)
+                else:
+                    self.own.unlink(retries=False)
 
     def confirm(self) -> None:
         """Before a write that counts: this process may have been frozen or cut off for long."""
-        if self._is_over.is_set() or not self._is_held(retries=True):
-            raise TrainerError(
-                f"This launch lost touch with {self._guarded} for too long, and another has taken "
-                "the run over. This one writes nothing more there."
-            )
+        if self._is_over.is_set():
+            raise TrainerError(f"This launch has ended, and writes no more to {self._guarded}.")
+        _confirm(self.own)
 
     def _try_to_take(self) -> bool:
         earlier = sorted(self._folder.files())
         number = _number(earlier[-1]) + 1 if earlier else 0
         if earlier:
             self._outwait(self._folder / earlier[-1])
-        self._own = self._folder / f"{number:08d}-{secrets.token_hex(6)}"
+        self.own = self._folder / f"{number:08d}-{secrets.token_hex(6)}"
         self._write(retries=True)
         # Of two that start together, at least the later one sees the other.
-        if set(self._folder.files()) - {*earlier, self._own.name}:
-            self._own.unlink()
+        if set(self._folder.files()) - {*earlier, self.own.name}:
+            self.own.unlink()
             return False
         for name in earlier:
             (self._folder / name).unlink()
@@ -88,18 +89,40 @@ class Lease:
     def _keep_renewing(self) -> None:
         while not self._is_over.wait(SECONDS_TO_RENEW):
             with suppress(StoreError):  # the next save reports an outage
-                if not self._is_held(retries=False):
+                if not _is_held(self.own, retries=False):
                     return
                 self._write(retries=False)
-
-    def _is_held(self, retries: bool) -> bool:
-        names = self._folder.files(retries)
-        return self._own.name in names and max(map(_number, names)) == _number(self._own.name)
 
     def _write(self, retries: bool) -> None:
         holder = {"host": socket.gethostname(), "process": os.getpid(), "machine": _machine()}
         content = json.dumps({**holder, "renewal": next(self._renewals)})
-        self._own.write_bytes(content.encode(), retries)
+        self.own.write_bytes(content.encode(), retries)
+
+
+def fenced(lease: StorePath) -> AbstractContextManager[None]:
+    """For every rank: in here, it changes the guarded folder only while this `Lease.own` holds."""
+    confirmed_at = 0.0
+
+    def check() -> None:
+        nonlocal confirmed_at
+        if abs(time.time() - confirmed_at) > 1:  # a monotonic clock stops with a suspended machine
+            _confirm(lease)
+            confirmed_at = time.time()
+
+    return lease.parent.parent.guarded_by(check)
+
+
+def _confirm(lease: StorePath) -> None:
+    if not _is_held(lease, retries=True):
+        raise TrainerError(
+            f"This launch lost touch with {lease.parent.parent} for too long, and another has "
+            "taken the run over. This one writes nothing more there."
+        )
+
+
+def _is_held(lease: StorePath, retries: bool) -> bool:
+    names = lease.parent.files(retries)
+    return lease.name in names and max(map(_number, names)) == _number(lease.name)
 
 
 def _number(name: str) -> int:
@@ -107,6 +130,7 @@ def _number(name: str) -> int:
 
 
 def _read(lease: StorePath) -> dict[str, Any] | None:
+    """None for one that has been given up."""
     try:
         return json.loads(lease.read_bytes())
     except FileNotFoundError:

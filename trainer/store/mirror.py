@@ -4,7 +4,7 @@ import os
 import secrets
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 from ..storage import delete
@@ -21,9 +21,12 @@ _CHUNK = 2**24
 class Mirror:
     """Of the ranks that see the same `path`, one is its keeper, and speaks to the store for it."""
 
-    def __init__(self, remote: StorePath, world: World, is_mirrored: Callable[[str], bool]) -> None:
+    def __init__(
+        self, remote: StorePath, world: World, is_mirrored: Callable[[str], bool], job: str = ""
+    ) -> None:
+        """Only mirrors of one `job` share a folder: another may be in use by a training."""
         self.remote, self.world, self._is_mirrored = remote, world, is_mirrored
-        job = world.on_main(partial(_token, os.getpid()))
+        self.job = job = world.on_main(lambda: job or secrets.token_hex(8))
         world.on_main(partial(self._open, job))  # first, so that rank 0 is a keeper
         self._keepers = sum(world.on_every_rank(partial(self._open, job)))
         self._in_store: Stamps = {}
@@ -49,8 +52,9 @@ class Mirror:
         names = now.keys() | self._in_store.keys() if only is None else {only}
         for name in sorted(names, key=lambda name: (name == last, name)):
             if name not in now and name in self._in_store:
-                (remote / name).unlink()
-                del self._in_store[name]
+                if not to:  # or else it is left to the next push
+                    (remote / name).unlink()
+                    del self._in_store[name]
             elif now.get(name) != self._in_store.get(name):
                 try:
                     (remote / name).upload(self.path / name)
@@ -58,6 +62,10 @@ class Mirror:
                     if (self.path / name).exists():  # a hook may delete a file at any time
                         raise
                 self._in_store[name] = now[name]
+
+    def unsent(self) -> list[str]:
+        now = self._stamps() if self.is_keeper else {}
+        return sorted(name for name in now if now[name] != self._in_store.get(name))
 
     def forget(self, names: Collection[str]) -> None:
         """The store's files of these names are no longer this folder's."""
@@ -82,6 +90,9 @@ class Mirror:
                 if receives:  # it is for rank 0 to upload
                     self._in_store[name] = _stamp(self.path / name)
         self._shared = now
+        for name in world.on_main(self._empty_folders):
+            if receives:
+                (self.path / name).mkdir(parents=True, exist_ok=True)
         world.on_every_rank(lambda: None)  # the other ranks wait for their keeper
 
     def _send_from_main(self, path: Path, size: int, receives: bool) -> None:
@@ -104,13 +115,17 @@ class Mirror:
             (scratch / "keeper").symlink_to(str(self.world.rank))
         self.is_keeper = os.readlink(scratch / "keeper") == str(self.world.rank)
         if self.is_keeper and not self.world.is_main:
-            self._clear()  # of an earlier run by this process
+            self._clear()  # of an earlier call
         return self.is_keeper
 
     def _clear(self, left_out: Collection[str] = ()) -> None:
         for path in self.path.iterdir():
             if path.name not in left_out:
                 delete(path)
+
+    def _empty_folders(self) -> list[str]:
+        empty = (Path(folder) for folder, *content in os.walk(self.path) if not any(content))
+        return list(filter(self._is_mirrored, (str(k.relative_to(self.path)) for k in empty)))
 
     def _stamps(self) -> Stamps:
         stamps = {}
@@ -126,9 +141,3 @@ class Mirror:
 def _stamp(path: Path) -> tuple[int, ...]:
     status = path.stat()
     return status.st_size, status.st_mtime_ns, status.st_ino
-
-
-@cache
-def _token(process: int) -> str:
-    """Two launches never share a mirror: one may be evaluating while the other trains."""
-    return secrets.token_hex(8)

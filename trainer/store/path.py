@@ -1,8 +1,8 @@
 """A URL with the few methods of `Path` that reading a run takes, and those for writing one."""
 
 import re
-import shutil
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -11,7 +11,10 @@ from typing import Any, NamedTuple
 from ..errors import TrainerError
 from .client import is_s3, request
 
-_S3_TRANSFER = {"chunksize": 16 * 2**20, "max_concurrency": 4}  # s3fs would hold 500 MB
+_S3_TRANSFER = {"chunksize": 8 * 2**20, "max_concurrency": 4}  # s3fs would hold 500 MB
+LEASES = ".lease"
+"""The folder of lease.py, whose own objects no guard applies to."""
+_guards: dict["StorePath", Callable[[], None]] = {}
 
 
 class Stored(NamedTuple):
@@ -98,50 +101,70 @@ class StorePath:
 
     def download(self, target: Path) -> bool:
         """Returns whether there is such an object."""
+        moved = _byte_counter()
 
         def get(filesystem: Any, path: str) -> bool:
+            options = _transfer_options(filesystem)
             with suppress(FileNotFoundError):
-                filesystem.get_file(path, str(target), **_transfer_options(filesystem))
+                filesystem.get_file(path, str(target), callback=moved, **options)
                 return True
             target.unlink(missing_ok=True)
             return False
 
-        return request(self.url, get)
+        return request(self.url, get, progress=lambda: moved.value)
 
     def write_bytes(self, content: bytes, retries: bool = True) -> None:
         def write(filesystem: Any, path: str) -> None:
             _make_parent(filesystem, path)
             filesystem.pipe_file(path, content)
 
-        request(self.url, write, retries)
+        request(self.url, write, retries, self._guard)
 
     def upload(self, source: Path) -> None:
+        moved = _byte_counter()
+
         def put(filesystem: Any, path: str) -> None:
             _make_parent(filesystem, path)
-            filesystem.put_file(str(source), path, **_transfer_options(filesystem))
+            filesystem.put_file(str(source), path, callback=moved, **_transfer_options(filesystem))
 
-        request(self.url, put)
+        request(self.url, put, before=self._guard, progress=lambda: moved.value)
 
     def copy_to(self, target: "StorePath") -> None:
         """Through this machine, as not every store can copy. Without a source, it does nothing."""
+        moved = _byte_counter()
 
         def copy(filesystem: Any, path: str) -> None:
             _make_parent(filesystem, to := filesystem._strip_protocol(target.url))
             with (
                 suppress(FileNotFoundError),
-                filesystem.open(path, "rb") as source,
+                filesystem.open(path, "rb", block_size=2**23) as source,
                 filesystem.open(to, "wb") as file,
             ):
-                shutil.copyfileobj(source, file, 2**22)
+                while chunk := source.read(2**22):
+                    moved.relative_update(file.write(chunk))
 
-        request(self.url, copy)
+        request(self.url, copy, before=target._guard, progress=lambda: moved.value)
 
     def unlink(self, retries: bool = True) -> None:
         def remove(filesystem: Any, path: str) -> None:
             with suppress(FileNotFoundError):
                 filesystem.rm_file(path)
 
-        request(self.url, remove, retries)
+        request(self.url, remove, retries, self._guard)
+
+    @contextmanager
+    def guarded_by(self, check: Callable[[], None]) -> Iterator[None]:
+        """In here, `check` may refuse each attempt to change an object below this one."""
+        _guards[self] = check
+        try:
+            yield
+        finally:
+            del _guards[self]
+
+    def _guard(self) -> None:
+        for folder, check in list(_guards.items()):
+            if self.url.startswith(f"{folder}/") and self.parent != folder / LEASES:
+                check()
 
     def abort_uploads(self) -> None:
         """S3 keeps the parts of a killed upload out of every listing, and charges for them."""
@@ -189,6 +212,12 @@ def locate(name: str | Location) -> Location:
 
 def _described(info: dict[str, Any]) -> Stored:
     return Stored(info["size"] or 0, str(sorted(info.items())))
+
+
+def _byte_counter() -> Any:
+    from fsspec.callbacks import Callback
+
+    return Callback()
 
 
 def _transfer_options(filesystem: Any) -> dict[str, int]:

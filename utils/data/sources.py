@@ -130,6 +130,7 @@ def _download(url: str, options: ReadOptions, refresh: bool) -> Path:
         cache_root(options) / f"download-{digest(url)}" / (Path(urlparse(url).path).name or "data")
     )
     validators = path.with_name(".validators")
+    shown = re.sub(r"(?<=//)[^/]*@|\?.*", "", url)  # without a password or a signature
     if path.exists() and not refresh:
         return path
     headers = json.loads(validators.read_bytes()) if path.exists() and validators.exists() else {}
@@ -142,7 +143,7 @@ def _download(url: str, options: ReadOptions, refresh: bool) -> Path:
             urllib.request.urlopen(request, timeout=60) as reply,
         ):
             if reply.headers.get_content_type() == "text/html":
-                raise DataError(f"{url} is a web page. Use the link to the raw file.")
+                raise DataError(f"{shown} is a web page. Use the link to the raw file.")
             with unfinished.open("wb") as file:
                 shutil.copyfileobj(reply, file)
             if reply.length:
@@ -152,9 +153,9 @@ def _download(url: str, options: ReadOptions, refresh: bool) -> Path:
         validators.write_text(json.dumps(known))
     except (OSError, http.client.HTTPException) as error:
         if not path.exists():
-            raise DataError(f"Cannot download {url}: {error}.") from None
+            raise DataError(f"Cannot download {shown}: {error}.") from None
         if not (isinstance(error, urllib.error.HTTPError) and error.code == 304):
-            print(f"Warning: cannot download {url} ({error}). Using the copy in {path.parent}.")
+            print(f"Warning: cannot download {shown} ({error}). Using the copy in {path.parent}.")
     return path
 
 

@@ -29,9 +29,11 @@ def scratch_files():
 class KeepsNotes(Toy):
     def prepare_data(self):
         (self.output_dir / "prepared.txt").write_text(f"for {self.backend}")
+        (self.output_dir / "empty").mkdir(exist_ok=True)
 
     def build_model(self):
         assert (self.output_dir / "prepared.txt").read_text() == f"for {self.backend}"
+        assert (self.output_dir / "empty").is_dir()
         with (self.output_dir / f"rank-{self.world.rank}.txt").open("a") as file:
             file.write(f"{self.backend} ")
         return super().build_model()
@@ -175,6 +177,11 @@ def test_a_damaged_checkpoint_is_set_aside(bucket):
     assert difference(bucket.copy(), plain_loop()[0]) < 1e-5
 
 
+class DeletesAFile(Toy):
+    def prepare_data(self):
+        (self.output_dir / "stale.txt").unlink()
+
+
 def test_files_that_are_not_a_runs_are_left_alone(bucket):
     bucket.write("checkpoints/step-00000001/theirs.bin", b"theirs")
     launch("cpu", 1, bucket.url, overwrite=True).refused("holds checkpoints, but no run")
@@ -183,7 +190,9 @@ def test_files_that_are_not_a_runs_are_left_alone(bucket):
     bucket.write("run/notes.txt", b"mine")
     bucket.write("run-2/run.json", b"another's")
     launch("cpu", 1, url, max_epochs=3).ok()
-    launch("ddp", 2, url, overwrite=True, **IN_ORDER).ok()
+    bucket.write("run/stale.txt", b"")
+    launch("ddp", 2, url, DeletesAFile, overwrite=True, **IN_ORDER).ok()
+    assert not bucket.names("run/stale.txt")
     assert difference(bucket.copy() / "run", plain_loop()[0]) < 1e-5
     assert bucket.read("run/notes.txt") == b"mine" and bucket.read("run-2/run.json") == b"another's"
     assert not bucket.names("run/checkpoints/step-00000012")
@@ -226,6 +235,32 @@ def test_a_live_run_holds_the_lease_and_a_frozen_one_loses_it(bucket):
     assert difference(bucket.copy(), plain_loop()[0]) < 1e-5
 
 
+def held_up_in_an_upload(*args, **settings):
+    upload = StorePath.upload
+
+    def late(self, source):
+        if "step-00000008" in self.url and not Path("../go").exists():
+            Path(f"../reached{os.getpid()}").touch()
+            wait_until(Path("../go").exists)
+        upload(self, source)
+
+    StorePath.upload = late
+    return from_afar(*args, **settings)
+
+
+def test_no_rank_uploads_once_another_launch_has_taken_over(bucket):
+    first = start("fsdp", 2, bucket.url, run=held_up_in_an_upload, **IN_ORDER)
+    wait_until(lambda: len(list(Path().glob("reached*"))) == 2)
+    os.kill(first.processes[0].pid, signal.SIGSTOP)
+    launch("ddp", 2, bucket.url, run=from_afar, learning_rate=0.01).ok()
+    finished = {key: bucket.read(key) for key in bucket.names()}
+    Path("go").touch()
+    os.kill(first.processes[0].pid, signal.SIGCONT)
+    first.wait().refused("another has taken the run over")
+    assert finished == {key: bucket.read(key) for key in bucket.names()}
+    assert "Waiting" not in launch("cpu", 1, bucket.url, run=from_afar).ok().output
+
+
 def contend(url):
     lease.SECONDS_TO_RENEW, lease.SECONDS_TO_EXPIRE = 0.2, 3
     place = locate(url)
@@ -264,6 +299,28 @@ def test_a_short_outage_is_retried_and_a_long_one_ends_every_rank(bucket):
     assert "after step 4" in launch("cpu", 1, other).ok().output
     for run in (bucket.copy(), "copy/impatient"):
         assert difference(run, plain_loop()[0]) < 1e-5
+
+
+def test_a_frozen_server_ends_an_upload_with_the_same_message(bucket):
+    job = start("cpu", 1, bucket.url, run=frozen_in_an_upload, server=bucket.server.process.pid)
+    try:
+        job.wait().refused("s3://bucket kept failing for 1 s (it does not answer)")
+    finally:
+        bucket.server.process.send_signal(signal.SIGCONT)
+    assert "damage" not in launch("cpu", 1, bucket.url, **IN_ORDER).ok().output
+
+
+def frozen_in_an_upload(*args, server, **settings):
+    upload = StorePath.upload
+
+    def frozen(self, source):
+        if "step-00000008" in self.url:
+            self._guard()
+            os.kill(server, signal.SIGSTOP)
+        upload(self, source)
+
+    StorePath.upload = frozen
+    return call(*args, store_timeout=1, **IN_ORDER, **settings)
 
 
 def with_slow_uploads(*args, **settings):
@@ -333,6 +390,14 @@ def test_a_store_that_cannot_be_used_gets_one_message_on_each_rank(bucket, url, 
     assert [each["Name"] for each in bucket.client.list_buckets()["Buckets"]] == ["bucket"]
 
 
+def test_wrong_credentials_on_one_node_are_reported_on_all(bucket):
+    right = machines()
+    wrong = machines(AWS_SECRET_ACCESS_KEY="hunter2")
+    outcome = launch("ddp", 2, bucket.url, on=lambda rank: (wrong if rank else right)(rank))
+    assert all("Check the credentials" in output for output in outcome.refused().outputs)
+    assert "On rank 1" in outcome.outputs[0]
+
+
 def test_the_data_flags_take_urls_and_no_credential_is_logged_or_stored(bucket):
     lines = (ROOT / "raw_data/jfk_weather.csv").read_bytes().splitlines(keepends=True)
     Path("data").mkdir()
@@ -346,11 +411,15 @@ def test_the_data_flags_take_urls_and_no_credential_is_logged_or_stored(bucket):
     local = ["--train_data=data", "--eval_data=data/2.csv", "--output_dir=local"]
     run_script("cpu_train.py", *flags, *local).ok()
     flags += [f"--train_data={bucket.url}/data/*.csv", f"--eval_data={signed}"]
+    bucket.write("settings.yaml", b"loggers: [wandb]")
+    flags += ["-c", f"{bucket.url}/settings.yaml"]
     output = run_script("cpu_train.py", *flags, f"--output_dir={bucket.url}/run").ok().output
+    assert f"first fetch {bucket.url}/run/wandb" in output
     assert difference(bucket.copy() / "run", "local") == 0
     assert f"train data: {bucket.url}/data/*.csv" in output
+    stored = [key for key in bucket.names() if not key.startswith("run/wandb/")]
     signature = signed.partition("Signature=")[2].partition("&")[0]
-    for text in [output.encode(), *map(bucket.read, bucket.names())]:
+    for text in [output.encode(), *map(bucket.read, stored)]:
         assert not any(secret.encode() in text for secret in (KEY, SECRET, signature))
 
 

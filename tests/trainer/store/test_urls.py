@@ -1,11 +1,16 @@
 """URLs that need no server."""
 
+import os
+import sys
+from dataclasses import dataclass, field
 from pathlib import Path
 
+import fsspec
 import pytest
 
-from harness import on_ranks
-from toy import NOISY, call, fit
+import trainer
+from harness import on_ranks, shell
+from toy import NOISY, Config, Toy, call, fit
 from trainer.errors import hide_secrets
 
 
@@ -22,12 +27,74 @@ def test_other_protocols_resume_bit_for_bit(url, tmp_path):
     assert not list(Path().glob("*:"))
 
 
+@dataclass
+class WithLinks(Config):
+    links: list[str] = field(default_factory=list)
+
+
+class Linked(Toy):
+    config_class = WithLinks
+
+
+def test_a_signed_link_in_a_tasks_own_setting_is_not_stored_and_is_asked_for():
+    links = ["https://host/a.txt?Expires=1&Signature=hunter2"]
+    fit("cpu", 1, "run", Linked, links=links, stop_at_step=1).ok()
+    for path in filter(Path.is_file, Path("run").rglob("*")):
+        assert b"hunter2" not in path.read_bytes(), path
+    assert "secret in --links" in fit("cpu", 1, "run", Linked, stop_at_step=2).ok().output
+    signed_again = ["https://host/a.txt?Expires=2&Signature=other"]
+    assert "links" not in fit("cpu", 1, "run", Linked, links=signed_again).ok().output
+    assert "hunter2" not in str(trainer.TrainerError(f"Cannot read {links[0]}."))
+
+
+def test_what_a_program_writes_between_calls_is_kept_and_after_them_is_reported():
+    Path("program.py").write_text(
+        """
+import fsspec, toy, trainer
+class Task(toy.Toy, trainer.CPUTrainer): ...
+def make():
+    return Task(toy.Config(output_dir="memory://runs/one", max_steps=1, loggers=[]))
+first = make()
+first.fit()
+(first.output_dir / "between.txt").write_text("kept")
+make().evaluate()
+first.evaluate()
+assert (first.output_dir / "between.txt").read_text() == "kept"
+assert fsspec.filesystem("memory").cat("runs/one/between.txt") == b"kept"
+(first.output_dir / "sent.txt").touch()
+first.run_folder.upload()
+(first.output_dir / "late.txt").touch()
+"""
+    )
+    output = shell(sys.executable, "program.py", PYTHONPATH=os.environ["PYTHONPATH"]).ok().output
+    assert "Warning: late.txt never reached memory://runs/one" in output
+
+
+class ReadsAFile(Toy):
+    def prepare_data(self):
+        trainer.local_copy(self.config.train_data)
+
+
+def change_data_and_continue():
+    store = fsspec.filesystem("memory")
+    settings = dict(output_dir="run", train_data="memory://data/a.txt")
+    for step, content in enumerate([b"one", b"one", b"two"], 1):
+        store.pipe("data/a.txt", content)
+        call("fit", "cpu", ReadsAFile, stop_at_step=step, **settings)
+
+
+def test_changed_data_in_a_store_is_refused_as_on_a_disk():
+    on_ranks(1, change_data_and_continue).refused("step-00000002", "train dataset has changed")
+    assert trainer.local_copy(Path("a.txt")) == "a.txt"
+
+
 @pytest.mark.quick
 @pytest.mark.parametrize(
     ("text", "shown"),
     [
         ("at https://me:pw@host/a.csv.", "at https://me:HIDDEN@host/a.csv."),
-        ("'https://h/a?sv=1&sig=x%2B' b", "'https://h/a?sv=1&sig=HIDDEN' b"),
+        ("'https://h/a?sv=1&sig=x%2B' b", "'https://h/a?HIDDEN' b"),
+        ("(https://h/a?X-Amz-Signature=x&Expires=1). b", "(https://h/a?HIDDEN). b"),
         ("http://localhost:80/a@b?split=train", "http://localhost:80/a@b?split=train"),
     ],
 )
