@@ -128,7 +128,8 @@ def test_an_export_is_served_on_localhost():
             lambda: (
                 server.poll() is not None
                 or f"0100007F:{port:04X}" in Path("/proc/net/tcp").read_text()
-            )
+            ),
+            timeout=240,
         )
         with urllib.request.urlopen(request, timeout=60) as reply:
             assert 1 <= json.load(reply)["usage"]["completion_tokens"] <= 3

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from ..errors import TrainerError
 from .client import is_s3, request
 
-_S3_TRANSFER = {"chunksize": 8 * 2**20, "max_concurrency": 4}  # s3fs would hold 500 MB
 LEASES = ".lease"
 """The folder of lease.py, whose own objects no guard applies to."""
 _guards: dict["StorePath", Callable[[], None]] = {}
@@ -125,7 +124,8 @@ class StorePath:
 
         def put(filesystem: Any, path: str) -> None:
             _make_parent(filesystem, path)
-            filesystem.put_file(str(source), path, callback=moved, **_transfer_options(filesystem))
+            options = _transfer_options(filesystem, source.stat().st_size)
+            filesystem.put_file(str(source), path, callback=moved, **options)
 
         request(self.url, put, before=self._guard, progress=lambda: moved.value)
 
@@ -220,8 +220,10 @@ def _byte_counter() -> Any:
     return Callback()
 
 
-def _transfer_options(filesystem: Any) -> dict[str, int]:
-    return _S3_TRANSFER if is_s3(filesystem) else {}
+def _transfer_options(filesystem: Any, upload_size: int = 0) -> dict[str, int]:
+    """By itself s3fs would hold 500 MB. S3 takes at most 10,000 parts."""
+    part = max(8 * 2**20, upload_size // 10_000 + 1)
+    return {"chunksize": part, "max_concurrency": 4} if is_s3(filesystem) else {}
 
 
 def _make_parent(filesystem: Any, path: str) -> None:

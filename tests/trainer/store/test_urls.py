@@ -4,6 +4,7 @@ import os
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import SimpleNamespace
 
 import fsspec
 import pytest
@@ -12,6 +13,7 @@ import trainer
 from harness import on_ranks, shell
 from toy import NOISY, Config, Toy, call, fit
 from trainer.errors import hide_secrets
+from trainer.store.path import _transfer_options
 
 
 def stop_and_continue(url):
@@ -86,6 +88,11 @@ def change_data_and_continue():
 def test_changed_data_in_a_store_is_refused_as_on_a_disk():
     on_ranks(1, change_data_and_continue).refused("step-00000002", "train dataset has changed")
     assert trainer.local_copy(Path("a.txt")) == "a.txt"
+
+
+def test_a_huge_file_is_uploaded_in_as_many_parts_as_s3_takes():
+    size = 500 * 2**30
+    assert size / _transfer_options(SimpleNamespace(call_s3=None), size)["chunksize"] <= 10_000
 
 
 @pytest.mark.quick
