@@ -417,10 +417,12 @@ def test_the_data_flags_take_urls_and_no_credential_is_logged_or_stored(bucket):
     assert f"first fetch {bucket.url}/run/wandb" in output
     assert difference(bucket.copy() / "run", "local") == 0
     assert f"train data: {bucket.url}/data/*.csv" in output
-    stored = [key for key in bucket.names() if not key.startswith("run/wandb/")]
     signature = signed.partition("Signature=")[2].partition("&")[0]
-    for text in [output.encode(), *map(bucket.read, stored)]:
-        assert not any(secret.encode() in text for secret in (KEY, SECRET, signature))
+    for name, text in {"": output.encode(), **{k: bucket.read(k) for k in bucket.names()}}.items():
+        assert KEY.encode() not in text.replace(signed.encode(), b""), name
+        assert SECRET.encode() not in text, name
+        if not name.startswith("run/wandb/"):  # it records the command line, with the link
+            assert KEY.encode() not in text and signature.encode() not in text, name
 
 
 def copied_files(source):

@@ -10,10 +10,13 @@ import fsspec
 import pytest
 
 import trainer
-from harness import on_ranks, shell
+from harness import free_port, on_ranks, shell
 from toy import NOISY, Config, Toy, call, fit
 from trainer.errors import hide_secrets
-from trainer.store.path import _transfer_options
+from trainer.store import lease
+from trainer.store.path import StorePath, _transfer_options
+from utils.data.options import DataError, ReadOptions
+from utils.data.sources import resolve
 
 
 def stop_and_continue(url):
@@ -88,6 +91,24 @@ def change_data_and_continue():
 def test_changed_data_in_a_store_is_refused_as_on_a_disk():
     on_ranks(1, change_data_and_continue).refused("step-00000002", "train dataset has changed")
     assert trainer.local_copy(Path("a.txt")) == "a.txt"
+
+
+def test_a_renewal_that_arrives_after_the_next_holder_has_ended_wins_nothing_back(monkeypatch):
+    monkeypatch.setattr(lease, "SECONDS_TO_EXPIRE", 0.03)
+    place = StorePath("memory://runs/taken-over")
+    with lease.Lease(place) as first:
+        renewal = first.own.read_bytes()
+        with lease.Lease(place):
+            pass
+        first.own.write_bytes(renewal)
+        with pytest.raises(trainer.TrainerError, match="taken the run over"):
+            first.confirm()
+
+
+def test_a_failed_download_names_the_link_without_its_signature():
+    link = f"http://127.0.0.1:{free_port()}/a.csv"
+    with pytest.raises(DataError, match=f"Cannot download {link}: "):
+        resolve(f"{link}?sig=hunter2", ReadOptions(cache_dir="cache"))
 
 
 def test_a_huge_file_is_uploaded_in_as_many_parts_as_s3_takes():
