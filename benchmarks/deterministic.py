@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trainer.world import join
+from trainer.distributed.world import join
 
 from .decoder_job import decoder_job
 from .memory import peaks_of_step

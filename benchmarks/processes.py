@@ -16,7 +16,7 @@ import torch
 from trainer import Callback
 
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["torch._dynamo", "trainer.backends.fsdp", "matplotlib.figure"])
+_forks.set_forkserver_preload(["torch._dynamo", "trainer.engines.fsdp", "matplotlib.figure"])
 
 
 def start_ranks(

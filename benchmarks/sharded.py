@@ -10,8 +10,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, DistributedSampler
 
 from networks.decoder import Decoder
-from trainer.backends.deepspeed.internals import import_deepspeed
-from trainer.world import World, join
+from trainer.distributed.world import World, join
+from trainer.engines.deepspeed.internals import import_deepspeed
 
 from .decoder_job import decoder_job, next_token_loss, random_tokens
 from .processes import Clock, can_run, cores_for, on_ranks

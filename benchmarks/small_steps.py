@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from trainer.world import join
+from trainer.distributed.world import join
 
 from .processes import Clock, can_run, on_ranks
 from .report import Table, alternate

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from networks.lean import make_lora_lean
-from trainer import empty_parameters, notify, require_extra
+from trainer import empty_parameters, notice, require_extra
 
 from . import generation, lora
 from .hugging_face import HuggingFaceTask
@@ -70,8 +70,8 @@ class AdaptedTask(HuggingFaceTask):
             lora.save_adapter(model, folder, lora.trains_embeddings(config))
             generation.save(model.generation_config, folder)
             if changes := ", ".join(f"{k} {v}" for k, v in config.model_config.items()):
-                notify(
-                    f"Notice: an adapter cannot hold --model_config. Set {changes} again wherever "
+                notice(
+                    f"an adapter cannot hold --model_config. Set {changes} again wherever "
                     "the export is loaded, or add --merge_lora for a whole model with its config."
                 )
         self.tokenizer.save_pretrained(folder)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from trainer import TrainerError, notify, require_at_least, require_extra
+from trainer import TrainerError, notice, require_at_least, require_extra
 from trainer.config import SchedulerName
 from utils.data.cache import cached
 from utils.data.chat_template import ChatTemplate
@@ -154,7 +154,7 @@ class ChatTask(AdaptedTask, LanguageModel):
         folder = self.prepared_path(split)
         chosen = self.select_split_rows(split, np.load(folder / "is_held.npy"), folder)
         if self.is_held_out_split(split) and not len(chosen):
-            notify("Notice: there are too few examples to hold any out, so none is evaluated.")
+            notice("there are too few examples to hold any out, so none is evaluated.")
             return None
         return self.open_examples(folder, chosen)
 

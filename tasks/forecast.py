@@ -10,9 +10,16 @@ import torch
 from torch import nn
 
 from networks.lstm import LSTMForecaster
-from trainer import TrainConfig, TrainerError, already_collated, notify, require_at_least
+from trainer import (
+    TrainConfig,
+    TrainerError,
+    already_collated,
+    notice,
+    notify,
+    require_at_least,
+)
 from trainer.config import SchedulerName
-from trainer.limits import require_at_most
+from trainer.config.limits import require_at_most
 from utils.data.cache import cached, digest
 from utils.data.grid import plain_name
 from utils.data.leaks import revealing_features, shared_rows
@@ -100,7 +107,7 @@ class ForecastData(FileTask):
         known = getattr(self, "roles", None) if split != "train" or config.init_from else None
 
         if split == "train" and known and any(named):
-            notify("Notice: with --init_from, the columns keep the roles that they had there.")
+            notice("with --init_from, the columns keep the roles that they had there.")
 
         def build(folder: Path) -> dict[str, Any]:
             own = [*known.numbers, *known.categories, *known.time] if known else [target]

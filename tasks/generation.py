@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from networks.causal_lm import balances_experts
-from trainer import TrainerError, notify
+from trainer import TrainerError, notice
 from utils.data.ragged import pad
 
 _FOR_SAMPLING = {"top_p", "top_k", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"}
@@ -92,8 +92,8 @@ def report_inherited(own: Any, config: Any) -> None:
         if name not in given | idle and not name.startswith(("_", "output_"))
     ]
     if inherited:
-        notify(
-            f"Notice: the model's generation_config.json sets {', '.join(inherited)}. "
+        notice(
+            f"the model's generation_config.json sets {', '.join(inherited)}. "
             "--generation_options overrides each."
         )
 

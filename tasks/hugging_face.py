@@ -10,7 +10,13 @@ from typing import Any
 
 from safetensors.torch import load_file
 
-from trainer import TrainerError, check_layout, empty_parameters, notify, require_extra
+from trainer import (
+    TrainerError,
+    check_layout,
+    empty_parameters,
+    notice,
+    require_extra,
+)
 from utils.pretrained import find_file, load_config, load_model, load_tokenizer
 
 from .file_task import FileConfig, FileTask
@@ -122,8 +128,8 @@ class HuggingFaceTask(FileTask):
     def save_whole_model(self, model: Any, folder: Path) -> None:
         model.save_pretrained(folder)
         if type(model.config) is not type(self.model_config):
-            notify(
-                f"Notice: the export is a {type(model).__name__}: the language model of this "
+            notice(
+                f"the export is a {type(model).__name__}: the language model of this "
                 f"{self.model_config.model_type} model, without its other parts."
             )
         elif model.config.get_text_config() is not model.config:

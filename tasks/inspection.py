@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainer import Callback, TrainerError, notify, require_at_least
+from trainer import Callback, TrainerError, notice, require_at_least
 from trainer.config import chosen_names
 
 from .lm_eval_scores import LmEvalScores
@@ -49,14 +49,14 @@ def callbacks_for(trainer: Any) -> list[Callback]:
         raise TrainerError("--token_page_baseline has no effect without a --token_page.")
     for name in ("every", "limit", "fewshot", "include_path"):
         if getattr(config, f"lm_eval_{name}") is not None and not config.lm_eval_tasks:
-            notify(f"Notice: --lm_eval_{name} has no effect without --lm_eval_tasks.")
+            notice(f"--lm_eval_{name} has no effect without --lm_eval_tasks.")
     if config.token_page:
         callbacks.append(TokenPage(config.token_page, config.token_page_baseline))
     if config.lm_eval_tasks:
         options = (config.lm_eval_every, config.lm_eval_limit, config.lm_eval_fewshot)
         callbacks.append(LmEvalScores(config.lm_eval_tasks, *options, config.lm_eval_include_path))
     if callbacks and config.use_ema and config.mode == "train":
-        notify("Notice: the token page and lm-eval see the moving average only in --mode eval.")
+        notice("the token page and lm-eval see the moving average only in --mode eval.")
     if callbacks and not trainer.eval_sets:
         raise TrainerError(
             "--token_page and --lm_eval_tasks are part of an evaluation, and this run has none. "

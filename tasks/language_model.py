@@ -32,8 +32,14 @@ from networks.decoder import Decoder
 from networks.lean import token_cross_entropy
 from networks.output_loss import LogitTransform, OutputLoss, chunk_losses
 from networks.token_batch import as_token_batch, by_position, on_host, present_targets
-from trainer import Callback, PipelineLayer, TrainerError, compiled, notify, require_at_least
-from trainer.errors import notify_once
+from trainer import (
+    Callback,
+    PipelineLayer,
+    TrainerError,
+    compiled,
+    notice,
+    require_at_least,
+)
 from utils.pretrained import load_generation_config
 
 from . import generation, probes
@@ -110,10 +116,11 @@ class LanguageModel(HuggingFaceTask):
             return losses_and_router_loss(model, batch, loss)
         logits, router_loss = logits_and_router_loss(model, batch)
         if logits.shape[-1] >= LARGE_VOCABULARY:
-            notify_once(
-                "Notice: the logits are held whole, which takes much memory. The loss runs in "
+            notice(
+                "the logits are held whole, which takes much memory. The loss runs in "
                 "chunks only after a plain linear output layer, with the model's config as it was "
-                "loaded (see --model_config), and without a token_losses of your own."
+                "loaded (see --model_config), and without a token_losses of your own.",
+                once=True,
             )
         return self.token_losses(logits, batch), router_loss
 
@@ -314,13 +321,13 @@ class LanguageModel(HuggingFaceTask):
         if not (weight := router_loss_weight(model)):
             return
         if balances_experts(model.config):
-            notify(
-                f"Notice: the router's balancing loss is added, times {weight}. It is taken over "
+            notice(
+                f"the router's balancing loss is added, times {weight}. It is taken over "
                 "each micro-batch, so the update depends on their size, but not on the ranks."
             )
         else:
-            notify(
-                "Notice: the model's config leaves the router's balancing loss off. To add it: "
+            notice(
+                "the model's config leaves the router's balancing loss off. To add it: "
                 "--model_config '{output_router_logits: true}'"
             )
 

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trainer import Callback, TrainerError, notify, require_extra
+from trainer import Callback, TrainerError, notice, require_extra
 
 _FEWSHOT_SEED = 1234  # lm-eval's own
 
@@ -91,6 +91,6 @@ class LmEvalScores(Callback):
             )
         own = task.get_config("num_fewshot")
         if own == 0 and self.fewshot:
-            notify(f"Notice: lm-eval's {name} takes no examples, whatever --lm_eval_fewshot says.")
+            notice(f"lm-eval's {name} takes no examples, whatever --lm_eval_fewshot says.")
         wanted = own if own == 0 or self.fewshot is None else self.fewshot
         task.set_config("num_fewshot", wanted or 0)

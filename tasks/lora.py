@@ -12,7 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from trainer import TrainerError, notify, require_at_least
+from trainer import TrainerError, notice, require_at_least
 
 _WEIGHTS = "adapter_model.safetensors"
 _FLAGS = {
@@ -190,7 +190,7 @@ def _default_targets(model: Any) -> str | list[str]:
     }
     if unfit:
         names = ", ".join(sorted({path.rpartition(".")[2] for path in unfit}))
-        notify(f"Notice: LoRA leaves out {names}, which cannot take adapters in this model.")
+        notice(f"LoRA leaves out {names}, which cannot take adapters in this model.")
     fit = [path for path, layer in layers.items() if layer in for_text and path not in unfit]
     return "all-linear" if len(fit) == len(layers) else fit
 

@@ -18,7 +18,7 @@ from torch.nn import functional as F
 
 from networks.causal_lm import Batch, target_logits
 from networks.token_batch import by_position
-from trainer import Callback, TrainerError, notify
+from trainer import Callback, TrainerError, notice, notify
 from utils.data.conversations import read_preferences
 from utils.data.examples import Group
 from utils.data.messages import Conversation
@@ -231,5 +231,5 @@ class Preference(ChatTask):
         for module, name in [*((layer, "p") for layer in layers), *rates]:
             setattr(module, name, 0.0)
         if (layers or rates) and self.config.mode == "train":
-            notify("Notice: the model's dropout is off, as the reference is scored without it.")
+            notice("the model's dropout is off, as the reference is scored without it.")
         return super().adapt(model)

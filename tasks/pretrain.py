@@ -22,7 +22,7 @@ from trainer import (
     require_at_least,
 )
 from trainer.config import SchedulerName
-from trainer.limits import require_at_most
+from trainer.config.limits import require_at_most
 from utils.data.cache import digest, file_digest
 from utils.data.corpus import Tokens, characters_in, shared_lines, tokenize
 from utils.data.labelled_text import find_text_column

@@ -16,7 +16,7 @@ from networks.attention import PADDING_FREE, use_attention
 from networks.causal_lm import Batch, logits_and_router_loss, output_layer, target_logits
 from networks.lean import token_cross_entropy
 from networks.output_loss import LogitTransform
-from trainer import TrainerError, notify
+from trainer import TrainerError, notice, warn
 from utils.data.packing import PadExamples
 
 from .generation import call_generate
@@ -146,7 +146,7 @@ def _probing(
         cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.200}"
         if not (may_skip and torch.cuda.is_available()):
             raise TrainerError(f"{refusal}: it fails on a short text ({cause}). {advice}") from None
-        notify(f"Warning: the model goes unchecked ({cause}). {_CPU_ONLY_ADVICE}")
+        warn(f"the model goes unchecked ({cause}). {_CPU_ONLY_ADVICE}")
     finally:
         described._attn_implementation = attention
         model.train(was_training)
@@ -236,4 +236,4 @@ def _idle_adapters(model: nn.Module) -> Iterator[None]:
         problem = f"The model never calls {', '.join(idle)}, so adapters there learn nothing."
         if not called:
             raise TrainerError(f"{problem} Name other layers with --lora_targets.")
-        notify(f"Notice: {problem}")
+        notice(f"{problem}")

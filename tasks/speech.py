@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from networks.whisper import transcribe
-from trainer import TrainerError, notify, require_at_least, require_extra
+from trainer import TrainerError, notice, require_at_least, require_extra
 from trainer.config import SchedulerName
 from utils.data.audio import Clips, list_clips, read_clip
 from utils.data.cache import cached, digest, file_digest
@@ -223,7 +223,7 @@ class Speech(AdaptedTask):
         rows = pd.read_parquet(folder / "rows.parquet")
         rows = rows.iloc[self.select_split_rows(split, rows["is_held"].to_numpy(), folder)]
         if rows.empty:
-            notify("Notice: there are too few clips to hold any out, so none is evaluated.")
+            notice("there are too few clips to hold any out, so none is evaluated.")
             return None
         fingerprint = digest(
             rows[["digest", "text"]].to_numpy().tolist(), self.build_collator().prompt
@@ -322,7 +322,7 @@ class Speech(AdaptedTask):
         self.extractor.save_pretrained(folder)
         language = getattr(self.generation_config, "language", None)
         if language and self.config.lora_rank and not self.config.merge_lora:
-            notify(
-                "Notice: an adapter cannot hold its language. Give a pipeline generate_kwargs="
+            notice(
+                "an adapter cannot hold its language. Give a pipeline generate_kwargs="
                 f"{{'language': '{language}'}}, or add --merge_lora for a whole model that does."
             )

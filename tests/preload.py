@@ -22,7 +22,7 @@ for name in (
     "transformers.models.llama.modeling_llama",
     "transformers.models.auto.tokenization_auto",
     "peft",
-    "trainer.backends.fsdp",
+    "trainer.engines.fsdp",
 ):
     if not (has_gpus and name.startswith(("transformers", "peft"))):
         importlib.import_module(name)

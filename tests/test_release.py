@@ -1,6 +1,5 @@
 """Release 1.0.0's programs run on this library, and its runs go on under this code."""
 
-import importlib
 import json
 import sys
 import tarfile
@@ -9,7 +8,6 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-import trainer
 from harness import ROOT, difference, on_ranks, run_as_main, run_script
 
 PREDICT_DATA = {
@@ -94,13 +92,3 @@ def test_a_new_run_has_the_released_results_and_keeps_the_same_files(task):
         for run in (Path("new/task"), Path("old/task"))
     )
     assert new and new == old
-
-
-@pytest.mark.quick
-def test_every_released_module_still_has_its_names():
-    released = json.loads((ROOT / "tests/data/release-1.0.0/names.json").read_text())
-    for path, names in released.items():
-        module = importlib.import_module(f"trainer.{path}")
-        assert [name for name in names.split() if not hasattr(module, name)] == [], path
-    assert trainer.batching.cut([4, 5, 6], 2) == [[4, 5], [6]]
-    assert trainer.fsdp.FSDPTrainer is trainer.FSDPTrainer

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import trainer
 from harness import IS_FOR_GPUS, on_ranks
-from trainer.backends.ddp import DDPEngine
+from trainer.engines.ddp import DDPEngine
 from trainer.metrics.loggers import LOGGERS
 
 VOCABULARY, WIDTH = 11, 7

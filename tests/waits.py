@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from trainer.world import World
+from trainer.distributed.world import World
 
 READS = ("_local_scalar_dense", "equal", "is_nonzero", "allclose")
 SIZED_BY_VALUES = ("nonzero", "masked_select", "masked_scatter", "_unique2", "unique_consecutive")

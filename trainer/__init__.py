@@ -1,11 +1,8 @@
 """samestep: one PyTorch training loop that takes the same step on every backend."""
 
-from typing import Any
-
-from . import _compat
-from .base import Trainer
 from .callbacks import Callback, EarlyStopping, MovingAverage
-from .config import TrainConfig, require_at_least
+from .callbacks.histograms import Histograms
+from .config import TrainConfig, require_at_least, setting
 from .data.batching import already_collated
 from .data.samplers import (
     DistributedBucketSampler,
@@ -13,8 +10,8 @@ from .data.samplers import (
     EpochSampler,
     LengthGroupedSampler,
 )
-from .errors import Interrupted, TrainerError, notify, require_extra
-from .histograms import Histograms
+from .errors import Interrupted, TrainerError, require_extra
+from .messages import notice, notify, warn
 from .metrics.loggers import Logger
 from .metrics.window import Ratio
 from .model.compiling import compiled
@@ -22,8 +19,9 @@ from .model.layout import PipelineLayer, check_layout
 from .model.shards import empty_parameters
 from .optim.schedulers import named_scheduler
 from .step import Step
-from .storage import replacing
+from .store.atomic import replacing
 from .store.downloads import local_copy
+from .trainer import Trainer
 from .trainers import CPUTrainer, DDPTrainer, DeepSpeedTrainer, FSDPTrainer
 from .version import __version__ as __version__
 
@@ -54,14 +52,11 @@ __all__ = [
     "empty_parameters",
     "local_copy",
     "named_scheduler",
+    "notice",
     "notify",
     "replacing",
     "require_at_least",
     "require_extra",
+    "setting",
+    "warn",
 ]
-
-_compat.install()
-
-
-def __getattr__(name: str) -> Any:
-    return _compat.released_module(name)

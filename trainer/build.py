@@ -10,35 +10,31 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from .backends.deterministic import (
+from .audits.class_mistakes import check_config_class, check_hook_names
+from .audits.unused_flags import watching_flags
+from .callbacks import Callback, CallbackStates, Hooks
+from .checkpoint.checkpointer import Checkpointer
+from .checkpoint.fingerprints import fingerprint_dataset, refuse_changes
+from .checkpoint.format import Checkpoint
+from .checkpoint.model_state import ModelNames, ModelState
+from .checkpoint.optimizer_state import OptimizerState, check_same_optimizers, stored_name
+from .config import default_settings, mark_derived, stored_settings, validate
+from .config.limits import check_limits
+from .data.batching import Fetcher
+from .data.seeding import seed_generators
+from .data.sources import TrainingData, check_dataset
+from .engines.base import Engine
+from .engines.deterministic import (
     Conditions,
     OrderedWindow,
     default_micro_batch_size,
     deterministic,
 )
-from .backends.engine import Engine
-from .callbacks import Callback, CallbackStates, Hooks
-from .checkpoint.checkpointer import Checkpointer
-from .checkpoint.fingerprints import fingerprint_dataset, refuse_changes
-from .checkpoint.format import Checkpoint
-from .checkpoint.mirrored_folder import folder_for
-from .checkpoint.model_state import ModelNames, ModelState
-from .checkpoint.optimizer_state import OptimizerState, check_same_optimizers, stored_name
-from .checkpoint.search import Weights, find_resume_point, open_weights
-from .config import default_settings, mark_derived, stored_settings, validate
-from .cooldown import begin_cooldown
-from .data.batching import Fetcher
-from .data.seeding import seed_generators
-from .data.sources import TrainingData, check_dataset
-from .errors import TrainerError, notify
-from .flag_use import watching_flags
-from .idle_settings import report_idle_settings
-from .limits import check_limits
+from .errors import TrainerError
+from .messages import notice, notify
 from .metrics.media import forget_after
 from .metrics.reporter import Reporter, check_loggers
 from .metrics.window import MetricWindow
-from .micro_batch_search import find_micro_batch_size, refuse_if_unsearchable
-from .mistakes import check_config_class, check_hook_names
 from .model.blocks import checkpoint_activations, compile_blocks, find_blocks
 from .model.buffers import Buffers
 from .model.float8 import train_in_float8
@@ -47,17 +43,22 @@ from .model.modes import start_training_mode
 from .model.precision import LossScaler, allow_tf32, choose_precision, prepare_precision
 from .model.structure import check_model
 from .model.sync_batch_norm import SyncBatchNorm
+from .old_run import Run
 from .optim.optimizers import check_optimizers
 from .optim.schedulers import Schedule
 from .progress import Progress
-from .resuming import check_best, has_work_left, is_finished_by_callback
-from .run import Run
-from .settings import inherit, peek_saved, report_inherited, weights_source
-from .speed_advice import report_unused_speed
+from .run.cooldown import begin_cooldown
+from .run.find_weights import Weights, find_resume_point, open_weights
+from .run.idle_settings import report_idle_settings
+from .run.micro_batch_search import find_micro_batch_size, refuse_if_unsearchable
+from .run.mirrored_folder import folder_for
+from .run.resuming import check_best, has_work_left, is_finished_by_callback
+from .run.settings import inherit, peek_saved, report_inherited, weights_source
+from .run.speed_advice import report_unused_speed
+from .run.summary import print_summary
 from .store.client import allow_outages
 from .store.downloads import copy_in_use, forget_copies, local_copy
 from .store.path import locate
-from .summary import print_summary
 from .task import Task, has_own_step, overrides
 
 
@@ -431,7 +432,7 @@ class Builder:
         config.output_dir = config.output_dir and str(locate(config.output_dir) / "baseline")
         self._choose_folder()
         run.run_folder.download()
-        notify("Notice: nothing has been trained yet, so this is a baseline: the initial weights.")
+        notice("nothing has been trained yet, so this is a baseline: the initial weights.")
         self.prepare_task(None)
         self.build_dataset("train")
 

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from .callbacks import Hooks
-from .errors import Interrupted, notify
-from .evaluator import Signalled
-from .run import Run
+from .errors import Interrupted
+from .evaluate import Signalled
+from .messages import notify
+from .old_run import Run
 
 
 class GuardedEvaluation:

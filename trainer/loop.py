@@ -4,15 +4,15 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
-from .backends.engine import Status
 from .cadence import evaluation_is_due
 from .callbacks import Hooks
 from .config import better_direction
 from .data.batching import load
 from .data.loaded_batch import LoadedBatch
+from .engines.base import Status
 from .guarded_evaluation import GuardedEvaluation, stop_for_signal
-from .monitors import check_monitors
-from .run import Run
+from .old_run import Run
+from .run.monitors import check_monitors
 from .step import Step
 
 

@@ -4,7 +4,8 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from .errors import TrainerError, notify
+from .errors import TrainerError
+from .messages import warn
 
 
 @dataclass
@@ -37,7 +38,7 @@ class Progress:
         self.skipped_steps += not part
         self.bad_steps_in_a_row += not routine
         what = f"{part} of step {self.step}" if part else f"step {self.step}"
-        notify(f"Warning: {what} was skipped and changed nothing: {reason}.")
+        warn(f"{what} was skipped and changed nothing: {reason}.")
         if self.bad_steps_in_a_row >= limit:
             raise TrainerError(
                 f"{self.bad_steps_in_a_row} steps in a row were skipped, the last because "

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from .callbacks import Callback, MovingAverage
+from .old_run import Run
 from .optim.fused import is_fused_adamw
-from .run import Run
 
 
 def may_queue_update(run: Run) -> bool:

@@ -8,18 +8,19 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from .backends.engine import Forward, Status
 from .callbacks import Hooks
 from .checkpoint.fingerprints import fingerprint_dataset
 from .data.batching import MicroBatch, to_device
 from .data.loaded_batch import LoadedBatch
 from .data.seeding import seed_generators
-from .errors import TrainerError, notify_once
-from .joint_loss import JointLoss
-from .losses import as_scalars
+from .engines.base import Forward, Status
+from .errors import TrainerError
+from .losses.joint import JointLoss
+from .losses.scalars import as_scalars
+from .messages import notice, warn
 from .model.precision import autocast
+from .old_run import Run
 from .queued_update import decides_on_update, may_queue_update, queue_update
-from .run import Run
 
 ModelFunction = Callable[[Any, Any], Any]
 NO_TARGETS, NOT_FINITE = "it has no targets", "its loss or gradient is not finite"
@@ -67,9 +68,10 @@ class Step:
             micro_batches, total = self._batch.by_loss_weight()
             losses: list[bool] = []
             if self._batch.has_idle_samples and self._run.config.sync_batch_norm:
-                notify_once(
-                    "Warning: a micro-batch whose loss_weight is 0 does not run, so BatchNorm's "
-                    "statistics lack its samples, and the step depends on the number of ranks."
+                warn(
+                    "a micro-batch whose loss_weight is 0 does not run, so BatchNorm's "
+                    "statistics lack its samples, and the step depends on the number of ranks.",
+                    once=True,
                 )
 
             def forward(function: Any, micro: MicroBatch, is_loss: bool) -> Any:
@@ -154,7 +156,7 @@ class Step:
             finite = so_far.gradients_were_finite
             overflowed = bool(finite) and run.loss_scaler.update(all(finite))
             for name in [k for k, v in so_far.dropped.items() if v == NO_TARGETS and self.updated]:
-                notify_once(f"Notice: the optimizer {name} rests in steps without targets for it.")
+                notice(f"the optimizer {name} rests in steps without targets for it.", once=True)
                 del so_far.dropped[name]
             if not so_far.dropped:
                 run.progress.bad_steps_in_a_row = 0

@@ -12,15 +12,15 @@ import torch
 from torch import nn
 from torch.utils.data import default_collate
 
+from .audits.class_mistakes import check_hook_names
 from .callbacks import Callback, callbacks_from_flags
+from .callbacks.histograms import Histograms
 from .config import TrainConfig
 from .data.batching import Collator
 from .data.evaluation import Outputs, mean_of_each
 from .data.sources import sampler_from_flags
 from .errors import TrainerError
-from .histograms import Histograms
 from .metrics.loggers import Logger
-from .mistakes import check_hook_names
 from .model.layout import PipelineLayer
 from .optim.optimizers import optimizer_from_flags
 from .optim.schedulers import scheduler_from_flags

@@ -1,7 +1,7 @@
 """A trainer for each backend. Each names its engine, which is imported only when it is used."""
 
-from .backends.engine import Engine
-from .base import Trainer
+from .engines.base import Engine
+from .trainer import Trainer
 
 
 class CPUTrainer(Trainer):
@@ -10,7 +10,7 @@ class CPUTrainer(Trainer):
     backend = "cpu"
 
     def engine_class(self) -> type[Engine]:
-        from .backends.cpu import CPUEngine
+        from .engines.single import CPUEngine
 
         return CPUEngine
 
@@ -21,7 +21,7 @@ class DDPTrainer(Trainer):
     backend = "ddp"
 
     def engine_class(self) -> type[Engine]:
-        from .backends.ddp import DDPEngine
+        from .engines.ddp import DDPEngine
 
         return DDPEngine
 
@@ -32,7 +32,7 @@ class FSDPTrainer(Trainer):
     backend = "fsdp"
 
     def engine_class(self) -> type[Engine]:
-        from .backends.fsdp import FSDPEngine
+        from .engines.fsdp import FSDPEngine
 
         return FSDPEngine
 
@@ -43,6 +43,6 @@ class DeepSpeedTrainer(Trainer):
     backend = "deepspeed"
 
     def engine_class(self) -> type[Engine]:
-        from .backends.deepspeed.engine import DeepSpeedEngine
+        from .engines.deepspeed.engine import DeepSpeedEngine
 
         return DeepSpeedEngine

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from trainer.backends.ddp import DDPEngine
+from trainer.engines.ddp import DDPEngine
 from trainer.metrics.loggers import LOGGERS
 
 from .choices import parse
@@ -61,7 +61,7 @@ def _launch(cases: list[Case], ranks: int, core: int | None) -> Iterator[Verdict
     multiprocessing.set_forkserver_preload(
         [
             __name__,
-            "trainer.backends.fsdp",
+            "trainer.engines.fsdp",
             "deepspeed.runtime.engine",
             "deepspeed.runtime.zero.muon.muon_optimizer",
         ]

@@ -15,7 +15,7 @@ from tiny import Tiny, command, launch
 from toy import Toy, fit
 from trainer.metrics.peak_flops import peak_flops_of
 from trainer.model.precision import choose_precision
-from trainer.speed_advice import report_unused_speed
+from trainer.run.speed_advice import report_unused_speed
 
 GPU = torch.device("cuda")
 

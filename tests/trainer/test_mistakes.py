@@ -10,7 +10,7 @@ from harness import series
 from tasks import TASKS
 from toy import Config, Toy, build, fit, make_samples
 from trainer import Callback, TrainerError
-from trainer.mistakes import check_config_class, check_hook_names
+from trainer.audits.class_mistakes import check_config_class, check_hook_names
 from trainer.task import Task
 
 

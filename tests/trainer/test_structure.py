@@ -48,7 +48,7 @@ def import_graph():
             for names in named
         )
         graph[module] = {candidates[0] for candidates in found if candidates}
-    graph["trainer.callbacks"].remove("trainer.base")  # for the type that callbacks receive
+    graph["trainer.callbacks"].remove("trainer.trainer")  # for the type that callbacks receive
     return graph
 
 
@@ -69,7 +69,7 @@ def test_imports_run_down_the_layers_and_in_no_circle():
 
 @pytest.mark.quick
 def test_only_the_trainers_know_a_backend():
-    engines = {f"trainer.backends.{name}" for name in ("cpu", "ddp", "fsdp", "deepspeed.engine")}
+    engines = {f"trainer.engines.{name}" for name in ("single", "ddp", "fsdp", "deepspeed.engine")}
     knowing = {module for module, imported in import_graph().items() if imported & engines}
     assert knowing == {"trainer.trainers"}
 

@@ -11,9 +11,9 @@ from typing import Any, Protocol
 import torch
 
 from ..config import TrainConfig
+from ..distributed.world import World
 from ..errors import TrainerError
 from ..progress import Progress
-from ..world import World
 from . import state_json
 from .directory import CheckpointDirectory, Files
 from .format import Checkpoint, folder_name

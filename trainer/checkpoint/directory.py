@@ -5,8 +5,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ..errors import notify
-from ..storage import delete, partial_path
+from ..messages import notify
+from ..store.atomic import delete, partial_path
 from .format import folder_name, list_steps, remove, seal
 
 Files = dict[str, Any]

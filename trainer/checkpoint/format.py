@@ -19,11 +19,11 @@ import yaml
 from safetensors import SafetensorError, safe_open
 
 from ..config import TrainConfig, stored_settings
+from ..distributed.world import World
 from ..errors import TrainerError
-from ..storage import commit, discard
+from ..store.atomic import commit, discard
 from ..store.downloads import temporary_copy
 from ..store.path import Location
-from ..world import World
 from . import state_json
 from .tensor_files import DurableFile, StoredTensor, read_header
 

@@ -9,12 +9,13 @@ import torch
 from torch import nn
 from torch.torch_version import TorchVersion
 
-from ..errors import TrainerError, notify
+from ..distributed.world import World
+from ..errors import TrainerError
+from ..messages import warn
 from ..model.buffers import Buffers
 from ..model.modes import modes_of, set_modes
 from ..model.shards import Shard
 from ..model.structure import sharing_memory
-from ..world import World
 from .fingerprints import fingerprint_tensors
 from .format import Checkpoint, WeightsFile
 from .tensor_files import TYPE_NAMES
@@ -171,8 +172,8 @@ class ModelState:
         for name in (name for pair in built if pair not in saved for name in pair):
             self.shards[name].parameter.data = self.shards[name].parameter.data.clone()
         for first, second in (pair for pair in saved if pair not in built):
-            notify(
-                f"Warning: {first} and {second} shared memory when they were saved, and now each "
+            warn(
+                f"{first} and {second} shared memory when they were saved, and now each "
                 "has its own. To tie them, assign the parameter itself in build_model."
             )
 

@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..storage import replacing
+from ..store.atomic import replacing
 from ..store.downloads import announce
 from ..store.path import Location, Stored, StorePath
 from ..store.scratch import digest, locked, scratch_for

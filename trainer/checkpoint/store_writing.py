@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from ..errors import notify
+from ..messages import notice, notify
 from ..store.mirror import Mirror
 from ..store.path import StorePath
 from .directory import CheckpointDirectory, Files, damaged_name
@@ -42,7 +42,7 @@ class StoreDirectory(CheckpointDirectory):
                 continue
             if f"{folder}/manifest.json" not in names:
                 _delete(self.root / folder)
-                notify(f"Notice: cleared {self.root / folder}, as its upload was cut short.")
+                notice(f"cleared {self.root / folder}, as its upload was cut short.")
             elif any(name.startswith(f"{folder}/.earlier-") for name in names):
                 _undo_second_save(self.root / folder)
         for name in ("checkpoints", "model.safetensors", "export"):

@@ -13,7 +13,8 @@ from functools import partial
 from pathlib import Path
 
 from ..config import TrainConfig
-from ..errors import TrainerError, notify
+from ..errors import TrainerError
+from ..messages import notify
 from ..task import Task
 from .check_compare import KNOWN_LIMIT, SAME, Comparison, Row, compare
 from .check_record import Record

@@ -10,22 +10,22 @@ from typing import Any
 
 import torch
 
-from ..checkpoint.run_folder import RunFolder
-from ..checkpoint.search import open_weights
+from ..audits.class_mistakes import takes_epoch_ends
 from ..data.batching import Fetcher, GlobalBatch
 from ..data.evaluation import EvalBatches, Outputs, as_metrics
 from ..data.seeding import seed_generators
 from ..data.sources import TrainingData
+from ..distributed.world import World
 from ..metrics.window import MetricWindow
-from ..mistakes import takes_epoch_ends
 from ..model.modes import modes_of, set_modes, start_training_mode
 from ..model.precision import LossScaler, prepare_precision
 from ..model.shards import Shard, note_owners
 from ..optim.optimizers import by_name
 from ..progress import Progress
+from ..run.find_weights import open_weights
+from ..run.folder import RunFolder
 from ..store.path import locate
 from ..task import Task, has_own_step
-from ..world import World
 from .check_step import PlainStep, generator_states, noting_draws
 
 UNSPLIT = 2**31

@@ -9,10 +9,10 @@ from typing import Any
 
 from ..callbacks import Callback
 from ..config import BACKEND_SETTINGS, TrainConfig
+from ..distributed.world import launched_ranks
 from ..errors import TrainerError
 from ..metrics.loggers import LOGGERS
 from ..task import Task
-from ..world import launched_ranks
 from .check_changes import AddRounding, FreezeBatchNorm, WholeBatches, WithoutNoise
 from .check_plain import PlainLoop
 from .check_record import Record, Recorder

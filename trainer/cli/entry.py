@@ -15,12 +15,13 @@ from typing import Any
 
 import torch
 
+from ..audits.class_mistakes import check_config_class
 from ..config import TrainConfig
-from ..errors import Interrupted, TrainerError, hide_secrets, notify
-from ..limits import check_limits, refuse_empty
-from ..mistakes import check_config_class
+from ..config.limits import check_limits, refuse_empty
+from ..distributed.world import announce_failure, leave, leave_in_time
+from ..errors import Interrupted, TrainerError, hide_secrets
+from ..messages import notice
 from ..task import check_is_complete
-from ..world import announce_failure, leave, leave_in_time
 from .flags import CommandLine
 
 Trainer = Any
@@ -63,9 +64,7 @@ def build_trainer(
     config.task = name or config.task
     script = re.search(r"run_(?:train|infer)_(\w+)\.sh$", os.environ.get("SAMESTEP_SCRIPT", ""))
     if script and script[1] != trainer_class.backend and config.mode != "check":
-        notify(
-            f"Notice: the base class picks the backend, and this one is {trainer_class.backend}."
-        )
+        notice(f"the base class picks the backend, and this one is {trainer_class.backend}.")
     return trainer_class(config)
 
 
@@ -106,8 +105,8 @@ def _with_task(script_class: type[Trainer], task: type[Trainer]) -> type[Trainer
         "cpu",
         task.backend,
     ):
-        notify(
-            f"Notice: {task.__name__} runs on the {script_class.backend} backend, because "
+        notice(
+            f"{task.__name__} runs on the {script_class.backend} backend, because "
             f"{script_class.__name__}.main is called. Its own base class is not used."
         )
     config_class = task.config_class

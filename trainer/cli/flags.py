@@ -17,8 +17,9 @@ from ..config import (
     mark_given,
     mark_inherited,
 )
-from ..errors import TrainerError, notify
-from ..settings import as_declared, inherited_values, peek_saved
+from ..errors import TrainerError
+from ..messages import notice
+from ..run.settings import as_declared, inherited_values, peek_saved
 from ..store.downloads import local_copy
 from .yaml_files import alternatives, as_typed, checked_flags, list_item, read_settings
 
@@ -171,7 +172,7 @@ def _without_other_backends(settings: dict[str, Any], backend: str, path: str) -
         if backend in BACKEND_SETTINGS.get(name, (backend,)):
             own[name] = value
         elif value != getattr(TrainConfig, name):
-            notify(f"Notice: `{name}: {value}` in {path} is not used by the {backend} backend.")
+            notice(f"`{name}: {value}` in {path} is not used by the {backend} backend.")
     return own
 
 

@@ -14,9 +14,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torch.utils.data._utils.signal_handling import _remove_worker_pids
 
-from .._compat import ReleasedNames
-from ..signals import STOP_SIGNALS, end_with_parent
-from ..world import World
+from ..distributed.signals import STOP_SIGNALS, end_with_parent
+from ..distributed.world import World
 from .seeding import seed_generators
 
 Collator = Callable[[Any], Any]
@@ -29,7 +28,7 @@ WHOLE_BATCH = -1
 
 
 @dataclass(slots=True)
-class GlobalBatch(ReleasedNames):
+class GlobalBatch:
     """One step's samples, split into micro-batches. It is the same on every rank."""
 
     step: int

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from ..config import TrainConfig
+from ..distributed.world import World
 from ..errors import TrainerError
-from ..world import World
 from .batching import Collator, Fetcher, GlobalBatch, load, split_batch, to_device
 from .seeding import seed_generators
 from .sources import StreamSource, lengths_of

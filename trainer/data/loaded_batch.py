@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..distributed.world import World
 from ..errors import TrainerError
-from ..world import World
 from .batching import (
     Fetcher,
     GlobalBatch,

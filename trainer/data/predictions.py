@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from ..errors import TrainerError
-from ..storage import replacing
+from ..store.atomic import replacing
 from .evaluation import Outputs
 
 _NO_FORMULA = re.compile(r"[+-]([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?%?|[+-]+")

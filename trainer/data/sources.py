@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
-from .._compat import ReleasedNames
 from ..config import TrainConfig
 from ..errors import TrainerError
 from ..progress import Progress
@@ -192,7 +191,7 @@ class StreamSource:
         return copy.deepcopy(self.stream.state_dict()) if self.has_state else None
 
 
-class TrainingData(ReleasedNames):
+class TrainingData:
     """The run's whole sequence of steps, from any position."""
 
     def __init__(

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..storage import replacing
+from ..store.atomic import replacing
 from .thinning import ThinnedSeries
 from .wandb_run import record_settings, start_run
 

@@ -10,7 +10,7 @@ import torch
 
 from ..data.predictions import written_to
 from ..errors import TrainerError
-from ..storage import replacing
+from ..store.atomic import replacing
 from .loggers import RunFolder
 
 FOLDER = "logged"

@@ -10,9 +10,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..config import TrainConfig, stored_settings, was_chosen
-from ..errors import Interrupted, TrainerError, notify, progress_bar, require_extra
+from ..distributed.world import World
+from ..errors import Interrupted, TrainerError, require_extra
+from ..messages import notify, progress_bar, warn
 from ..progress import Progress
-from ..world import World
 from .loggers import LOGGERS, Logger, RunFolder
 from .media import Item
 
@@ -109,7 +110,7 @@ class Reporter:
         try:
             yield
         except Exception as error:
-            notify(f"Warning: logging to {name} failed ({error!r}). Training goes on without it.")
+            warn(f"logging to {name} failed ({error!r}). Training goes on without it.")
             self.loggers.pop(name, None)
 
 

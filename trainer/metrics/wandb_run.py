@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from ..errors import notify
+from ..messages import notice, notify, warn
 
 
 def start_run(folder: Path, location: object, run_id: str, settings: dict[str, Any]) -> Any:
@@ -26,7 +26,7 @@ def start_run(folder: Path, location: object, run_id: str, settings: dict[str, A
         options["project"] = settings["wandb_project"] or chosen.project or "samestep"
         options["id"] = chosen.run_id or run_id
     elif settings["wandb_project"] not in (None, chosen.project):
-        notify("Notice: --wandb_project has no effect, as a sweep's runs go to its own project.")
+        notice("--wandb_project has no effect, as a sweep's runs go to its own project.")
     if chosen.mode not in ("offline", "dryrun", "disabled"):
         if _is_logged_in(chosen):
             options["resume"] = chosen.resume or "allow"
@@ -52,8 +52,8 @@ def record_settings(run: Any, settings: dict[str, Any], is_borrowed: bool) -> No
     theirs = dict(run.config) if is_borrowed or run.sweep_id else {}
     for name, value in theirs.items():
         if name in settings and isinstance(value, int | float) and value != settings[name]:
-            notify(
-                f"Warning: wandb's config has {name} {value}, but this run uses {settings[name]}. "
+            warn(
+                f"wandb's config has {name} {value}, but this run uses {settings[name]}. "
                 "Pass a sweep's values on, as flags or in the trainer's config."
             )
     ours = {name: value for name, value in settings.items() if name not in theirs}

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 
 from ..data.batching import GlobalBatch
+from ..distributed.world import World
 from ..errors import TrainerError
 from ..optim.optimizers import by_name
-from ..world import World
 from .peak_flops import peak_flops_of
 
 

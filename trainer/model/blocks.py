@@ -10,7 +10,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from ..errors import TrainerError, notify
+from ..errors import TrainerError
+from ..messages import notice
 from .attached import replace_forward
 from .compiling import compile_function
 
@@ -83,7 +84,7 @@ def compile_blocks(
 
 def checkpoint_activations(model: nn.Module, blocks: list[nn.Module]) -> None:
     if not blocks:
-        notify("Notice: the model has no repeated blocks, so it is recomputed whole. See --blocks.")
+        notice("the model has no repeated blocks, so it is recomputed whole. See --blocks.")
     for module in blocks or [model]:
         replace_forward(module, partial(_recomputed, module, module.forward))
 

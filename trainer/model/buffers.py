@@ -13,9 +13,8 @@ from torch import nn
 from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.spectral_norm import SpectralNorm
 
-from .._compat import ReleasedNames
-from ..errors import notify
-from ..world import World
+from ..distributed.world import World
+from ..messages import notice
 from .attached import Hook
 
 _BATCH_NORMS = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
@@ -23,7 +22,7 @@ Snapshot = dict[str, tuple[torch.Tensor, int, torch.Tensor]]
 """By name: the buffer, its count of in-place changes, and a copy."""
 
 
-class Buffers(ReleasedNames):
+class Buffers:
     def __init__(self, model: nn.Module, world: World, is_synced: bool = False) -> None:
         """`is_synced`: BatchNorm sees all ranks' samples, and leaves out padding by itself."""
         self.model, self.world = model, world
@@ -171,7 +170,7 @@ class Buffers(ReleasedNames):
 
     def _notice(self, kind: str, text: str) -> None:
         if kind not in self._has_noticed:
-            notify(f"Notice: {text}")
+            notice(f"{text}")
             self._has_noticed.add(kind)
 
     def _spare_statistics(self, module: Any, inputs: tuple[torch.Tensor, ...]) -> None:

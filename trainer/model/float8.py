@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..errors import TrainerError, notify, require_extra
+from ..errors import TrainerError, require_extra
+from ..messages import notice, warn
 from .attached import replace_forward
 
 LEAST_WIDTH = 128
@@ -33,12 +34,12 @@ def train_in_float8(blocks: list[nn.Module], device: torch.device) -> None:
         # The layer stays in the model with its hooks, and the twin sees what an engine puts in it.
         twin._parameters = layer._parameters
         replace_forward(layer, partial(_forward, layer, twin))
-    notify(
-        f"Notice: {len(layers)} layers train in FP8. They are scaled by each micro-batch's largest "
+    notice(
+        f"{len(layers)} layers train in FP8. They are scaled by each micro-batch's largest "
         "value, so the update depends on the micro-batch size, but not on the ranks."
     )
     if not has_kernels:
-        notify("Warning: this device has no FP8 kernels, so they are emulated, which is slower.")
+        warn("this device has no FP8 kernels, so they are emulated, which is slower.")
 
 
 def _is_suitable(layer: Any) -> bool:

@@ -7,10 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ..errors import TrainerError, notify
+from ..distributed.world import World
+from ..errors import TrainerError
+from ..messages import notice
 from ..optim.fused import is_plain_fused_adamw
 from ..optim.optimizers import is_elementwise, step_optimizer
-from ..world import World
 from .shards import Shard
 from .whole import WholeWeights
 
@@ -129,8 +130,8 @@ class Masters:
     def _choose_tensors(self) -> None:
         if self.steps_whole_tensors or not self._has_pieces or is_elementwise(self.optimizer):
             return
-        notify(
-            f"Notice: {type(self.optimizer).__name__} may look at whole tensors, so every rank "
+        notice(
+            f"{type(self.optimizer).__name__} may look at whole tensors, so every rank "
             "steps the whole model and keeps all of its state. If it treats each element by "
             "itself, set `elementwise = True` on it, and it will be sharded."
         )
@@ -176,8 +177,8 @@ class Masters:
 
     def _zeros_for(self, shard: Shard) -> torch.Tensor | None:
         if not self._has_noticed_zeros:
-            notify(
-                "Notice: in this run, begun by samestep 1.0, a parameter that a step leaves unused "
+            notice(
+                "in this run, begun by samestep 1.0, a parameter that a step leaves unused "
                 "gets a zero gradient, so momentum and decay move it. In a new run it rests."
             )
             self._has_noticed_zeros = True
@@ -213,7 +214,7 @@ class AllMasters(dict[str, Masters]):
             self._find_left_out()
         trainable = [name for name, s in self._left_out.items() if s.parameter.requires_grad]
         if names := [name for name in trainable if name not in self._has_noticed]:
-            notify(f"Notice: not in the optimizer, and so not updated: {', '.join(names)}.")
+            notice(f"not in the optimizer, and so not updated: {', '.join(names)}.")
             self._has_noticed.update(names)
 
     def _find_left_out(self) -> None:

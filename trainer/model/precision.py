@@ -9,7 +9,8 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from ..config import TrainConfig
-from ..errors import TrainerError, notify
+from ..errors import TrainerError
+from ..messages import notice
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -30,7 +31,7 @@ def choose_precision(config: TrainConfig, uses_gpu: bool) -> None:
         return
     config.precision = "fp32"
     if config.half_weights:
-        notify("Notice: on a CPU, --precision auto is fp32, so --half_weights has no effect.")
+        notice("on a CPU, --precision auto is fp32, so --half_weights has no effect.")
         config.half_weights = False
 
 
@@ -58,7 +59,7 @@ def prepare_precision(model: nn.Module, config: TrainConfig, device: torch.devic
             parameter.data = parameter.data.float()
             widened += 1
     if widened and not config.half_weights:
-        notify(f"Notice: {widened} half-precision parameters are held in fp32. See --half_weights.")
+        notice(f"{widened} half-precision parameters are held in fp32. See --half_weights.")
 
     for module in model.modules():
         if config.half_weights and isinstance(module, nn.modules.batchnorm._NormBase):

@@ -9,13 +9,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from .._compat import ReleasedNames
 from ..config import TrainConfig
-from ..world import World
+from ..distributed.world import World
 from .precision import DTYPES
 
 
-class Shard(ReleasedNames):
+class Shard:
     """This rank's piece of one parameter. Here the piece is the whole; backends subclass this."""
 
     is_piece = False

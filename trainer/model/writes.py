@@ -17,8 +17,8 @@ import torch.distributed as dist
 from torch._utils import _flatten_dense_tensors
 from torch.autograd.graph import get_gradient_edge
 
+from ..distributed.world import World
 from ..errors import TrainerError
-from ..world import World
 from .shards import Shard
 
 _FIRST_STEPS = 10  # more than one, as a teacher that begins as its student's copy changes later

@@ -11,7 +11,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ..config import TrainConfig
-from ..errors import TrainerError, notify
+from ..errors import TrainerError
+from ..messages import notice, notify
 from .fused import has_wrapped_step, step_fused_adamw
 from .muon import MuonWithAdamW, hidden_matrices
 
@@ -73,7 +74,7 @@ def _optimizer_class(name: str, model: nn.Module) -> Any:
     if any(parameter.ndim != 2 for parameter in model.parameters() if parameter.requires_grad):
         classes["muon"] = MuonWithAdamW  # torch's takes nothing but matrices
     elif name.lower() == "muon":
-        notify("Notice: all that is trained is a matrix, so this is torch's Muon. See muon_adamw.")
+        notice("all that is trained is a matrix, so this is torch's Muon. See muon_adamw.")
     if name.lower() not in classes:
         raise TrainerError(
             f"There is no optimizer {name}. Give a class's import path, or choose from: "

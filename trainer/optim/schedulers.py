@@ -10,7 +10,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 from ..config import TrainConfig, better_direction
-from ..errors import TrainerError, notify, notify_once
+from ..errors import TrainerError
+from ..messages import notice, warn
 
 _FOR_CYCLES = {"cycles", "rewarmup", "peak_factor"}
 _ARGUMENTS = {
@@ -39,7 +40,7 @@ def named_scheduler(optimizer: Optimizer, total_steps: int | None, config: Train
     total = total_steps or 0
     warmup = round(config.warmup * total if config.warmup < 1 else config.warmup)
     if total_steps is not None and warmup > total_steps:
-        notify(f"Notice: the warm-up of {warmup} steps outlasts the run's {total_steps}.")
+        notice(f"the warm-up of {warmup} steps outlasts the run's {total_steps}.")
     if name == "plateau":
         try:
             return WarmedPlateau(
@@ -265,9 +266,7 @@ class Schedule:
         self._scheduled_rates = now = self._rates()
         if any(rate != saved for rate, saved in zip(now, state["rates"], strict=False)):
             rates = [", ".join(f"{rate:.3g}" for rate in each) for each in (now, state["rates"])]
-            notify(
-                "Notice: the learning rate goes on from {}, where it stood at {}.".format(*rates)
-            )
+            notice("the learning rate goes on from {}, where it stood at {}.".format(*rates))
 
     def _note_edits(self) -> None:
         rates = self._rates()
@@ -278,9 +277,10 @@ class Schedule:
                     isinstance(self.scheduler, OneCurve)
                     and self.scheduler.rests_from > self.updates + 1
                 ):
-                    notify_once(
-                        "Warning: the learning rate was set by hand, but --scheduler or --warmup "
-                        "sets it anew after each step."
+                    warn(
+                        "the learning rate was set by hand, but --scheduler or --warmup "
+                        "sets it anew after each step.",
+                        once=True,
                     )
         self._scheduled_rates = rates
 
@@ -342,6 +342,6 @@ def _checked(described: Any, optimizer: Optimizer) -> dict[str, Any]:
             'A plateau scheduler needs a "monitor" in its dict, such as "eval/loss".'
         )
     if described.get("monitor") and not takes_value:
-        notify(f"Notice: {type(scheduler).__name__} takes no metric, so its monitor is not used.")
+        notice(f"{type(scheduler).__name__} takes no metric, so its monitor is not used.")
         return {**described, "monitor": None}
     return dict(described)

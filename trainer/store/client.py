@@ -8,8 +8,9 @@ from concurrent.futures import Future, wait
 from functools import cache, partial
 from typing import Any, TypeVar
 
-from ..errors import TrainerError, notify, require_extra
-from ..storage import DISK_IS_FULL
+from ..errors import TrainerError, require_extra
+from ..messages import warn
+from .atomic import DISK_IS_FULL
 
 T = TypeVar("T")
 
@@ -70,7 +71,7 @@ def request(
                     "that has answered before."
                 ) from None
             if is_first:
-                notify(f"Warning: {bucket} has failed ({cause}). Retrying for {patience:g} s.")
+                warn(f"{bucket} has failed ({cause}). Retrying for {patience:g} s.")
             time.sleep(pause)
             pause = min(2 * pause, 4)
         else:

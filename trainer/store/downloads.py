@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..errors import TrainerError, notify
-from ..storage import delete, replacing
+from ..errors import TrainerError
+from ..messages import notify
+from .atomic import delete, replacing
 from .path import Stored, StorePath, locate
 from .scratch import digest, kept_scratch_for, local_root, locked
 

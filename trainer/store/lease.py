@@ -16,7 +16,8 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
-from ..errors import TrainerError, notify
+from ..errors import TrainerError
+from ..messages import notice
 from .client import StoreError
 from .path import LEASES, StorePath
 
@@ -72,8 +73,8 @@ class Lease:
         holder = _read(lease)
         if holder is None or _has_ended_here(holder):
             return
-        notify(
-            f"Notice: a run on {holder.get('host')} holds {self._guarded}. Waiting up to "
+        notice(
+            f"a run on {holder.get('host')} holds {self._guarded}. Waiting up to "
             f"{SECONDS_TO_EXPIRE:g} s to see whether it is alive."
         )
         for _ in range(30):  # counted, not timed: during an outage, no holder could renew

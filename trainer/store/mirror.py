@@ -7,8 +7,8 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from ..storage import delete
-from ..world import World
+from ..distributed.world import World
+from .atomic import delete
 from .client import StoreError
 from .downloads import announce, fetch
 from .path import Stored, StorePath

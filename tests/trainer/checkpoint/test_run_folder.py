@@ -21,8 +21,8 @@ from harness import difference, on_ranks, rows, saved_steps, series
 from tiny import Tiny, command, fail, files, launch, terminate
 from trainer import TrainConfig, TrainerError
 from trainer.checkpoint import format as checkpoint_format
-from trainer.checkpoint.run_folder import RunFolder
 from trainer.errors import Interrupted
+from trainer.run.folder import RunFolder
 
 
 def write(*paths):

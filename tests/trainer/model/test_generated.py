@@ -10,7 +10,7 @@ from benchmarks.programs.compare import BACKENDS, in_a_plain_loop, judge
 from benchmarks.programs.generated import Generated
 from benchmarks.programs.launches import judge_here
 from harness import on_ranks
-from trainer.backends.engine import Engine
+from trainer.engines.base import Engine
 from trainer.metrics.loggers import LOGGERS
 
 

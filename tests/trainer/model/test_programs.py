@@ -10,7 +10,7 @@ import pytest
 from benchmarks.programs.compare import Program, in_a_plain_loop, judge
 from harness import Job
 from programs import PROGRAMS
-from trainer.backends.ddp import DDPEngine
+from trainer.engines.ddp import DDPEngine
 from trainer.metrics.loggers import LOGGERS
 
 

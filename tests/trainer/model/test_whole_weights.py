@@ -13,7 +13,7 @@ import trainer
 from benchmarks.programs.compare import Network, Program
 from harness import Job, weights
 from toy import call
-from trainer.backends.on_demand import GatherOnDemand
+from trainer.engines.on_demand import GatherOnDemand
 
 HALF = dict(precision="bf16", half_weights=True)
 LAYOUTS = {

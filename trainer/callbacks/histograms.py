@@ -1,0 +1,35 @@
+"""Histograms of each parameter's values and gradient."""
+
+from typing import Any
+
+from ..metrics.media import histogram_of
+from . import Callback
+
+
+class Histograms(Callback):
+    """Every so many steps: the trained weights, and the whole batch's gradients before clipping."""
+
+    def __init__(self, every: int) -> None:
+        self.every = every
+        self._found: dict[str, Any] = {}
+
+    def before_update(self, trainer: Any) -> None:
+        if trainer.step % self.every:
+            return
+        scale = trainer.loss_scaler.scale if trainer.config.half_weights else 1.0
+        for name, shard in trainer.parameter_shards.items():
+            if not shard.parameter.requires_grad:
+                continue
+            module, key = shard.owners[0]
+            with trainer.whole_weights(module, recurse=False):  # so no rank holds the whole model
+                weight = module._parameters.get(key, shard.parameter)
+                if trainer.world.is_main:
+                    # With several optimizers, the step's first update sees them as they began.
+                    self._found.setdefault(f"weights/{name}", histogram_of(weight))
+                    if weight.grad is not None:
+                        self._found[f"gradients/{name}"] = histogram_of(weight.grad / scale)
+
+    def on_step_end(self, trainer: Any, updated: bool) -> None:
+        found, self._found = self._found, {}
+        if found:
+            trainer.log_histograms("histograms", found)

@@ -1,0 +1,325 @@
+"""FSDP2: parameters, gradients and optimizer state are sharded block by block."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
+
+from ..distributed.world import World, join, launched_ranks, loopback_if_alone, set_timeout
+from ..errors import TrainerError
+from ..model.attached import Hook, replace_forward, wrapper_of
+from ..model.blocks import path_matches
+from ..model.containers import tensors_in
+from ..model.layout import require_divisor
+from ..model.precision import DTYPES
+from ..model.shards import Shard, StepModule, average_gradients, odd_types, take_initial_weights
+from .allocator import release_large_tensors
+from .sharded import ShardedEngine, Unit
+
+_STYLES: dict[str, Any] = {"colwise": ColwiseParallel, "rowwise": RowwiseParallel}
+# For a norm that every head shares: each rank applies it to its own, and the gradients are added.
+_HEADWISE = partial(SequenceParallel, use_local_output=True)
+
+
+class FSDPEngine(ShardedEngine):
+    shards_model = True
+
+    def join(self) -> World:
+        config, split = self.config, self.config.tensor_parallel
+        if config.offload == "optimizer":
+            raise TrainerError(
+                "FSDP offloads the optimizer only with the parameters: use --offload parameters."
+            )
+        if split > 1 and not self.splitting.tensor_parallel_plan:
+            raise TrainerError(
+                f"{self.splitting.task_name} defines no tensor_parallel_plan, so its layers cannot "
+                "be split. The nearest layout that works is --tensor_parallel 1."
+            )
+        require_divisor("tensor_parallel", split, {"ranks": launched_ranks()})
+        world = join(config.timeout)
+        release_large_tensors(world.device)
+        data_size = world.size // split
+        shard_size = data_size if config.shard_size is None else config.shard_size
+        if shard_size == "node":
+            if len(set(world.all_gather(world.local_size))) > 1:
+                raise TrainerError("--shard_size node needs the same NPROC on every node.")
+            shard_size = max(1, world.local_size // split)
+        require_divisor("shard_size", shard_size, {"data-parallel ranks": data_size})
+        with loopback_if_alone():
+            shape = (data_size // shard_size, shard_size, split)
+            self._mesh = _device_mesh(world.device.type, shape, dist.group.WORLD)
+        set_timeout(self._mesh.get_all_groups(), config.timeout)
+        data_rank, tensor_rank = divmod(world.rank, split)
+        return dataclasses.replace(
+            world, data_rank=data_rank, data_size=data_size, tensor_rank=tensor_rank
+        )
+
+    def place_model(self, model: nn.Module, blocks: list[nn.Module]) -> dict[str, Shard]:
+        built = dict(model.named_parameters())
+        # FSDP can shard neither a scalar, such as a temperature, nor nothing, nor a mix of types.
+        unshardable = {name for name, p in built.items() if p.ndim == 0 or p.numel() == 0}
+        self.unmanaged = odd_types(model) | unshardable
+        units, styles = self.make_units(model, blocks, self.unmanaged), self._tensor_styles(model)
+        ignored = [parameter for name, parameter in built.items() if name in self.unmanaged]
+        take_initial_weights(ignored, self.world)
+        self._root = cast(Any, StepModule(model))
+        self._gathered: dict[str, tuple[nn.Parameter, torch.Tensor]] = {}
+        """What FSDP puts in each parameter's place as it runs, with its own memory."""
+        # One block at a time, so that no device ever holds the whole model.
+        self._modules = [*blocks, self._root]
+        for module, unit in zip(self._modules, units, strict=True):
+            take_initial_weights(unit.parameters().values(), self.world)
+            for part in module.modules():
+                if style := styles.pop(part, None):
+                    parallelize_module(part, self._mesh["tensor"], style(), src_data_rank=None)
+            if module is self._root:
+                fully_shard(module, ignored_params=set(ignored), **self._options(is_root=True))
+            else:
+                self._shard_block(module, unit, set(ignored))
+            for name in unit.places:
+                built[name].data = built[name].data.new_empty(0)
+        tables = [table for module in model.modules() for table in _state_dict_hooks(module)]
+        others = {key for table in tables for key in table}
+        with torch.no_grad():
+            self.call_model(lambda: None)  # FSDP may move its shards in the first forward pass
+        for table in tables:  # where it has added hooks that a copy of the model must not get
+            table.update({key: Hook(table[key]) for key in table.keys() - others})
+        for table in (module._load_state_dict_post_hooks for module in model.modules()):
+            table.update(
+                {k: Hook(v) for k, v in table.items() if "fsdp" in getattr(v, "__module__", "")}
+            )
+
+        shards = {
+            name: Shard(parameter, parameter, self.world.is_main)
+            if name in self.unmanaged
+            else _MeshShard(name, parameter, built[name], self.world)
+            for name, parameter in model.named_parameters()
+        }
+        for number, block in enumerate(blocks, 1):
+            block.register_forward_pre_hook(Hook(self.enter_block, number), prepend=True)
+            block.register_forward_hook(Hook(self.leave_block), always_call=True)
+        self.watch_blocks(blocks, shards)
+        return shards
+
+    def backward_micro_batch(self, compute_loss: Callable[[], torch.Tensor], is_last: bool) -> None:
+        root = self.units[-1]
+        loss = self._root(partial(self._in_own_memory, root, self.root_forward, compute_loss))
+        if loss.requires_grad:
+            loss.backward()
+        if any(parameter.grad is not None for parameter, _ in self._gathered.values()):
+            # FSDP has left one of them unreduced.
+            raise self.usage.repeated_gradient("FSDP", self.latest_name)
+        for name, shard in self.shards.items():
+            if shard.built is not shard.parameter and shard.built.grad is not None:
+                raise TrainerError(
+                    f"The step uses {name} through a reference from before FSDP replaced it. Look "
+                    "it up on its module each time, or use ddp_train.py."
+                )
+        self._reshard()  # a frozen block that needs no backward pass is still gathered
+
+    def take_reduced_gradients(self) -> None:
+        parameters = [s.parameter for name, s in self.shards.items() if name in self.unmanaged]
+        average_gradients(parameter for parameter in parameters if parameter.requires_grad)
+
+    def call_model(self, work: Callable[[], Any]) -> Any:
+        inside = partial(self._in_own_memory, self.units[-1], self.root_call, work)
+        result = StepModule.call(self._root, inside)
+        self._reshard()
+        return result
+
+    def fsdp_modules(self) -> list[tuple[Any, list[str]]]:
+        """Each with the names of the parameters that it reduces."""
+        return [(m, list(unit.places)) for m, unit in zip(self._modules, self.units, strict=True)]
+
+    def _shard_block(self, block: nn.Module, unit: Unit, ignored: set[nn.Parameter]) -> None:
+        forward = block.forward
+        inside = partial(self._in_own_memory, unit, self.run_unit, unit, forward)
+        replace_forward(block, lambda *a, **k: (forward if self.is_bypassed() else inside)(*a, **k))
+        plain_class, own_names = type(block), set(vars(block))
+        tables: Any = (block._forward_pre_hooks, block._forward_hooks)
+        for table in tables:  # the user's own run on the gathered copies too
+            for key, hook in table.items():
+                table[key] = wrapper_of(hook, partial(self._run_hook, unit, hook))
+        # FSDP must see each tensor that the block returns, in whatever container.
+        block.register_forward_hook(
+            Hook(lambda _, __, output: (_Hidden(output), tensors_in(output)))
+        )
+        others = {key for table in tables for key in table}
+        fully_shard(block, ignored_params=ignored, **self._options(is_root=False))
+        for table in tables:
+            for key in table.keys() - others:
+                table[key] = Hook(self._unless_bypassed, table[key])
+        block.register_forward_hook(Hook(lambda _, __, output: output[0].value))
+        added = {*vars(block).keys() - own_names, "__deepcopy__"}
+        vars(block)["__deepcopy__"] = partial(_plain_copy, block, plain_class, added)
+
+    def _run_hook(self, unit: Unit, hook: Callable[..., Any], *args: Any) -> Any:
+        with self.note_forward_writes(unit.parameters() if self._is_in_forward else {}):
+            return hook(*args)
+
+    def _unless_bypassed(self, hook: Callable[..., Any], *args: Any) -> Any:
+        return None if self.is_bypassed() else hook(*args)
+
+    def _in_own_memory(
+        self, unit: Unit, work: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        """FSDP gathers into the same memory each time, so a weight must not stay moved out of it.
+
+        On a GPU, torch's recurrent layers move theirs into one buffer for cuDNN.
+        """
+        gathered = unit.parameters()
+        if any(p is self.shards[name].parameter for name, p in gathered.items() if self.shards):
+            # FSDP took the block's backward pass as done.
+            raise self.usage.repeated_gradient("FSDP", self.latest_name)
+        self._move_back(gathered)
+        asked = {name: parameter.requires_grad for name, parameter in gathered.items()}
+        result = work(*args, **kwargs)
+        self._move_back(gathered)
+        for name, parameter in gathered.items():
+            if parameter.requires_grad != asked[name]:  # frozen or unfrozen in the forward pass
+                self.shards[name].parameter.requires_grad_(parameter.requires_grad)
+        return result
+
+    def _move_back(self, gathered: dict[str, nn.Parameter]) -> None:
+        for name, parameter in gathered.items():
+            if not isinstance(parameter, DTensor):
+                _, memory = self._gathered.setdefault(name, (parameter, parameter.data))
+                if parameter.data_ptr() != memory.data_ptr():
+                    parameter.data = memory
+
+    def _reshard(self) -> None:
+        for module in self._root.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
+    def _options(self, is_root: bool) -> dict[str, Any]:
+        config, mesh = self.config, self._mesh
+        options: dict[str, Any] = {
+            "mesh": mesh["replicate", "shard"] if mesh.size(0) > 1 else mesh["shard"],
+            # The root's parameters are needed again as soon as the backward pass begins.
+            "reshard_after_forward": config.reshard_after_forward and not is_root,
+        }
+        if config.half_weights:
+            options["mp_policy"] = MixedPrecisionPolicy(
+                DTYPES[config.precision], reduce_dtype=torch.float32, cast_forward_inputs=False
+            )
+        if config.offload:
+            options["offload_policy"] = CPUOffloadPolicy(pin_memory=self.world.device.type != "cpu")
+        return options
+
+    def _tensor_styles(self, model: nn.Module) -> dict[nn.Module, Any]:
+        split, plan = self.config.tensor_parallel, self.splitting.tensor_parallel_plan
+        styles: dict[nn.Module, Any] = {}
+        for pattern, style in plan(model).items() if plan and split > 1 else ():
+            layers = [m for path, m in model.named_modules() if path_matches(path, pattern)]
+            if style == "headwise" and layers:
+                styles.update(dict.fromkeys(layers, _HEADWISE))
+                continue
+            if style not in _STYLES or not layers or not all(type(m) is nn.Linear for m in layers):
+                raise TrainerError(
+                    f'Cannot split {pattern} as "{style}": a plan names nn.Linear layers, as '
+                    "colwise or rowwise. The nearest layout that works is --tensor_parallel 1."
+                )
+            for layer in layers:
+                features = layer.weight.shape[0 if style == "colwise" else 1]
+                counts = {f"features of {pattern}": features, "ranks": self.world.size}
+                require_divisor("tensor_parallel", split, counts)
+                styles[layer] = _STYLES[style]
+        return styles
+
+
+def _state_dict_hooks(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    return module._state_dict_pre_hooks, module._load_state_dict_pre_hooks
+
+
+def _plain_copy(block: nn.Module, plain_class: Any, added: set[str], memo: dict[int, Any]) -> Any:
+    """FSDP refuses to copy a block, but a teacher or an average of the model needs to."""
+    twin = memo[id(block)] = plain_class.__new__(plain_class)
+    own = {name: value for name, value in vars(block).items() if name not in added}
+    vars(twin).update(copy.deepcopy(own, memo))
+    return twin
+
+
+class _Hidden:
+    """Keeps a block's output from FSDP, which would rebuild it."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+class _MeshShard(Shard):
+    """The optimizer steps the local tensor inside the DTensor, which works on any mix of meshes."""
+
+    is_piece, is_whole_in_model = True, False
+
+    def __init__(self, name: str, parameter: Any, built: nn.Parameter, world: World) -> None:
+        self.mesh: DeviceMesh = parameter.device_mesh
+        self.placements, self.device = parameter.placements, world.device
+        copies_elsewhere = [
+            self.mesh.get_local_rank(axis)
+            for axis, placement in enumerate(self.placements)
+            if placement.is_replicate()
+        ]
+        if "tensor" not in (self.mesh.mesh_dim_names or ()):
+            copies_elsewhere.append(world.tensor_rank)
+        master = nn.Parameter(parameter._local_tensor.detach(), parameter.requires_grad)
+        super().__init__(parameter, master, is_primary=not any(copies_elsewhere))
+        self.name = name
+        self.built = self.whole = built
+
+    def assemble(self, piece: torch.Tensor) -> torch.Tensor:
+        shape, stride = self.parameter.shape, self.parameter.stride()
+        local = piece.to(self.device)
+        return DTensor.from_local(
+            local, self.mesh, self.placements, shape=shape, stride=stride
+        ).full_tensor()
+
+    def select(self, whole: torch.Tensor) -> torch.Tensor:
+        return distribute_tensor(whole, self.mesh, self.placements, src_data_rank=None).to_local()
+
+    def gradient(self) -> torch.Tensor | None:
+        return getattr(self.parameter.grad, "_local_tensor", None)
+
+    def set_gradient(self, piece: torch.Tensor | None) -> None:
+        gradient: Any = None if piece is None else torch.empty_like(self.parameter)
+        if piece is not None:
+            gradient._local_tensor.copy_(piece)
+        self.parameter.grad = gradient
+
+    def model_copy(self) -> None:
+        """The shard is the master: FSDP halves the weights as it gathers them."""
+
+    def follow_model(self) -> None:
+        local = self.parameter._local_tensor.data  # type: ignore[attr-defined]
+        if local.data_ptr() != self.master.data_ptr():
+            # torch 2.9 pads an uneven shard into new memory at each `load_state_dict` or `to`.
+            self.master.data = local.copy_(self.master.data)
+        super().follow_model()
+
+    def unfreeze(self) -> None:
+        if self.dtype.itemsize == 2:
+            raise TrainerError(
+                f"{self.name} was frozen in build_model, so with --half_weights FSDP keeps no "
+                "master of it. Leave it trainable there, and freeze it in a callback's on_start."
+            )
+        super().unfreeze()
+
+
+@lru_cache(maxsize=1)
+def _device_mesh(device_type: str, shape: tuple[int, ...], default_group: Any) -> DeviceMesh:
+    """A sweep's runs share one, as each new mesh would leave threads and sockets behind."""
+    return init_device_mesh(device_type, shape, mesh_dim_names=("replicate", "shard", "tensor"))

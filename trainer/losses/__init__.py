@@ -1,0 +1,1 @@
+"""What a loss function may return, and losses over a whole global batch."""

@@ -1,0 +1,131 @@
+"""A run's folder in a store. `path` is its local mirror, and a lease takes the lock's place."""
+
+import atexit
+from contextlib import ExitStack
+
+from ..checkpoint.store_reading import replaced_files, steps_in
+from ..checkpoint.store_writing import StoreDirectory
+from ..config import TrainConfig
+from ..distributed.world import World
+from ..errors import Interrupted, TrainerError
+from ..messages import warn
+from ..store.atomic import delete
+from ..store.downloads import is_visible
+from ..store.lease import Lease, fenced
+from ..store.mirror import Mirror
+from ..store.path import StorePath, locate
+from .folder import BASELINE_MARK, RunFolder
+from .overwrite import holds_a_run, own_files
+
+_LARGE = ("model.safetensors", "export", "wandb")
+"""Only the training's rank 0 has a use for these."""
+
+
+def folder_for(config: TrainConfig, world: World, previous: RunFolder | None) -> RunFolder:
+    """The folder that `output_dir` names. `previous` is that of the same trainer's last call."""
+    job = previous.hand_over() if isinstance(previous, MirroredFolder) else ""
+    place = locate(config.output_dir or "")
+    if isinstance(place, StorePath):
+        config.output_dir = place.url
+        return MirroredFolder(place, world, job)
+    config.output_dir = config.output_dir and str(place)
+    return RunFolder.for_results(config, world)
+
+
+class MirroredFolder(RunFolder):
+    location: StorePath
+    checkpoints: StoreDirectory
+    _lease: Lease
+
+    def __init__(self, location: StorePath, world: World, job: str) -> None:
+        if location.url.startswith(("http:", "https:")):
+            raise TrainerError(
+                "--output_dir takes a store's URL, such as s3://bucket/run, not http."
+            )
+        self._mirror, self._world = Mirror(location, world, _is_mirrored, job), world
+        super().__init__(self._mirror.path)
+        self.location = location
+        self.checkpoints = StoreDirectory(self._mirror, lambda: self._lease.confirm())
+        self._has_uploaded = False
+
+    def lock(self, config: TrainConfig, world: World, cleanup: ExitStack) -> None:
+        super().lock(config, world, cleanup)
+        self.checkpoints.old_run = world.on_main(lambda: self.checkpoints.old_run)
+        cleanup.enter_context(fenced(world.on_main(lambda: self._lease.own)))
+        cleanup.push(self._upload_unless_failed)
+
+    def download(self) -> None:
+        self._world.on_main(lambda: self._pull(_LARGE))
+        self.share()
+
+    def share(self) -> None:
+        self._mirror.share(left_out=_LARGE)
+
+    def upload(self) -> None:
+        self._world.on_every_rank(lambda: self._mirror.push(last="run.json"))
+        if not self._has_uploaded:
+            atexit.register(self._warn_of_late_files)
+        self._has_uploaded = True
+
+    def hand_over(self) -> str:
+        """Send what the program has written since the last call. Returns the mirror's job."""
+        if self._has_uploaded:  # and not after a failure
+            self.upload()
+            atexit.unregister(self._warn_of_late_files)
+            self._has_uploaded = False
+        return self._mirror.job
+
+    def note_saved(self) -> None:
+        super().note_saved()
+        self._mirror.push(only="config.yaml")
+
+    def _upload_unless_failed(self, kind: type[BaseException] | None, *_: object) -> None:
+        """After a failure, the store stays as the last save left it."""
+        if kind in (None, Interrupted) and self._world.on_main(self.checkpoints.steps):
+            self.upload()
+
+    def _warn_of_late_files(self) -> None:
+        if names := [name for name in self._mirror.unsent() if not name.startswith("wandb/")]:
+            warn(
+                f"{', '.join(names[:5])} never reached {self.location}. After writing in "
+                "output_dir outside a run, call trainer.run_folder.upload() on every rank."
+            )
+
+    def _pull(self, left_out: tuple[str, ...] = ()) -> None:
+        old = replaced_files(self.checkpoints.root) or []
+        files = self.location.files()
+        self._mirror.pull({name: files[name] for name in files.keys() - old}, left_out)
+
+    def _acquire(self, cleanup: ExitStack) -> None:
+        if self.location.is_file():
+            raise TrainerError(f"{self.location} is a file. Choose another --output_dir.")
+        self._lease = cleanup.enter_context(Lease(self.location))
+        if holds_a_run(self.location):
+            self.checkpoints.settle()
+        self._pull()
+
+    def _holds_a_run(self) -> bool:
+        return holds_a_run(self.path) or bool(steps_in(self.checkpoints.root))
+
+    def _is_taken(self, name: str) -> bool:
+        return self.checkpoints.root.is_dir() if name == "checkpoints" else super()._is_taken(name)
+
+    def _set_aside(self, cleanup: ExitStack) -> None:
+        self._mirror.push(only="run.json")
+        paths = own_files(self.path)
+        own = tuple(f"{path.name}/" for path in paths)
+        own += ("checkpoints/step-", "checkpoints/damaged-step-")
+        old = [name for name in self.location.files() if f"{name}/".startswith(own)]
+        self.checkpoints.old_run = old
+        self._mirror.forget(set(old))
+        for path in paths:
+            delete(path)
+
+    def _check_shared(self, world: World) -> None:
+        """No disk need be."""
+        self.share()
+
+
+def _is_mirrored(name: str) -> bool:
+    is_checkpoint = name.startswith(("checkpoints/step-", "checkpoints/damaged-step-"))
+    return name == BASELINE_MARK or (is_visible(name) and not is_checkpoint)

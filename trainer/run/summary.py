@@ -1,0 +1,86 @@
+"""The table that a run prints before its first step."""
+
+import math
+import sys
+
+from ..checkpoint.format import Checkpoint
+from ..config import BACKEND_SETTINGS, TrainConfig, better_direction, usual_direction
+from ..messages import notice, notify, warn
+from ..metrics.reporter import continue_command
+from ..model.sync_batch_norm import batch_norms_of
+from ..old_run import Run
+from .settings import changes_since
+
+
+def print_summary(run: Run, task_name: str, backend: str, checkpoint: Checkpoint | None) -> None:
+    config, world, data = run.config, run.world, run.training_data
+    shards = run.parameter_shards.values()
+    parameters = sum(math.prod(shard.shape) for shard in shards)
+    trained = sum(math.prod(shard.shape) for shard in shards if shard.parameter.requires_grad)
+    options = "".join(
+        f", {name} {getattr(config, name)}"
+        for name in BACKEND_SETTINGS
+        if getattr(config, name) != getattr(TrainConfig, name)
+    )
+    micro_batches = -(-config.global_batch_size // config.micro_batch_size)
+    batch = (
+        f"{config.global_batch_size} samples, in micro-batches of {config.micro_batch_size}: "
+        f"{-(-micro_batches // world.data_size)} on each of {world.data_size} data-parallel ranks"
+    )
+    if config.global_batch_tokens:
+        batch = (
+            f"{config.global_batch_tokens} tokens, in micro-batches of {config.micro_batch_size}"
+        )
+    elif micro_batches < world.data_size:
+        batch += f" ({world.data_size - micro_batches} idle: lower --micro_batch_size)"
+    limits = [
+        f"{n} {k}" for k, n in (("epochs", data.max_epochs), ("steps", config.max_steps)) if n
+    ]
+    lines = {
+        "task": config.task or task_name,
+        "backend": f"{backend}{options}",
+        "ranks": f"{world.size} on {world.device.type}, {config.precision}",
+        "parameters": f"{parameters:,} ({trained:,} trained)",
+        "batch": batch,
+        "steps": f"{data.total_steps or 'to the end of the stream'} (limit: {' or '.join(limits)})",
+        "folder": str(run.run_folder.location),
+        "continue with": continue_command(config),
+    }
+    if config.overfit_batches:
+        lines["overfitting"] = f"the first {config.overfit_batches} batches, over and over"
+    if config.monitor:
+        lines["best by"] = f"{better_direction(config)} {config.monitor}"
+    if checkpoint:
+        lines["resuming"] = f"after step {run.step}, from {checkpoint.path}"
+        if changes := changes_since(checkpoint.settings, config, ignored=["output_dir"]):
+            lines["changed"] = ", ".join(changes)
+    notify("\n".join(f"{name:>13}  {text}" for name, text in lines.items()))
+    if config.monitor:
+        _report_direction(config.monitor, config.monitor_mode)
+    if config.global_batch_tokens or config.micro_batch_tokens:
+        micro_batches = sys.maxsize  # not known ahead
+    if layers := batch_norms_of(run.model):
+        _report_batch_norm(min(layers), micro_batches, run)
+
+
+def _report_batch_norm(layer: str, micro_batches: int, run: Run) -> None:
+    if micro_batches <= (run.world.size if run.config.sync_batch_norm else 1):
+        return
+    share = -(-run.config.global_batch_size // run.world.size)
+    remedy = f"--micro_batch_size {share}{' with --sync_batch_norm' * (run.world.size > 1)}"
+    notice(
+        f"BatchNorm, as in {layer or 'the model'}, takes its statistics from a part of the "
+        f"batch, so the step depends on the micro-batches and ranks. For the whole batch's, use "
+        f"{remedy}."
+    )
+
+
+def _report_direction(monitor: str, given: str | None) -> None:
+    usual = usual_direction(monitor)
+    if not (given or usual):
+        notice(
+            f"a lower {monitor} is assumed to be better (min). If a higher one is, give "
+            "--monitor_mode max."
+        )
+    elif given and usual and given != usual:
+        warn(f"--monitor_mode is {given}, but for {monitor} it is usually {usual}.")
