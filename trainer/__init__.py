@@ -1,7 +1,9 @@
 """samestep: one PyTorch training loop that takes the same step on every backend."""
 
-from .callbacks import Callback, EarlyStopping, MovingAverage
+from .callbacks import Callback
+from .callbacks.early_stopping import EarlyStopping
 from .callbacks.histograms import Histograms
+from .callbacks.moving_average import MovingAverage
 from .config import TrainConfig, require_at_least, setting
 from .data.batching import already_collated
 from .data.samplers import (

@@ -1,110 +1,242 @@
 """The training loop: fetch, train, log, evaluate, save, stop. step.py has what one step does."""
 
-from collections.abc import Callable
-from contextlib import closing
-from typing import Any
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, nullcontext
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
-from .cadence import evaluation_is_due
+from .audits.model_audits import ModelAudits
 from .callbacks import Hooks
-from .config import better_direction
-from .data.batching import load
-from .data.loaded_batch import LoadedBatch
-from .engines.base import Status
-from .guarded_evaluation import GuardedEvaluation, stop_for_signal
-from .old_run import Run
-from .run.monitors import check_monitors
-from .step import Step
+from .checkpoint.checkpointer import Checkpointer
+from .config import TrainConfig
+from .data.batching import Fetcher, GlobalBatch, LoadedBatch, load
+from .data.loss_weights import LossWeight
+from .data.sources import TrainingData
+from .distributed.signals import StopSignal
+from .distributed.world import World
+from .messages import notice
+from .metrics.window import MetricWindow
+from .model.buffers import Buffers
+from .model.passes import PassObserver
+from .model.precision import LossScaler
+from .optim.schedulers import Schedule
+from .progress import Position, Progress, StepEnd
+from .run.guarded_evaluation import GuardedEvaluation, stop_for_signal
+from .run.logbook import Logbook
+from .step import NO_TARGETS, Step, StepResult
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
+
+AUDIT_FIRST = 10
+"""Steps of a launch. One is too few: a teacher that begins as its student's copy changes later."""
+AUDIT_EVERY = 100
 
 
+class Status(NamedTuple):
+    """What one rank may know alone. After the exchange, it is whether that holds for any rank."""
+
+    is_signalled: bool = False
+    save_is_overdue: bool = False
+    time_is_up: bool = False
+    buffers_were_resized: bool = False
+
+
+@dataclass(kw_only=True)
 class Loop:
-    def __init__(
-        self,
-        run: Run,
-        hooks: Hooks,
-        train_batch: Callable[[Step], None],
-        loss_weight: Callable[[Any], Any] | None,
-        evaluate: Callable[[], dict[str, float]],
-    ) -> None:
-        self.run, self.hooks = run, hooks
-        self.train_batch, self.loss_weight = train_batch, loss_weight
-        self.evaluation = GuardedEvaluation(run, hooks, evaluate)
+    config: TrainConfig
+    world: World
+    position: Position
+    progress: Progress
+
+    data: TrainingData
+    fetcher: Fetcher
+    loss_weight: LossWeight | None
+
+    make_step: Callable[[LoadedBatch, Sequence[PassObserver]], Step]
+    train_batch: Callable[[Step], None]
+    audits: ModelAudits
+    buffers: Buffers
+    loss_scaler: LossScaler
+    schedules: Mapping[str, Schedule]
+
+    hooks: Hooks
+    window: MetricWindow
+    logbook: Logbook
+    bar: "tqdm | None"
+    evaluation: GuardedEvaluation
+    has_eval_sets: bool
+    checkpointer: Checkpointer
+    stop_signal: StopSignal
+    launched_at: float
 
     def train(self) -> None:
-        run, config, progress = self.run, self.run.config, self.run.progress
+        config, position, progress = self.config, self.position, self.progress
         if config.eval_at_start and progress.step == 0:
-            self._log(self.evaluation.at_start())
-        if step_end := progress.before_evaluation:  # the last launch got no further
-            run.epoch = progress.epoch - step_end["ends_epoch"]
-            run.is_finishing |= step_end["finishes"]
-            updated, ends_epoch = step_end["updated"], step_end["ends_epoch"]
-            if self._end_step(updated, ends_epoch, evaluates=True, status=Status()):
-                return
+            self.logbook.log(self.evaluation.at_start())
+        if progress.before_evaluation and self._end_saved_step(progress.before_evaluation):
+            return
 
-        batches = run.training_data.global_batches(progress, config.micro_batch_size)
-        with closing(load(batches, run.train_fetcher, run.world, config.num_workers)) as fetched:
-            for batch, loaded in fetched:
-                run.step, run.epoch = batch.step, batch.epoch
-                progress.advance(batch.ends_epoch, batch.stream_state)
-                run.metric_window.begin_step(batch)
+        batches = self.data.global_batches(progress)
+        with closing(load(batches, self.fetcher, self.world, config.num_workers)) as fetched:
+            for step_of_launch, (batch, loaded) in enumerate(fetched, 1):
+                self._advance(batch)
+                self.window.begin_step(batch)
 
-                on_rank = LoadedBatch(batch, loaded, self.loss_weight, run.train_fetcher, run.world)
-                step = Step(run, self.hooks, on_rank)
-                self.train_batch(step)
-                updated, status = step.finish()
-                self.hooks.call("on_step_end", step.updated)
+                result = self._take_step(batch, loaded, self._audit_is_due(batch, step_of_launch))
+                status = self._exchange_status()
+                self.buffers.take_rank_0s(status.buffers_were_resized)
+                self.hooks.call("on_step_end", bool(result.updated))
                 if batch.ends_epoch:
                     self.hooks.call("on_epoch_end")
 
-                run.reporter.advance()
-                if batch.step % config.log_every == 0 or run.is_complete:
-                    self._log_training_metrics()
-                is_due = evaluation_is_due(config, batch, progress.batches_in_epoch)
-                if self._end_step(updated, batch.ends_epoch, is_due, status):
+                if self.bar is not None:
+                    self.bar.update()
+                if batch.step % config.log_every == 0 or self._is_complete():
+                    self.logbook.log_training_metrics()
+                step_end = StepEnd(
+                    updated=result.updated,
+                    ends_epoch=batch.ends_epoch,
+                    finishes=position.is_finishing,
+                )
+                if self._end_step(step_end, self._evaluation_is_due(batch), status):
                     return
-                run.metric_window.end_step()
+                self.window.end_step()
 
-    def _end_step(
-        self, updated: list[str], ends_epoch: bool, evaluates: bool, status: Status
-    ) -> bool:
-        """Evaluate, advance the schedules and save. Returns whether this launch ends here."""
-        run, progress, signalled = self.run, self.run.progress, status.signalled
-        is_last = run.step == run.config.stop_at_step or status.time_is_up
-        must_save = status.save_is_overdue or run.checkpoints.is_due(ends_epoch)
-        if progress.before_evaluation or (run.eval_sets and (evaluates or run.is_complete)):
-            step_end = {"updated": updated, "ends_epoch": ends_epoch, "finishes": run.is_finishing}
-            save_first = must_save or is_last or signalled or run.is_complete
-            with run.metric_window.paused():
-                self._log(self.evaluation.after_step(step_end, save_first))
-            # A resume from that save repeats the evaluation, so only a new best needs another.
-            must_save, signalled = progress.best_step == run.step, run.is_signalled()
-            if run.is_finishing:
-                self._log_training_metrics()
-        for name, schedule in run.schedules.items():
-            schedule.advance(name in updated, ends_epoch)
+    def _advance(self, batch: GlobalBatch) -> None:
+        progress = self.progress
+        self.position.step, self.position.epoch = batch.step, batch.epoch
+        progress.step = batch.step
+        progress.epoch = batch.epoch + batch.ends_epoch
+        progress.batches_in_epoch = 0 if batch.ends_epoch else progress.batches_in_epoch + 1
+        progress.stream_state = batch.stream_state
 
-        stopping = run.is_complete or signalled or is_last
-        if stopping or must_save:
-            run.checkpoints.save(wait=stopping)
-        if signalled and not run.is_complete:
-            stop_for_signal(run)
-        return stopping
+    def _take_step(self, batch: GlobalBatch, loaded: dict[int, object], audits: bool) -> StepResult:
+        own_part = LoadedBatch(
+            batch, loaded, self.fetcher, self.world, self.loss_weight, self.config.sync_batch_norm
+        )
+        unaudited = nullcontext(self.audits.standing_observers)
+        with self.audits.auditing(batch.step) if audits else unaudited as observers:
+            step = self.make_step(own_part, observers)
+            step.run(self.train_batch)
+        self._count_skipped_updates(step.result)
+        return step.result
 
-    def _log_training_metrics(self) -> None:
-        run = self.run
-        row = run.metric_window.flush(run.optimizer, run.progress.skipped_steps)
-        for schedule in run.schedules.values() if row else ():
-            row |= schedule.named_rate()
-        self._log(row)
+    def _count_skipped_updates(self, result: StepResult) -> None:
+        lowered_loss_scale = False
+        if self.loss_scaler.enabled and result.norms:
+            lowered_loss_scale = self.loss_scaler.update(all(map(math.isfinite, result.norms)))
 
-    def _log(self, metrics: dict[str, float]) -> None:
-        run, config = self.run, self.run.config
-        if not metrics:
+        faults = {}
+        for name, reason in result.skipped.items():
+            if reason == NO_TARGETS and result.updated:
+                notice(f"optimizer '{name}' is skipped when its loss has no targets.", once=True)
+            else:
+                faults[name] = reason
+        if not faults:
+            self.progress.bad_steps_in_a_row = 0
             return
-        self.hooks.call("on_log", metrics)
-        run.reporter.log(run.step, run.epoch, metrics)
-        run.progress.metrics.update(metrics)
-        for schedule in run.schedules.values():
-            schedule.observe(metrics)
-        if config.monitor in metrics and run.step > 0:
-            run.progress.consider_best(metrics[config.monitor], better_direction(config))
-        check_monitors(run, metrics)
+        name, reason = faults.popitem()
+        skipped_part = ""
+        if result.updated:
+            skipped_part = f"the {name} update" if name else "an update"
+        limit = self.config.max_bad_steps
+        self.progress.count_skipped_step(reason, limit, lowered_loss_scale, skipped_part)
+
+    def _end_step(self, step_end: StepEnd, evaluation_is_due: bool, status: Status) -> bool:
+        """Evaluate, advance the schedules and save. Returns whether this launch ends here."""
+        position, progress = self.position, self.progress
+        is_signalled = status.is_signalled
+        is_last = position.step == self.config.stop_at_step or status.time_is_up
+        must_save = status.save_is_overdue or self._save_is_due(step_end["ends_epoch"])
+
+        wants_evaluation = self.has_eval_sets and (evaluation_is_due or self._is_complete())
+        if wants_evaluation or progress.before_evaluation:
+            save_first = must_save or is_last or is_signalled or self._is_complete()
+            with self.window.paused():
+                self.logbook.log(self.evaluation.after_step(step_end, save_first))
+            # A resume from that save repeats the evaluation, so only a new best needs another.
+            must_save = progress.best_step == position.step
+            is_signalled = self.world.any(self.stop_signal.received > 0)
+            if position.is_finishing:
+                self.logbook.log_training_metrics()
+        for name, schedule in self.schedules.items():
+            schedule.advance(name in step_end["updated"], step_end["ends_epoch"])
+
+        is_complete = self._is_complete()
+        stops = is_complete or is_signalled or is_last
+        if stops or must_save:
+            self.checkpointer.save(wait=stops)
+        if is_signalled and not is_complete:
+            stop_for_signal(self.checkpointer, self.stop_signal)
+        return stops
+
+    def _end_saved_step(self, step_end: StepEnd) -> bool:
+        """The last launch saved this step before its evaluation, and got no further."""
+        self.position.epoch = self.progress.epoch - step_end["ends_epoch"]
+        self.position.is_finishing |= step_end["finishes"]
+        return self._end_step(step_end, evaluation_is_due=True, status=Status())
+
+    # When things happen
+
+    def _exchange_status(self) -> Status:
+        """Rank 0's clock decides. A failed write also calls for a save, which then reports it."""
+        config, now, is_main = self.config, time.monotonic(), self.world.rank == 0
+        is_overdue = 0 < 60 * config.save_every_minutes < now - self.checkpointer.saved_at
+        time_is_up = 0 < 60 * (config.stop_after_minutes or 0) < now - self.launched_at
+        status = Status(
+            is_signalled=self.stop_signal.received > 0,
+            save_is_overdue=(is_main and is_overdue) or self.checkpointer.has_failed,
+            time_is_up=is_main and time_is_up,
+        )
+        if self.world.size == 1:
+            return status
+        status = status._replace(buffers_were_resized=self.buffers.were_resized())
+        return Status(*map(bool, self.world.max(status)))
+
+    def _is_complete(self) -> bool:
+        if self.position.is_finishing:
+            return True
+        return self.data.is_complete(self.progress.step, self.progress.epoch)
+
+    def _save_is_due(self, ends_epoch: bool) -> bool:
+        config, progress = self.config, self.progress
+        for interval in (config.save_every, config.keep_every):
+            if interval and progress.step % interval == 0:
+                return True
+        epochs = config.save_every_epochs
+        if epochs is None:
+            epochs = 1 if config.save_every is None else 0
+        if ends_epoch and epochs and progress.epoch % epochs == 0:
+            return True
+        return progress.best_step == progress.step
+
+    def _evaluation_is_due(self, batch: GlobalBatch) -> bool:
+        config = self.config
+        if config.eval_every is not None and not config.eval_every_epochs:
+            return config.eval_every > 0 and batch.step % config.eval_every == 0
+        epochs = config.eval_every_epochs or 1
+        if epochs == int(epochs):
+            return batch.ends_epoch and (batch.epoch + 1) % epochs == 0
+
+        # The interval is a fraction of an epoch. It is due if this step has begun a new interval.
+        assert batch.steps_in_epoch
+        steps_done = batch.steps_in_epoch if batch.ends_epoch else self.progress.batches_in_epoch
+        before, now = (
+            math.floor((batch.epoch + steps / batch.steps_in_epoch) / epochs + 1e-9)
+            for steps in (steps_done - 1, steps_done)
+        )
+        return now > before
+
+    def _audit_is_due(self, batch: GlobalBatch, step_of_launch: int) -> bool:
+        """In a launch's first steps, now and then, and before the weights are saved or scored."""
+        return (
+            step_of_launch <= AUDIT_FIRST
+            or step_of_launch % AUDIT_EVERY == 0
+            or batch.step == self.config.stop_at_step
+            or self._is_complete()
+            or self._save_is_due(batch.ends_epoch)
+            or (self.has_eval_sets and self._evaluation_is_due(batch))
+        )

@@ -2,10 +2,26 @@
 
 import math
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, Protocol, TypedDict
 
 from .errors import TrainerError
 from .messages import warn
+
+
+class Position(Protocol):
+    """What a user's code sees of the step in hand. The trainer itself is this."""
+
+    step: int
+    epoch: int
+    is_finishing: bool
+
+
+class StepEnd(TypedDict):
+    """What the loop needs to end a step, also in a later launch."""
+
+    updated: list[str]
+    ends_epoch: bool
+    finishes: bool
 
 
 @dataclass
@@ -21,19 +37,13 @@ class Progress:
     permanent_steps: list[int] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
     """The latest value of everything logged."""
-    before_evaluation: dict[str, Any] | None = None
+    before_evaluation: StepEnd | None = None
     """While the step awaits its evaluation: what the loop needs to go on from there."""
 
-    def advance(self, ends_epoch: bool, stream_state: Any) -> None:
-        self.step += 1
-        self.epoch += ends_epoch
-        self.batches_in_epoch = 0 if ends_epoch else self.batches_in_epoch + 1
-        self.stream_state = stream_state
+    def count_skipped_step(self, reason: str, limit: int, routine: bool, part: str = "") -> None:
+        """A routine skip is fp16 finding its loss scale, which is no reason to abort.
 
-    def count_dropped_step(self, reason: str, limit: int, routine: bool, part: str = "") -> None:
-        """A routine drop is fp16 finding its loss scale, which is no reason to abort.
-
-        `part` names the update that was dropped, if another one was applied.
+        `part` names the update that was skipped, if another one was applied.
         """
         self.skipped_steps += not part
         self.bad_steps_in_a_row += not routine

@@ -1,46 +1,71 @@
-"""One global batch: its backward passes and its updates. backends/engine.py has the rest."""
+"""One global batch: its backward passes and its updates.
+
+The engine runs the passes and adds up the ranks' gradients, and update.py applies them. Nothing
+here reads from the device before the end of `update`.
+"""
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from .callbacks import Hooks
-from .checkpoint.fingerprints import fingerprint_dataset
-from .data.batching import MicroBatch, to_device
-from .data.loaded_batch import LoadedBatch
+import torch
+from torch import nn
+
+from .config import TrainConfig
+from .data.batching import WHOLE_BATCH, LoadedBatch, MicroBatch, to_device
+from .data.outputs import gather_outputs, in_samplers_order
 from .data.seeding import seed_generators
-from .engines.base import Forward, Status
+from .engines.base import Engine
 from .errors import TrainerError
-from .losses.joint import JointLoss
 from .losses.scalars import as_scalars
-from .messages import notice, warn
-from .model.precision import autocast
-from .old_run import Run
-from .queued_update import decides_on_update, may_queue_update, queue_update
+from .metrics.window import MetricWindow
+from .model.buffers import Buffers
+from .model.passes import Objective, Pass, PassObserver
+from .model.precision import LossScaler
+from .optim.masters import AllMasters
+from .update import Updater
 
 ModelFunction = Callable[[Any, Any], Any]
-NO_TARGETS, NOT_FINITE = "it has no targets", "its loss or gradient is not finite"
+"""A user's function of the model and a batch, such as `training_step`."""
+
+NO_TARGETS = "it has no targets"
+NOT_FINITE = "its loss or gradient is not finite"
 
 
 @dataclass
-class _SoFar:
-    """What a step has done. Those that `with_samples` makes share it."""
+class StepTools:
+    """What every step of a run works with."""
 
-    passes: int = 0
-    updates: int = 0
-    calls: int = 0
-    waiting: dict[str, str | None] = field(default_factory=dict)
-    """The optimizers that have had a backward pass, each with any reason to drop its update."""
+    config: TrainConfig
+    model: nn.Module
+    engine: Engine
+    buffers: Buffers
+    masters: AllMasters
+    updaters: Mapping[str, Updater]
+    loss_scaler: LossScaler
+    window: MetricWindow
+    autocast: Callable[[], AbstractContextManager]
+    before_update: Callable[[str], str | None]
+    """Runs the callbacks for the named optimizer. Returns their reason to skip its update."""
+
+
+@dataclass
+class StepResult:
+    """What a step has done so far. Optimizers go by their names."""
+
     updated: list[str] = field(default_factory=list)
-    dropped: dict[str, str] = field(default_factory=dict)
-    gradients_were_finite: list[bool] = field(default_factory=list)
-    status: Status | None = None
-    check: Callable[[], str | None] | None = None
-    """What is left to check of the last pass, if its update is to be queued first."""
+    skipped: dict[str, str] = field(default_factory=dict)
+    """With the reason for each."""
+    norms: list[float] = field(default_factory=list)
+    """Of each gradient that reached an updater."""
+    pending: dict[str, list[torch.Tensor] | None] = field(default_factory=dict)
+    """Those that wait for an update, with this rank's losses for it. None: there were no targets."""
+    pass_count: int = 0
+    update_count: int = 0
 
 
 class Step:
@@ -49,56 +74,53 @@ class Step:
     `optimizer` is a key of the dict that `build_optimizer` returned. None stands for all of them.
     """
 
-    def __init__(self, run: Run, hooks: Hooks, batch: LoadedBatch) -> None:
-        self._run, self._hooks, self._batch, self._so_far = run, hooks, batch, _SoFar()
-        run.model_buffers.remember()
-        self._seed_own_code()
+    is_users_own = False
+    """Whether a user's `train_batch` makes the calls. own_step.py has the subclass for that."""
+
+    def __init__(
+        self, tools: StepTools, batch: LoadedBatch, observers: Sequence[PassObserver] = ()
+    ) -> None:
+        self._tools = tools
+        self._batch = batch
+        self._observers = [tools.buffers, *observers]
+        self.result = StepResult()
+        tools.buffers.remember()
+
+    def run(self, train_batch: Callable[["Step"], None]) -> None:
+        """The loop calls this once."""
+        train_batch(self)
+
+    @property
+    def updated(self) -> bool:
+        """Whether any update has been applied in this step."""
+        return bool(self.result.updated)
 
     def backward(self, loss_fn: ModelFunction, optimizer: str | None = None) -> None:
         """Add the gradient of `loss_fn(model, batch)`, weighted over all micro-batches and ranks.
 
         `loss_fn` returns what `training_step` would.
         """
-        if not callable(loss_fn):
-            raise TrainerError(
-                "step.backward takes a function, which it calls on each micro-batch: "
-                f"step.backward(self.training_step). It got a {type(loss_fn).__name__}."
-            )
-        with self._call("backward", optimizer) as names:
-            micro_batches, total = self._batch.by_loss_weight()
-            losses: list[bool] = []
-            if self._batch.has_idle_samples and self._run.config.sync_batch_norm:
-                warn(
-                    "a micro-batch whose loss_weight is 0 does not run, so BatchNorm's "
-                    "statistics lack its samples, and the step depends on the number of ranks.",
-                    once=True,
-                )
-
-            def forward(function: Any, micro: MicroBatch, is_loss: bool) -> Any:
-                result = self._forward(function, micro)
-                if not is_loss:
-                    return result
-                scalars, has_targets = as_scalars(result, micro, total, self._run.has_own_step)
-                losses.append(has_targets)
-                return self._share_of_loss(scalars, micro, total)
-
-            problem: str | None = NO_TARGETS
-            if micro_batches:
-                problem = self._backward(loss_fn, micro_batches, forward, names)
-            self._await_update(names, problem if all(losses) else NO_TARGETS)
+        micro_batches = self._batch.by_loss_weight()
+        losses = _Losses(self._tools, self.is_users_own)
+        if micro_batches:
+            objective = Objective(loss_fn, self._forward, losses.weigh)
+            self._forward_backward(objective, micro_batches, optimizer)
+        has_targets = bool(micro_batches) and losses.has_targets
+        self._await_update(optimizer, losses.values if has_targets else None)
 
     def update(self, optimizer: str | None = None) -> bool:
         """Clip, step the optimizer and clear its gradients. Returns whether that was applied.
 
-        All ranks drop an update whose loss or gradient is not finite, or that a callback refuses.
+        All ranks skip an update whose loss or gradient is not finite, or that a callback refuses.
         """
-        with self._call("update", optimizer) as names:
-            if not (names := [name for name in names if name in self._so_far.waiting]):
-                raise TrainerError(
-                    f"{_spelt('update', optimizer)} has no gradients to apply. Call step.backward "
-                    "first."
-                )
-            return any(list(map(self._update, names)))
+        names = [name for name in self._names(optimizer) if name in self.result.pending]
+        if not names:
+            argument = "" if optimizer is None else f"optimizer={optimizer!r}"
+            raise TrainerError(
+                f"step.update({argument}) has no gradients to apply. Call step.backward first."
+            )
+        were_applied = [self._update(name) for name in names]
+        return any(were_applied)
 
     def backward_joint(
         self, encode: ModelFunction, loss_fn: ModelFunction, optimizer: str | None = None
@@ -108,201 +130,198 @@ class Step:
         `encode(model, batch)` gives a dict of per-sample tensors, and `loss_fn(model, outputs)`
         sees those of the whole global batch, in order.
         """
-        with self._call("backward_joint", optimizer) as names:
-            joint = JointLoss(self._run, self._batch, self._forward, self._share_of_loss)
-            joint.encode(partial(encode, self._run.model))
-            forward = partial(joint.forward, partial(loss_fn, self._run.model))
-            problem = self._backward(encode, joint.micro_batches, forward, names)
-            joint.finish()
-            self._await_update(names, problem)
+        from .losses.joint import JointLoss
+
+        tools = self._tools
+        losses = _Losses(tools, may_omit_terms=False)
+        joint = JointLoss(self._batch, tools.buffers, tools.engine.reducer, tools.config.precision)
+        own = self._batch.by_samples()
+        micro_batches = joint.cache_outputs(
+            own, self._forward_only(encode, own, will_be_replayed=True)
+        )
+        objective = joint.objective(encode, loss_fn, self._forward, losses.weigh)
+        self._forward_backward(objective, micro_batches, optimizer, is_replay=True)
+        joint.finish()
+        self._await_update(optimizer, losses.values)
 
     def gather(self, function: ModelFunction) -> Any:
         """Without gradients: the global batch's per-sample outputs, in order, on every rank."""
-        run = self._run
-        with self._call("gather"):
-            run.model_buffers.begin_pass()
-            micro_batches = self._batch.by_samples()
-            forward = partial(self._forward, partial(function, run.model))
-            outputs, _ = run.engine.forward_passes(micro_batches, forward, self._batch.is_split)
-            self._so_far.passes += 1
-            return self._batch.in_order(self._batch.from_all_ranks(micro_batches, outputs))
+        own = self._batch.by_samples()
+        outputs = self._forward_only(function, own)
+        self.result.pass_count += 1
+        return in_samplers_order(self._batch, gather_outputs(self._batch, own, outputs))
 
     def with_samples(self, samples: Iterable[Any]) -> "Step":
         """This step, over other samples, such as generated ones. Every rank passes the same."""
-        samples, other = list(samples), copy.copy(self)
-        contents = [getattr(sample, "__dict__", None) or sample for sample in samples]
-        with self._call(f"with_samples({fingerprint_dataset(contents, None)['sha256'][:8]})"):
-            size, number = self._run.config.micro_batch_size, self._so_far.passes
-            other._batch = self._batch.of_other_samples(samples, size, number)
+        other = copy.copy(self)  # The copy shares `result`, so both add to the same update.
+        other._batch = self._batch.of_other_samples(list(samples), self.result.pass_count)
         return other
 
-    @property
-    def updated(self) -> bool:
-        """Whether any update has been applied in this step."""
-        return bool(self._so_far.updated)
+    # Passes
 
-    def finish(self) -> tuple[list[str], Status]:
-        """For the loop: the optimizers that were updated, and what the ranks told each other."""
-        run, so_far = self._run, self._so_far
-        with self._call("finish"):
-            if so_far.waiting:
-                raise TrainerError(
-                    "train_batch left gradients without an update. End it with "
-                    f"{_spelt('update', next(iter(so_far.waiting)) or None)}."
-                )
-            status = so_far.status
-            if status is None or run.has_own_step:  # which may have gone on after its last pass
-                status = run.engine.exchange_status(self._own_status())
-            finite = so_far.gradients_were_finite
-            overflowed = bool(finite) and run.loss_scaler.update(all(finite))
-            for name in [k for k, v in so_far.dropped.items() if v == NO_TARGETS and self.updated]:
-                notice(f"the optimizer {name} rests in steps without targets for it.", once=True)
-                del so_far.dropped[name]
-            if not so_far.dropped:
-                run.progress.bad_steps_in_a_row = 0
+    def _forward_backward(
+        self,
+        objective: Objective,
+        micro_batches: list[MicroBatch],
+        optimizer: str | None,
+        is_replay: bool = False,
+    ) -> None:
+        tools, names = self._tools, self._names(optimizer)
+        is_for_one_of_several = len(names) < len(tools.updaters)
+        tools.window.begin_pass(names, has_own_name=is_for_one_of_several)
+        others = tools.masters.outside(names[0]) if is_for_one_of_several else []
+        seed_hooks = partial(self._seed, "hooks", count=self.result.pass_count)
+
+        with tools.engine.accumulating(others, tools.loss_scaler.scale, seed_hooks):
+            this_pass = self._begin_pass(objective.function, micro_batches, is_replay=is_replay)
+            tools.engine.forward_backward(objective, micro_batches)
+            self._end_pass(this_pass)
+        self.result.pass_count += 1
+
+    def _forward_only(
+        self,
+        function: ModelFunction,
+        micro_batches: list[MicroBatch],
+        will_be_replayed: bool = False,
+    ) -> list[Any]:
+        engine = self._tools.engine
+        with engine.at_rest(), torch.no_grad():
+            this_pass = self._begin_pass(function, micro_batches, will_be_replayed)
+            outputs = engine.call_model(lambda: [self._forward(function, m) for m in micro_batches])
+            self._end_pass(this_pass)
+        return outputs
+
+    def _forward(self, function: ModelFunction, micro: MicroBatch) -> Any:
+        """A micro-batch draws the same random numbers on whichever rank it runs."""
+        tools = self._tools
+        tools.engine.micro_batch = micro
+        for observer in self._observers:
+            observer.before_micro_batch(micro)
+        self._seed("step", micro.index, count=self.result.pass_count)
+        with tools.autocast():
+            return function(tools.model, to_device(micro.batch, tools.engine.world.device))
+
+    def _begin_pass(
+        self,
+        function: ModelFunction,
+        micro_batches: list[MicroBatch],
+        will_be_replayed: bool = False,
+        is_replay: bool = False,
+    ) -> Pass:
+        is_split = will_be_replayed or len(micro_batches) > 1 or self._tools.engine.world.size > 1
+        run_again = partial(self._run_again, function, micro_batches[-1])
+        this_pass = Pass(micro_batches, is_split, is_replay, run_again)
+        for observer in self._observers:
+            observer.before_pass(this_pass)
+        return this_pass
+
+    def _end_pass(self, this_pass: Pass) -> None:
+        for observer in self._observers:
+            observer.after_pass(this_pass)
+        self._tools.engine.micro_batch = None
+
+    def _run_again(self, function: ModelFunction, micro: MicroBatch) -> None:
+        """For an observer that must see what one more forward pass does to the weights."""
+        unobserved = copy.copy(self)
+        unobserved._observers = []
+        buffers = self._tools.buffers.snapshot()
+        self._tools.engine.call_model(partial(unobserved._forward, function, micro))
+        self._tools.buffers.go_back_to(buffers)
+
+    # Updates
+
+    def _await_update(self, optimizer: str | None, losses: list[torch.Tensor] | None) -> None:
+        pending = self.result.pending
+        for name in self._names(optimizer):
+            if losses is None:
+                pending.setdefault(name, None)
             else:
-                name, reason = list(so_far.dropped.items())[-1]
-                part = (f"the {name} update" if name else "an update") if self.updated else ""
-                run.progress.count_dropped_step(reason, run.config.max_bad_steps, overflowed, part)
-            if self.updated or not so_far.dropped:
-                run.model_buffers.synchronize(status.buffers_were_resized, self._batch.is_split)
-        return so_far.updated, status
-
-    def _backward(
-        self, function: ModelFunction, micro_batches: list[Any], forward: Forward, names: list[str]
-    ) -> str | None:
-        """Returns a reason to drop the update, if there is one."""
-        run, so_far = self._run, self._so_far
-        run.model_buffers.begin_pass()
-        run.metric_window.begin_pass(names, has_own_name=len(names) < len(run.optimizers))
-        function, queues = partial(function, run.model), may_queue_update(run)
-        once_more = partial(forward, function, micro_batches[-1], False)
-        check = partial(self._check, len(micro_batches), once_more)
-        with run.engine.accumulating(run.optimizers, names):
-            own_status = partial(self._own_status, is_checked=not queues)
-            scale = run.loss_scaler.scale
-            status = run.engine.backward(function, micro_batches, forward, own_status, scale)
-            so_far.status, so_far.check = status, None if status.must_wait else check
-            problem = check() if status.must_wait else None
-            run.engine.run_gradient_hooks(partial(self._seed, "hooks", count=so_far.passes))
-        so_far.passes += 1
-        return problem
-
-    def _check(self, micro_batches: int, forward_again: Callable[[], Any]) -> str | None:
-        """Act on what only the device knows of a pass: its losses, and writes to the weights."""
-        engine, status = self._run.engine, self._so_far.status
-        if not (status and status.is_checked):
-            status = self._so_far.status = engine.exchange_status(self._own_status())
-        if status.weights_were_written:
-            engine.merge_writes(micro_batches, forward_again)
-        return NOT_FINITE if status.loss_is_not_finite else None
-
-    def _forward(self, function: Callable[[Any], Any], micro: MicroBatch) -> Any:
-        device = self._run.world.device
-        self._seed("step", micro.index, count=self._so_far.passes)
-        self._run.model_buffers.is_padding = micro.weight == 0
-        with autocast(self._run.config.precision, device):
-            return function(to_device(micro.batch, device))
-
-    def _share_of_loss(self, scalars: Any, micro: MicroBatch, total_weight: float) -> Any:
-        loss = self._run.metric_window.record(scalars, micro.weight)
-        share = micro.weight / total_weight * self._run.loss_scaler.scale
-        return loss if share == 1 else loss * share
-
-    def _await_update(self, names: list[str], problem: str | None) -> None:
-        waiting = self._so_far.waiting
-        for name in names:
-            if waiting.get(name, NO_TARGETS) == NO_TARGETS or problem == NOT_FINITE:
-                waiting[name] = problem
+                pending[name] = [*(pending.get(name) or []), *losses]
 
     def _update(self, name: str) -> bool:
-        run, engine, so_far = self._run, self._run.engine, self._so_far
-        problem, norm = so_far.waiting.pop(name), None
-        check, so_far.check = so_far.check, None
-        if problem != NO_TARGETS:
-            self._seed("update", count=so_far.updates)  # so that all ranks draw the same numbers
-            run.updating_optimizer = name
-            if refusal := next(filter(None, self._hooks.call("before_update")), None):
-                problem = refusal
-            else:
-                norm = queue_update(run) if check else None
-                if norm is None:
-                    norm = math.nan if problem or check and check() else self._apply(name)
-                so_far.gradients_were_finite.append(math.isfinite(norm))
-                problem = None if math.isfinite(norm) else NOT_FINITE
-        elif check:
-            check()
-        if problem or norm is None:
-            so_far.dropped[name] = problem or NO_TARGETS
-            run.metric_window.drop_step(name)
-            run.model_buffers.restore()
-        else:
-            so_far.updated.append(name)
-            run.metric_window.keep_step(norm, name)
-            if run.has_own_step or so_far.waiting:  # a later update may yet be dropped
-                run.model_buffers.keep()
-        if so_far.waiting:
-            engine.clear_gradients_of(name)
-        else:
-            engine.clear_gradients()
-        so_far.updates += 1
-        return not problem
+        tools, result = self._tools, self.result
+        losses = result.pending.pop(name)
+        reason_to_skip = NO_TARGETS if losses is None else self._ask_callbacks(name)
+        if not reason_to_skip:
+            reason_to_skip = self._apply(name, losses or [])
 
-    def _apply(self, name: str) -> float:
-        """Update with the host deciding, unless the norm that this returns is not finite."""
-        run = self._run
-        if math.isfinite(norm := run.engine.gradient_norm(run.optimizers, name)):
-            limit = run.config.max_grad_norm or math.inf
-            run.engine.update(name, min(1.0, limit / (norm + 1e-6)))
-        return norm
+        if reason_to_skip:
+            result.skipped[name] = reason_to_skip
+            tools.window.drop_step(name)
+            tools.buffers.restore()
+        else:
+            result.updated.append(name)
+            tools.window.keep_step(result.norms[-1], name)
+            if self.is_users_own or result.pending:
+                # A later update of this step may be skipped, and must not undo this one's buffers.
+                tools.buffers.remember()
+
+        if result.pending:
+            tools.engine.clear_gradients_of(tools.masters[name].held)
+        else:
+            tools.engine.clear_gradients()
+        result.update_count += 1
+        return not reason_to_skip
+
+    def _ask_callbacks(self, name: str) -> str | None:
+        # Callbacks and optimizers that add noise must draw the same numbers on every rank.
+        self._seed("update", count=self.result.update_count)
+        return self._tools.before_update(name)
+
+    def _apply(self, name: str, losses: list[torch.Tensor]) -> str | None:
+        """Returns the reason, if the updater has skipped the update."""
+        tools = self._tools
+        # A loss can be infinite although its gradient is finite, so the norm alone would not tell.
+        loss_is_finite = _are_finite(losses, tools.engine.world.device)
+        with tools.engine.in_shards():
+            tools.masters.follow_optimizers()
+            norm = tools.updaters[name].apply(loss_is_finite)
+        # This is the step's one wait for the device. It brings the logged values along.
+        self.result.norms.append(tools.window.read_with(norm))
+        return None if math.isfinite(self.result.norms[-1]) else NOT_FINITE
+
+    def _names(self, optimizer: str | None) -> list[str]:
+        return list(self._tools.updaters) if optimizer is None else [optimizer]
 
     def _seed(self, label: str, *place: int, count: int) -> None:
         """The first of a step's passes or updates has no number, and each later one has its own."""
-        run, number = self._run, (count,) if count else ()
-        seed_generators(run.config.seed, label, run.step, *place, *number, device=run.world.device)
-
-    def _seed_own_code(self) -> None:
-        """So that what `train_batch` draws between its calls is the same on every rank."""
-        if self._run.has_own_step:
-            self._seed("train_batch", count=self._so_far.calls)
-            self._so_far.calls += 1
-
-    @contextmanager
-    def _call(self, method: str, optimizer: str | None = None) -> Iterator[list[str]]:
-        """Checks a call of the user's, and gives the names of the optimizers that it is for."""
-        run = self._run
-        with run.engine.whole.pause_guard():
-            if run.has_own_step and (calls := run.world.if_different(_spelt(method, optimizer))):
-                raise TrainerError(
-                    f"In step {run.step}, the ranks' train_batch made different calls: {calls}. "
-                    "Decide by values that all ranks have, such as those of step.gather."
-                )
-            if optimizer is not None and not (optimizer and optimizer in list(run.optimizers)):
-                known = ", ".join(run.optimizers) or "one, without a name"
-                raise TrainerError(
-                    f"There is no optimizer {optimizer!r:.40}. build_optimizer returned {known}."
-                )
-            yield list(run.optimizers) if optimizer is None else [optimizer]
-            self._seed_own_code()
-
-    def _own_status(self, is_checked: bool = True) -> Status:
-        """With `is_checked`, this waits for the device."""
-        run, engine = self._run, self._run.engine
-        needs_host = engine.writes.has_copies or engine.gradient_hooks.are_due
-        return Status(
-            signalled=run.stop_signal.received > 0,
-            save_is_overdue=run.checkpoints.is_overdue(),
-            time_is_up=run.time_is_up(),
-            loss_is_not_finite=is_checked and not run.metric_window.new_losses_are_finite(),
-            buffers_were_resized=run.model_buffers.were_resized(),
-            weights_were_written=is_checked and engine.were_weights_written(),
-            must_wait=is_checked or needs_host or any(map(decides_on_update, run.callbacks)),
-            is_checked=is_checked,
-        )
+        number = (count,) if count else ()
+        step, device = self._batch.global_batch.step, self._tools.engine.world.device
+        seed_generators(self._tools.config.seed, label, step, *place, *number, device=device)
 
 
-def _spelt(method: str, optimizer: str | None) -> str:
-    """A call as the user wrote it, for messages."""
-    if method == "finish" or method.endswith(")"):
-        return "no more" if method == "finish" else f"step.{method}"
-    return f"step.{method}({'' if optimizer is None else f'optimizer={optimizer!r:.40}'})"
+@dataclass
+class _Losses:
+    """This rank's losses in one pass."""
+
+    tools: StepTools
+    may_omit_terms: bool
+    values: list[torch.Tensor] = field(default_factory=list)
+    has_targets: bool = True
+    """False if the global batch has no targets for any term that the loss function returns."""
+
+    def weigh(self, returned: Any, micro: MicroBatch) -> torch.Tensor:
+        """From what a loss function returned to this micro-batch's share of the batch's loss."""
+        if isinstance(returned, torch.Tensor) and returned.ndim == 0 and micro.terms is None:
+            scalars = {"loss": returned}
+        else:
+            scalars, has_targets = as_scalars(returned, micro, self.may_omit_terms)
+            self.has_targets &= has_targets
+        loss = scalars["loss"]
+
+        # Every rank computes the loss of the whole batch, but it must be logged only once.
+        is_duplicate = micro.index == WHOLE_BATCH and not self.tools.engine.world.is_main
+        if micro.weight > 0 and not is_duplicate:
+            self.values.append(loss.detach())
+            self.tools.window.record(scalars, micro.weight)
+
+        if loss.dtype.itemsize < 4:
+            loss = loss.float()  # In fp16, the scaled loss itself could overflow.
+        factor = micro.share * self.tools.loss_scaler.scale
+        return loss if factor == 1 else loss * factor
+
+
+def _are_finite(losses: list[torch.Tensor], device: torch.device) -> torch.Tensor:
+    if not losses:
+        return torch.ones((), dtype=torch.bool, device=device)
+    return torch.stack([loss.to(device) for loss in losses]).isfinite().all()

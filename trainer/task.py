@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -13,17 +12,27 @@ from torch import nn
 from torch.utils.data import default_collate
 
 from .audits.class_mistakes import check_hook_names
-from .callbacks import Callback, callbacks_from_flags
-from .callbacks.histograms import Histograms
+from .callbacks import Callback
+from .callbacks.from_flags import callbacks_from_flags
+from .checkpoint.checkpointer import Checkpointer
 from .config import TrainConfig
-from .data.batching import Collator
-from .data.evaluation import Outputs, mean_of_each
-from .data.sources import sampler_from_flags
+from .data.batching import Collator, Fetcher
+from .data.evaluation import mean_of_each
+from .data.outputs import Outputs
+from .data.sources import TrainingData, sampler_from_flags
+from .distributed.world import World
 from .errors import TrainerError
 from .metrics.loggers import Logger
+from .metrics.reporter import Reporter
+from .metrics.window import MetricWindow
+from .model.buffers import Buffers
 from .model.layout import PipelineLayer
+from .model.precision import LossScaler
+from .model.shards import Shard
 from .optim.optimizers import optimizer_from_flags
-from .optim.schedulers import scheduler_from_flags
+from .optim.schedulers import Schedule, scheduler_from_flags
+from .progress import Progress
+from .run.folder import RunFolder
 from .step import Step
 
 
@@ -32,7 +41,43 @@ class Task(ABC):
     input_errors: ClassVar[tuple[type[Exception], ...]] = ()
     """Exceptions of yours that mean bad input, to be shown without a traceback."""
 
+    backend: ClassVar[str]
     config: Any
+    """An instance of `config_class`."""
+
+    # Where the run stands
+
+    step: int = 0
+    """The global batch in hand, from 1."""
+    epoch: int = 0
+    is_finishing: bool = False
+    """A callback sets this, on every rank, to complete the run after this step."""
+    needs_initial_weights: bool = True
+    """False where `build_model` may use `empty_parameters()`, as rank 0 sends the weights."""
+    updating_optimizer: str = ""
+    """In `before_update`, the name of the optimizer that is about to step, if it has one."""
+
+    # The parts, in the order in which they are built. Each is there as soon as it exists.
+
+    world: World
+    run_folder: RunFolder
+    checkpoints: Checkpointer
+    eval_sets: dict[str, Any]
+    collator: Collator
+    train_fetcher: Fetcher
+    training_data: TrainingData
+    model: Any
+    """The plain module that `build_model` returned."""
+    optimizer: Any
+    """One, or a dict of them."""
+    model_buffers: Buffers
+    parameter_shards: dict[str, Shard]
+    lr_schedule: Schedule | dict[str, Schedule]
+    loss_scaler: LossScaler
+    metric_window: MetricWindow
+    progress: Progress
+    callbacks: list[Callback]
+    reporter: Reporter
 
     # Data
 
@@ -97,8 +142,7 @@ class Task(ABC):
 
     def build_callbacks(self) -> list[Callback]:
         """To add your own: `return [*super().build_callbacks(), Mine()]`."""
-        every = self.config.histogram_every
-        return [*callbacks_from_flags(self.config), *([Histograms(every)] if every else [])]
+        return callbacks_from_flags(self.config)
 
     def build_loggers(self) -> list[Logger]:
         """Your own, beside those of --loggers. Runs on rank 0."""
@@ -169,12 +213,6 @@ def overrides(task: Any, method: str) -> bool:
     """Whether a task, or a class of one, has replaced the named method."""
     found = getattr(task, method)
     return getattr(found, "__func__", found) is not getattr(Task, method)
-
-
-def has_own_step(task: Task) -> bool:
-    """Before `train_batch` was a hook, a task could have a helper of that name, for a batch."""
-    names = list(inspect.signature(task.train_batch).parameters)
-    return overrides(task, "train_batch") and len(names) == 1 and names != ["batch"]
 
 
 def check_is_complete(task_class: type[Task]) -> None:

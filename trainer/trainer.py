@@ -1,96 +1,54 @@
 """`Trainer`: what you call. task.py has what you override, and loop.py the training loop."""
 
-import copy
-import inspect
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import nn
 
-from . import cli
-from .build import Builder
-from .callbacks import MovingAverage
-from .config import TrainConfig, with_setting
-from .data.evaluation import Outputs
+from . import build
+from .audits.class_mistakes import check_config_class, check_hook_names
+from .callbacks import Callback
+from .callbacks.moving_average import MovingAverage
+from .checkpoint.checkpointer import Checkpointer
+from .config import TrainConfig, fill_in, with_setting
+from .data.outputs import Outputs
+from .data.sources import check_dataset
+from .distributed.devices import CPU, pick_device
 from .engines.base import Engine
-from .evaluate import Evaluator
-from .loop import Loop
-from .messages import messages_of_a_run
-from .metrics.media import write_histograms, write_html, write_image, write_table, write_text
+from .errors import TrainerError
+from .evaluate import Evaluator, SampleFunction
+from .messages import messages_of_a_run, notice, notify
+from .metrics import media
+from .metrics.reporter import check_loggers
 from .model.shards import Shard
-from .old_run import Run
-from .run.final_weights import write_final_model
+from .run.find_weights import Weights, open_weights
+from .run.folder import RunFolder
+from .run.mirrored_folder import folder_for
 from .run.process_state import keeping_process_state
-from .run.settings import is_untrained
-from .step import Step
-from .task import Task, has_own_step, overrides
-
-
-class _Part:
-    """One of the run's parts, shown as an attribute of the trainer as soon as it exists."""
-
-    def __init__(self, name: str = "", *until_then: Any) -> None:
-        self.name, self.until_then = name, until_then
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
-
-    def __get__(self, trainer: Any, owner: type | None = None) -> Any:
-        if trainer is None:
-            return self.until_then[0] if self.until_then else self
-        return getattr(trainer._Trainer__run, self.name, *self.until_then)
-
-    def __set__(self, trainer: Any, value: Any) -> None:
-        setattr(trainer._Trainer__run, self.name, value)
+from .run.settings import check_settings, is_untrained, merge_settings, weights_source
+from .store.path import locate
+from .store.session import store_session
+from .task import Task
+from .training import Training
 
 
 class Trainer(Task):
     """Its own few private names are mangled, so that a helper of yours can have any name."""
 
-    backend: ClassVar[str]
-
-    config: Any = _Part()
-    step = _Part()
-    """The global batch in hand, from 1."""
-    epoch = _Part()
-    is_finishing = _Part()
-    """A callback sets this, on every rank, to complete the run after this step."""
-    needs_initial_weights = _Part()
-    """False where `build_model` may use `empty_parameters()`, as rank 0 sends the weights."""
-    world = _Part()
-    run_folder = _Part()
-    checkpoints = _Part()
-    eval_sets = _Part()
-    collator = _Part()
-    train_fetcher = _Part()
-    training_data = _Part()
-    model = _Part()
-    optimizer = _Part()
-    model_buffers = _Part()
-    parameter_shards = _Part()
-    lr_schedule = _Part()
-    loss_scaler = _Part()
-    metric_window = _Part()
-    progress = _Part()
-    callbacks = _Part()
-    reporter = _Part()
-    updating_optimizer = _Part()
-    """In `before_update`, the name of the optimizer that is about to step, if it has one."""
-
-    def __init_subclass__(cls) -> None:
-        """A declaration such as `model = None` must not hide the part for good."""
-        super().__init_subclass__()
-        for name in (name for name, part in vars(Trainer).items() if isinstance(part, _Part)):
-            if not hasattr(declared := inspect.getattr_static(cls, name), "__get__"):
-                setattr(cls, name, _Part(name, declared))
+    __engine: Engine
+    __evaluator: Evaluator
+    __media: media.Media
+    __latest_folder: RunFolder | None = None
+    __has_trained = False
 
     def __init__(self, config: TrainConfig | None = None) -> None:
         self.config = self.config_class() if config is None else config
+        self.callbacks = []
 
     @abstractmethod
     def engine_class(self) -> type[Engine]:
@@ -99,41 +57,37 @@ class Trainer(Task):
     @classmethod
     def main(cls, tasks: Mapping[str, type["Trainer"]] | None = None) -> None:
         """Run from the command line. `--task` picks one of `tasks`, by default the first."""
-        cli.main(cls, tasks)
+        from .cli import main
+
+        with messages_of_a_run(is_quiet=False), store_session():
+            main(cls, tasks)
 
     def fit(self) -> dict[str, float]:
         """Train, or continue the run in `output_dir`. Returns the latest value of each metric."""
-        run, builder = self.__run, self.__builder()
-        if run.around_inference and run.config == run.around_inference[1]:
-            run.config = run.around_inference[0]
-        run.around_inference = None
-        loss_weight = self.loss_weight if overrides(self, "loss_weight") else None
-
-        def watched_train_batch(step: Step) -> None:
-            with run.engine.between_passes(sees_gradients=True):
-                self.train_batch(step)
-
-        train_batch = watched_train_batch if has_own_step(self) else partial(Task.train_batch, self)
-        with keeping_process_state(), messages_of_a_run(run.config.quiet):
+        with self.__launch("train"):
+            self.__choose_folder()
             with ExitStack() as cleanup:
-                if builder.for_training(cleanup):
-                    self.__evaluator.try_briefly()
-                    run.metric_window.start_clock()
-                    cleanup.enter_context(run.stop_signal)
-                    Loop(run, builder.hooks, train_batch, loss_weight, self.run_evaluation).train()
-                run.checkpoints.wait()
-                if run.is_complete:
-                    write_final_model(run, self, builder.model_state)
-            run.reporter.print_result(run.progress, run.is_complete)
-        return run.progress.result()
+                training = Training(self, self.__engine, self.__media, cleanup)
+                training.open()
+                self.__use_model(training.build())
+                self.__has_trained = True
+                training.start()
+                training.run(self.__evaluator, self.run_evaluation)
+            self.reporter.print_result(self.progress, training.is_complete)
+        return self.progress.result()
 
     def evaluate(self, dataset: Any = None) -> dict[str, float]:
         """The metrics of the run's best checkpoint, or else its last. Before training: a baseline.
 
         `dataset` is what `build_dataset("eval")` could return, or a value for `eval_data`.
         """
-        with self.__inference("eval_data", dataset) as (samples, is_baseline):
-            self.__builder().for_evaluation(samples, is_baseline)
+        with self.__inference("eval", dataset) as (samples, weights):
+            self.eval_sets = build.as_eval_sets(self, samples)
+            if not self.eval_sets:
+                raise TrainerError(
+                    'There is nothing to evaluate: build_dataset("eval") returned None.'
+                )
+            self.__load_model(weights)
             metrics = self.run_evaluation()
             self.__evaluator.report(metrics, is_the_runs=dataset is None)
         return metrics
@@ -142,43 +96,35 @@ class Trainer(Task):
         """Write predictions.csv. Also returns its columns, unless `keep` is off to save memory.
 
         `dataset` is what `build_dataset("predict")` could return, or a value for `predict_data`.
+        It may also be the only argument.
         """
-        if not isinstance(keep, bool | int | None):  # predict(dataset)
+        if not isinstance(keep, bool | int | None):
             keep, dataset = True, keep
-        with self.__inference("predict_data", dataset) as (samples, is_baseline):
-            samples = self.__builder().for_prediction(samples, is_baseline)
+        with self.__inference("predict", dataset) as (samples, weights):
+            check_dataset(samples, "predict")
+            self.__load_model(weights)
             return self.__evaluator.predict(samples, keep)
 
     def preprocess(self) -> None:
         """Run `prepare_data` as training would, and nothing else. No run's folder is made."""
-        with keeping_process_state(), messages_of_a_run(self.config.quiet):
-            builder = self.__builder()
-            builder.join("train")
-            builder.prepare_task(None)
+        with self.__launch("train"):
+            build.prepare_task(self, weights=None, folder=None)
 
-    def log_image(self, name: str, image: Any) -> None:
-        """A tensor or an array, a batch of them as a grid, a PIL image or a matplotlib figure."""
-        self.__log(write_image, name, image)
-
-    def log_table(self, name: str, table: Any) -> None:
-        """A dict of columns, a list of dicts or a DataFrame."""
-        self.__log(write_table, name, table)
-
-    def log_text(self, name: str, text: str) -> None:
-        """These all go to the loggers and to the run's folder. Only rank 0's call counts."""
-        self.__log(write_text, name, text)
-
-    def log_html(self, name: str, page: str) -> None:
-        """A whole page, as it is. Escape the texts that you put into it."""
-        self.__log(write_html, name, page)
-
-    def log_histograms(self, name: str, named: Mapping[str, Any]) -> None:
-        """Of each tensor, or from each pair of counts and edges."""
-        self.__log(write_histograms, name, named)
+    # Inside a run
 
     def run_model(self, function: Callable[[Any], Any]) -> Any:
         """`function(model)`, as an evaluation would run it. Every rank must make the same calls."""
-        return self.__evaluator.call(partial(function, self.__run.model))
+        return self.__evaluator.call(partial(function, self.model))
+
+    def run_over(
+        self, dataset: Any, step: SampleFunction, batch_size: int | None = None
+    ) -> Outputs:
+        """The per-sample values of `step(model, batch)` for all of `dataset`, in its order.
+
+        It runs as an evaluation does, with the trainer's collator and by default its evaluation's
+        batch size. Every rank must make the same call, and every rank gets all the values.
+        """
+        return self.__evaluator.run_over(dataset, step, batch_size)
 
     def run_evaluation(self) -> dict[str, float]:
         """Run `eval_loop` over each evaluation set, with the weights as they are now."""
@@ -194,10 +140,29 @@ class Trainer(Task):
 
         Every rank must enter it. Without modules, it is for the whole model.
         """
-        engine = self.__run.engine
-        shards = engine.whole.of_modules(modules or [self.__run.model], recurse)
-        with engine.whole_weights(shards):
+        shards = self.__engine.whole.of_modules(modules or [self.model], recurse)
+        with self.__engine.whole_weights(shards):
             yield
+
+    def log_image(self, name: str, image: Any) -> None:
+        """A tensor or an array, a batch of them as a grid, a PIL image or a matplotlib figure."""
+        self.__log(media.write_image, name, image)
+
+    def log_table(self, name: str, table: Any) -> None:
+        """A dict of columns, a list of dicts or a DataFrame."""
+        self.__log(media.write_table, name, table)
+
+    def log_text(self, name: str, text: str) -> None:
+        """These all go to the loggers and to the run's folder. Only rank 0's call counts."""
+        self.__log(media.write_text, name, text)
+
+    def log_html(self, name: str, page: str) -> None:
+        """A whole page, as it is. Escape the texts that you put into it."""
+        self.__log(media.write_html, name, page)
+
+    def log_histograms(self, name: str, named: Mapping[str, Any]) -> None:
+        """Of each tensor, or from each pair of counts and edges."""
+        self.__log(media.write_histograms, name, named)
 
     @property
     def is_padding(self) -> bool:
@@ -209,50 +174,129 @@ class Trainer(Task):
 
     @property
     def device(self) -> torch.device:
-        return self.__run.world.device
+        return self.world.device
 
     @property
     def output_dir(self) -> Path:
         """Always local. If the setting is a URL, what you write here is mirrored there."""
-        return self.__run.run_folder.path
+        return self.run_folder.path
 
     @property
     def trained_shards(self) -> list[Shard]:
-        return [shard for shard in self.__run.parameter_shards.values() if shard.is_trained_here]
+        return [shard for shard in self.parameter_shards.values() if shard.parameter.requires_grad]
 
-    @cached_property
-    def __run(self) -> Run:
-        return Run()
-
-    @cached_property
-    def __evaluator(self) -> Evaluator:
-        return Evaluator(self, self.__run)
-
-    def __log(self, write: Callable[..., Any], name: str, value: Any) -> None:
-        run = self.__run
-        if run.world.is_main:
-            step = run.step if run.config.mode == "train" else run.config.mode
-            if any(isinstance(each, MovingAverage) and each.is_in_model for each in run.callbacks):
-                name = f"ema/{name}"
-            run.media.log(write, run.run_folder, name, step, value)
+    # How a launch begins
 
     @contextmanager
-    def __inference(self, setting: str, dataset: Any) -> Iterator[tuple[Any, bool]]:
-        """A path stands for a setting. Neither it nor a baseline may change a later call."""
-        run, config = self.__run, self.__run.config
-        is_path, is_baseline = isinstance(dataset, str | Path), is_untrained(config)
-        if is_path:
-            run.config = with_setting(config, setting, str(dataset))
-        try:
-            with keeping_process_state(), messages_of_a_run(config.quiet):
-                yield None if is_path else dataset, is_baseline and not hasattr(run, "progress")
-                run.run_folder.upload()
-        finally:
-            if is_path or is_baseline:
-                run.config = config
-            elif config.init_from and not hasattr(run, "progress"):
-                first = run.around_inference[0] if run.around_inference else config
-                run.around_inference = (first, copy.copy(run.config))
+    def __launch(self, mode: str) -> Iterator[None]:
+        """Merge the settings and meet the other ranks. Nothing that is set up here outlives it."""
+        with (
+            keeping_process_state(),
+            messages_of_a_run(self.config.quiet),
+            store_session(self.config.store_timeout) as store,
+        ):
+            self.__check_classes()
+            engine_class = self.engine_class()
+            device = CPU if engine_class.is_single_process else pick_device()
+            self.config = merge_settings(
+                self.config, mode, self.backend, device, self.__has_trained
+            )
+            store.timeout = self.config.store_timeout
+            check_loggers(self.config.loggers)
 
-    def __builder(self) -> Builder:
-        return Builder(self, self.__run, self.backend, self.engine_class())
+            self.step, self.epoch, self.is_finishing = 0, 0, False
+            self.callbacks = []
+            self.__media = media.Media()
+            self.__engine = build.start_engine(self, engine_class, device)
+            yield
+
+    @contextmanager
+    def __inference(self, mode: str, dataset: Any) -> Iterator[tuple[Any, Weights | None]]:
+        """Gives the samples to run on, and the weights. A baseline has none."""
+        given_config = self.config
+        is_path = isinstance(dataset, str | Path)
+        with store_session(given_config.store_timeout):
+            has_no_weights = is_untrained(given_config)
+        is_baseline = has_no_weights and not self.__has_trained
+        if is_path:
+            self.config = with_setting(given_config, f"{mode}_data", str(dataset))
+            dataset = None
+        try:
+            with self.__launch("train" if is_baseline else mode):
+                weights = None
+                if is_baseline:
+                    self.__open_baseline()
+                else:
+                    weights = self.__open_trained_run(prepares_data=dataset is None)
+                if dataset is None:
+                    dataset = build.build_inference_dataset(self, mode)
+                yield dataset, weights
+                self.run_folder.upload()
+        finally:
+            # A path and a baseline's folder are for this call alone.
+            if is_path or has_no_weights:
+                self.config = given_config
+
+    def __check_classes(self) -> None:
+        check_config_class(type(self.config))
+        check_hook_names(type(self), Task, Callback)
+        if not isinstance(self.config, self.config_class):
+            raise TrainerError(
+                f"{type(self).__name__} needs a {self.config_class.__name__}, "
+                f"not a {type(self.config).__name__}."
+            )
+
+    def __choose_folder(self) -> None:
+        self.run_folder = folder_for(self.config, self.world, self.__latest_folder)
+        self.__latest_folder = self.run_folder
+
+    def __open_trained_run(self, prepares_data: bool) -> Weights:
+        config, world = self.config, self.world
+        source = world.on_main(lambda: weights_source(partial(getattr, config)))
+        if source is None:
+            raise TrainerError(
+                f"--mode {config.mode} needs trained weights: give a run's --output_dir, or "
+                "--init_from."
+            )
+        weights = open_weights(source, world)
+        notify(f"Weights: {weights.path}")
+        check_settings(config, weights)
+        self.__choose_folder()
+        self.run_folder.download()
+        world.on_main(self.run_folder.note_early_results)
+        self.checkpoints = Checkpointer(self.run_folder.checkpoints, config, world)
+        if prepares_data:
+            build.prepare_task(self, weights, self.run_folder)
+        else:
+            build.restore_task_state(self, weights)
+        return weights
+
+    def __open_baseline(self) -> None:
+        if self.config.output_dir:
+            fill_in(self.config, output_dir=str(locate(self.config.output_dir) / "baseline"))
+        self.__choose_folder()
+        self.run_folder.download()
+        notice("nothing has been trained yet, so this is a baseline: the initial weights.")
+        build.prepare_task(self, weights=None, folder=self.run_folder)
+        # The model that training would begin with may take its sizes from the training data.
+        build.build_dataset(self, "train")
+
+    def __load_model(self, weights: Weights | None) -> None:
+        self.collator = self.build_collator()
+        model = build.build_model(self, self.__engine, weights, trains=False)
+        self.__use_model(model)
+        if weights:
+            model.state.load_weights(weights)
+        if weights and self.config.use_ema:
+            model.state.load_average(weights)
+
+    def __use_model(self, model: build.PlacedModel) -> None:
+        self.__evaluator = Evaluator(self, self.__engine, model.audits, self.__media)
+
+    def __log(self, write: Callable[..., media.Item], name: str, value: Any) -> None:
+        if not self.world.is_main:
+            return
+        if any(isinstance(each, MovingAverage) and each.is_in_model for each in self.callbacks):
+            name = f"ema/{name}"
+        step = self.step if self.config.mode == "train" else self.config.mode
+        self.__media.log(write, self.run_folder, name, step, value)

@@ -10,9 +10,9 @@ class CPUTrainer(Trainer):
     backend = "cpu"
 
     def engine_class(self) -> type[Engine]:
-        from .engines.single import CPUEngine
+        from .engines.single import SingleProcessEngine
 
-        return CPUEngine
+        return SingleProcessEngine
 
 
 class DDPTrainer(Trainer):

@@ -12,7 +12,7 @@ from torch import nn
 import trainer
 from harness import difference, on_ranks, run_script, series
 from toy import NOISY, Toy, call, fit
-from trainer.run.micro_batch_search import largest_that_fits
+from trainer.micro_batch_search import largest_that_fits
 
 MB = 2**20
 

@@ -3,7 +3,6 @@
 import difflib
 import inspect
 from collections.abc import Iterator
-from functools import cache
 from types import CodeType
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import nn
 
 from ..config import TrainConfig, field_default
 from ..errors import TrainerError
-from ..messages import notice, warn
+from ..messages import warn
 
 _LIBRARY = __name__.partition(".")[0]
 _PORTED = {
@@ -38,7 +37,6 @@ _PORTED = {
 """Each hook of ours, with the names that it has in Lightning and Hugging Face's Trainer."""
 
 
-@cache
 def check_config_class(config_class: type) -> None:
     """A dataclass takes no notice of a default that lacks the decorator or an annotation."""
     for owner in (each for each in config_class.__mro__ if issubclass(each, TrainConfig)):
@@ -52,39 +50,32 @@ def check_config_class(config_class: type) -> None:
             if not is_dataclass:
                 remedy = f"Put @dataclass above {owner.__name__}, and annotate each field"
             if name not in fields:
-                warn(f"{owner.__name__}.{name} is no flag, and is not stored. {remedy}.")
+                warn(f"{owner.__name__}.{name} is no flag, and is not stored. {remedy}.", once=True)
             elif field_default(fields[name]) != value:
                 raise TrainerError(
                     f"{owner.__name__} sets {name} to {value!r}, which would be ignored. {remedy}."
                 )
 
 
-@cache
 def check_hook_names(users_class: type, base: type, other_base: type) -> None:
     """Warn of a method that looks like a hook of `base` or `other_base`, and that nothing calls."""
     own = [cls for cls in users_class.__mro__ if not cls.__module__.startswith(f"{_LIBRARY}.")]
     methods = [(k, v) for cls in own for k, v in vars(cls).items() if inspect.isfunction(v)]
     called = {name for _, method in methods for name in _names_in(method.__code__)}
-    hooks, others = ([n for n in vars(cls) if not n.startswith("_")] for cls in (base, other_base))
+    hooks, others = _hooks_of(base), _hooks_of(other_base)
     for name in sorted(dict(methods).keys() - called - set(hooks)):
         ported = [hook for hook in hooks + others if name in _PORTED.get(hook, "").split()]
         alike = [hook for hook in others if hook == name and hook.startswith(("on_", "before_"))]
         if right := ported or alike or difflib.get_close_matches(name, hooks, n=1, cutoff=0.87):
             place = "" if right[0] in hooks else f", in a {other_base.__name__}"
             warn(
-                f"nothing calls {users_class.__name__}.{name}. The hook is named {right[0]}{place}."
+                f"nothing calls {users_class.__name__}.{name}. The hook is named {right[0]}{place}.",
+                once=True,
             )
 
 
-def takes_epoch_ends(callback: Any) -> bool:
-    """Before it was a hook, a callback could call a helper of that name from `on_step_end`."""
-    code = getattr(callback.on_step_end, "__code__", None)
-    if code and "on_epoch_end" in _names_in(code):
-        notice(
-            f"{type(callback).__name__} calls on_epoch_end itself, so the loop does not.", once=True
-        )
-        return False
-    return hasattr(callback, "on_epoch_end")
+def _hooks_of(base: type) -> list[str]:
+    return [name for name, value in vars(base).items() if inspect.isfunction(value)]
 
 
 def has_updated_metrics(task: Any, model: nn.Module) -> bool:

@@ -1,9 +1,14 @@
 """Histograms of each parameter's values and gradient."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 from ..metrics.media import histogram_of
 from . import Callback
+
+if TYPE_CHECKING:
+    from ..trainer import Trainer
 
 
 class Histograms(Callback):
@@ -13,7 +18,7 @@ class Histograms(Callback):
         self.every = every
         self._found: dict[str, Any] = {}
 
-    def before_update(self, trainer: Any) -> None:
+    def before_update(self, trainer: Trainer) -> None:
         if trainer.step % self.every:
             return
         scale = trainer.loss_scaler.scale if trainer.config.half_weights else 1.0
@@ -29,7 +34,7 @@ class Histograms(Callback):
                     if weight.grad is not None:
                         self._found[f"gradients/{name}"] = histogram_of(weight.grad / scale)
 
-    def on_step_end(self, trainer: Any, updated: bool) -> None:
+    def on_step_end(self, trainer: Trainer, updated: bool) -> None:
         found, self._found = self._found, {}
         if found:
             trainer.log_histograms("histograms", found)

@@ -1,4 +1,4 @@
-"""When to save, which checkpoints to keep, and how the things that it is handed get in and out."""
+"""How the things that it is handed get into a checkpoint and out, and which checkpoints stay."""
 
 import concurrent.futures
 import time
@@ -17,12 +17,13 @@ from ..progress import Progress
 from . import state_json
 from .directory import CheckpointDirectory, Files
 from .format import Checkpoint, folder_name
+from .model_state import ModelState
 from .tensor_files import Layout, TensorFile
-from .tensors import Collection, HostCopies, assign_files, own_tensors
+from .tensors import Collection, HostCopies, TensorState, assign_files, own_tensors
 
 
 class Stateful(Protocol):
-    """Its state goes into state.json. With `tensors` and `load_tensors`, it also has files."""
+    """Its state goes into state.json. A `TensorState` also has files."""
 
     def state_dict(self) -> Any: ...
 
@@ -33,55 +34,40 @@ class Checkpointer:
     def __init__(self, directory: CheckpointDirectory, config: TrainConfig, world: World) -> None:
         self._directory, self.root = directory, directory.root
         self.config, self.world = config, world
-        self._saved_at = time.monotonic()
+        self.saved_at = time.monotonic()
+        self.has_failed = False
+        """Whether a background save has failed. The next `save` or `wait` raises its error."""
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
         self._host_copies = HostCopies()
-        self.world.patient_group("save")  # made here, as only the main thread may make a group
+        # Only the main thread may make a group, so the writer's is made here.
+        self.world.group_without_timeout("save")
 
     def track(
         self,
         progress: Progress,
         parts: dict[str, Stateful],
         facts: Callable[[], dict[str, Any]],
-        trained_names: Callable[[], set[str]],
-        at_rest: Callable[[], AbstractContextManager],
+        model: ModelState,
+        around_save: Callable[[], AbstractContextManager],
         on_saved: Callable[[], None],
     ) -> None:
         """Each part is stored under its name, and restored in this order.
 
         `facts` are stored beside them, and read from a `Checkpoint` by whoever needs them.
-        `at_rest` is entered to save: inside it, every weight must be in its shard.
+        Inside `around_save`, every weight must be in its shard.
         Rank 0 calls `on_saved` after each save.
         """
         self.progress, self.parts = progress, {"progress": progress, **parts}
-        self._facts, self._trained_names, self._at_rest = facts, trained_names, at_rest
+        self._facts, self._model, self._around_save = facts, model, around_save
         self._on_saved = on_saved
 
     def restore(self, checkpoint: Checkpoint) -> None:
         for name, part in self.parts.items():
-            if name in checkpoint.state:  # a part may be newer than the checkpoint
+            if name in checkpoint.state:  # A flag such as --deterministic may have added a part.
                 part.load_state_dict(checkpoint.state[name])
-            if hasattr(part, "load_tensors"):
+            if isinstance(part, TensorState):
                 part.load_tensors(checkpoint)
-
-    def is_due(self, ends_epoch: bool) -> bool:
-        config, progress = self.config, self.progress
-        epochs = config.save_every_epochs
-        if epochs is None:
-            epochs = int(config.save_every is None)
-        return (
-            any(n and progress.step % n == 0 for n in (config.save_every, config.keep_every))
-            or (ends_epoch and epochs > 0 and progress.epoch % epochs == 0)
-            or progress.best_step == progress.step
-        )
-
-    def is_overdue(self) -> bool:
-        """Rank 0's clock decides. A failed write also calls for a save, which then reports it."""
-        if self._writing and self._writing.done() and self._writing.exception():
-            return True
-        seconds = self.config.save_every_minutes * 60
-        return self.world.is_main and 0 < seconds < time.monotonic() - self._saved_at
 
     def save(self, wait: bool) -> None:
         config, progress = self.config, self.progress
@@ -89,21 +75,25 @@ class Checkpointer:
         is_permanent = config.keep_every and progress.step % config.keep_every == 0
         if is_permanent and progress.step not in progress.permanent_steps:
             progress.permanent_steps.append(progress.step)
-        with self._at_rest():
+        with self._around_save():
             states = {name: part.state_dict() for name, part in self.parts.items()}
             state = state_json.dumps(self._facts() | states)
             collections: dict[str, Collection] = {}
             for part in self.parts.values():
-                collections |= part.tensors() if hasattr(part, "tensors") else {}
+                if isinstance(part, TensorState):
+                    collections |= part.tensors()
             files = assign_files(collections, self.world.size)[self.world.rank]
             tensors = own_tensors(collections, files)
             spared = {progress.best_step, *progress.permanent_steps}
-            write = partial(self._write, progress.step, state, files, spared, self._trained_names())
+            write = partial(
+                self._write, progress.step, state, files, spared, self._model.trained_names
+            )
             if config.background_save and not wait:
                 self._writing = self._writer.submit(write, self._host_copies.take(tensors))
+                self._writing.add_done_callback(self._note_failure)
             else:
                 write(tensors)
-        self._saved_at = time.monotonic()
+        self.saved_at = time.monotonic()
 
     def wait(self) -> None:
         """Let a background save finish, and raise its failure, which is the same on every rank."""
@@ -117,6 +107,9 @@ class Checkpointer:
             concurrent.futures.wait([self._writing], timeout=60)
         self._writer.shutdown(wait=False)
         self._host_copies.release()
+
+    def _note_failure(self, writing: Future[None]) -> None:
+        self.has_failed = writing.exception() is not None
 
     def _write(
         self,

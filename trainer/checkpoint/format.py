@@ -25,9 +25,9 @@ from ..store.atomic import commit, discard
 from ..store.downloads import temporary_copy
 from ..store.path import Location
 from . import state_json
+from .migrate import FORMAT_VERSION, migrate
 from .tensor_files import DurableFile, StoredTensor, read_header
 
-FORMAT_VERSION = 2
 _MOST_OPEN_FILES = 64  # a process may be limited to 256
 
 
@@ -161,8 +161,11 @@ class Checkpoint:
 
     @cached_property
     def state(self) -> dict[str, Any]:
+        """In today's format, whichever it was stored in."""
+        with self._open("manifest.json") as file:
+            version = json.load(file)["format_version"]
         with self._open("state.json") as file:
-            return state_json.loads(file.read())
+            return migrate(state_json.loads(file.read()), version)
 
     @property
     def stored_settings(self) -> dict[str, Any]:
@@ -170,7 +173,7 @@ class Checkpoint:
 
     @property
     def left_at_default(self) -> list[str]:
-        return self.state.get("left_at_default", [])
+        return self.state["left_at_default"]
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -187,7 +190,7 @@ class Checkpoint:
 
     @property
     def changed_buffers(self) -> list[str]:
-        return self.state.get("model", {}).get("changed_buffers", [])
+        return self.state["model"]["changed_buffers"]
 
     @cached_property
     def _index(self) -> dict[str, dict[str, tuple[str, StoredTensor]]]:

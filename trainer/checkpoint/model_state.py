@@ -19,7 +19,7 @@ from ..model.structure import sharing_memory
 from .fingerprints import fingerprint_tensors
 from .format import Checkpoint, WeightsFile
 from .tensor_files import TYPE_NAMES
-from .tensors import Collection, entry_of, whole_entry
+from .tensors import Collection, TensorState, entry_of, whole_entry
 
 _MOST_SPARSE_ELEMENTS = 2**28
 
@@ -72,7 +72,7 @@ class ModelNames:
             )
 
 
-class ModelState:
+class ModelState(TensorState):
     def __init__(
         self, model: nn.Module, names: ModelNames, shards: dict[str, Shard], buffers: Buffers
     ) -> None:
@@ -117,8 +117,8 @@ class ModelState:
         return {"model": weights | {name: whole_entry(b) for name, b in buffers.items()}}
 
     def load_weights(self, weights: Checkpoint | WeightsFile, collection: str = "model") -> None:
-        state = weights.state.get("model", {}) if isinstance(weights, Checkpoint) else {}
-        if renamed := state.get("renamed"):
+        renamed = weights.state["model"]["renamed"] if isinstance(weights, Checkpoint) else []
+        if renamed:
             raise TrainerError(
                 f"{weights.path} was saved while {renamed[0]} went by another name, as under "
                 "pruning, and build_model does not rebuild that. Use a checkpoint from before or "
@@ -131,8 +131,20 @@ class ModelState:
                 self.buffers.set(name, weights.read(collection, name))
             elif name in aliases:
                 self.shards[aliases[name]].write(weights.read(collection, name))
-        for name in set(weights.changed_buffers) - set(saved) if collection == "model" else ():
-            self.buffers.set(name, None)
+        if collection == "model":
+            for name in set(weights.changed_buffers) - set(saved):
+                self.buffers.set(name, None)
+
+    def load_average(self, weights: Checkpoint | WeightsFile) -> None:
+        """For --use_ema, after `load_weights`. A single file holds only one of the two."""
+        if isinstance(weights, Checkpoint):
+            if not weights.shapes("ema"):
+                raise TrainerError(f"--use_ema: {weights.path} was trained without --ema_decay.")
+            self.load_weights(weights, "ema")
+        elif weights.stored_settings.get("use_ema") is False:
+            raise TrainerError(
+                f"--use_ema: {weights.path} holds the plain weights. Give the run's folder."
+            )
 
     def state_dict(self) -> dict[str, Any]:
         """Only what the run has changed, so that an edit of `build_model` still takes effect."""
@@ -152,9 +164,9 @@ class ModelState:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """This comes before the weights, as an unfrozen parameter may need a wider master."""
         self._set_at_start = list(state["set_at_start"])
-        self._follow_sharing(state.get("sharing_memory", self._sharing_memory()))
+        if state["sharing_memory"] is not None:
+            self._follow_sharing(state["sharing_memory"])
         for name in state["unfrozen"]:
             self.shards[name].parameter.requires_grad_(True)
             self.shards[name].follow_model()

@@ -1,6 +1,6 @@
 """The optimizer's part of a checkpoint, keyed by parameter name so that any backend can load it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from itertools import chain
 from typing import Any
@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from ..errors import TrainerError
-from ..model.masters import Masters, is_per_element
+from ..optim.masters import AllMasters, is_per_element
 from . import state_json
 from .fingerprints import refuse
 from .format import Checkpoint
 from .optimizer_attributes import attributes_of, pack, unpack
-from .tensors import Collection, entry_of, whole_entry
+from .tensors import Collection, TensorState, entry_of, whole_entry
 
 _NOT_VALUES = ("params", "param_names", "lr")  # the schedule restores the rate
 
@@ -42,12 +42,11 @@ def check_same_optimizers(checkpoint: Checkpoint, optimizers: Mapping[str, Any])
         )
 
 
-class OptimizerState:
-    def __init__(
-        self, masters: Masters, name: str = "", current: Callable[[], Any] = lambda: None
-    ) -> None:
-        """`current` gives the optimizer that the trainer has now, which a callback may replace."""
-        self.masters, self.shards, self._current = masters, masters.shards, current
+class OptimizerState(TensorState):
+    def __init__(self, all_masters: AllMasters, name: str) -> None:
+        self._all_masters = all_masters
+        self.masters = all_masters[name]
+        self.shards = self.masters.shards
         self._built_optimizer, self._built_members = self.optimizer, self._members()
         self.was_replaced = False
         self.label = stored_name("optimizer", name)
@@ -76,7 +75,7 @@ class OptimizerState:
         return collections
 
     def state_dict(self) -> dict[str, Any]:
-        self.masters.follow_optimizer(self._current())
+        self._all_masters.follow_optimizers()
         self.was_replaced |= self.optimizer is not self._built_optimizer
         scalars = {
             name: {
@@ -116,12 +115,10 @@ class OptimizerState:
             "added_groups": added,
             "members": {n: new for n, new in enumerate(members) if new != self._built_members[n]},
             "was_replaced": self.was_replaced,
-            "unused_get_zeros": self.masters.unused_get_zeros,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         optimizer = self.optimizer
-        self.masters.unused_get_zeros = state.get("unused_get_zeros", True)
         counts_on_device = optimizer.defaults.get("fused") or optimizer.defaults.get("capturable")
         for name, scalars in state["scalars"].items():
             tensor = self.masters.tensor_for(self.shards[name])
@@ -130,17 +127,19 @@ class OptimizerState:
                 is_tensor = isinstance(value, torch.Tensor)
                 value = value.to(device, copy=True) if is_tensor else value
                 optimizer.state[self.shards[name].parameter][kind] = value
-        optimizer.state.update(state.get("shared", {}))
-        for group, values in zip(optimizer.param_groups, state.get("groups", ()), strict=False):
+        optimizer.state.update(state["shared"])
+        for group, values in zip(optimizer.param_groups, state["groups"], strict=False):
             group.update(values)
-        self._saved_groups = state.get("added_groups", [])
-        self._saved_members = state.get("members", {})
-        self.was_replaced = state.get("was_replaced", False)
+        self._saved_groups = state["added_groups"]
+        self._saved_members = state["members"]
+        self.was_replaced = state["was_replaced"]
 
     def load_tensors(self, checkpoint: Checkpoint) -> None:
         for collection in checkpoint.collections():
             group, _, kind = collection.partition(".")
-            for name in checkpoint.shapes(collection) if group == self.label else ():
+            if group != self.label:
+                continue
+            for name in checkpoint.shapes(collection):
                 shard, value = self.shards[name], checkpoint.read(collection, name)
                 tensor = self.masters.tensor_for(shard)
                 value = shard.select(value) if self._is_sharded(name) else value
@@ -153,7 +152,7 @@ class OptimizerState:
         def parameter(name: str) -> torch.Tensor:
             return self.masters.tensor_for(self.shards[name])
 
-        attributes = checkpoint.state[self.label].get("attributes", {})
+        attributes = checkpoint.state[self.label]["attributes"]
         unpack(attributes, vars(self.optimizer), parameter, file)
         late = [*(group["params"] for group in self._saved_groups), *self._saved_members.values()]
         for name in chain(*late):
@@ -162,7 +161,7 @@ class OptimizerState:
 
     def restore_added_groups(self) -> None:
         """After the callbacks have started, as one of them may add these again by itself."""
-        self.masters.follow_optimizer(self._current())
+        self._all_masters.follow_optimizers()
         if self.was_replaced:
             self.optimizer.param_groups.clear()
         for number, names in self._saved_members.items():

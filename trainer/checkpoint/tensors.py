@@ -1,6 +1,7 @@
 """Move tensors between a backend's shards and files, one whole tensor at a time."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 
 from ..model.shards import Shard
+from .format import Checkpoint
 from .tensor_files import Layout, widest_first
 
 
@@ -22,6 +24,17 @@ class Entry:
 
 Collection = dict[str, Entry]
 """One tensor for each parameter's name: the weights, say, or Adam's first moments."""
+
+
+class TensorState(ABC):
+    """A part of a checkpoint that has files of tensors, beside its entry in state.json."""
+
+    @abstractmethod
+    def tensors(self) -> dict[str, Collection]:
+        """By the label that their files' names begin with."""
+
+    def load_tensors(self, checkpoint: Checkpoint) -> None:
+        """After `load_state_dict`."""
 
 
 def entry_of(shard: Shard, piece: torch.Tensor) -> Entry:

@@ -2,27 +2,26 @@
 
 import copy
 import dataclasses
-import signal
-import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
-from torch.utils.data._utils.signal_handling import _remove_worker_pids
+from torch.utils.data import Dataset, IterableDataset
 
-from ..distributed.signals import STOP_SIGNALS, end_with_parent
 from ..distributed.world import World
+from ..errors import TrainerError
+from ..messages import warn
+from .loss_weights import LossWeight, Terms, exchange_weights
 from .seeding import seed_generators
 
 Collator = Callable[[Any], Any]
 Request = tuple[int, int, dict[int, list[Any]]]
 """A step, its epoch, and the micro-batches to load, by index."""
 
-SECONDS_FOR_WORKERS_TO_END = 5.0
 WHOLE_BATCH = -1
 """In place of a micro-batch's index, for work that every rank does on all of a global batch."""
 
@@ -42,13 +41,8 @@ class GlobalBatch:
     unsorted: list[Any] | None = None
     """The same, as the sampler gave them. Micro-batches are sorted by length."""
     steps_in_epoch: int | None = None
-
-
-class Term(NamedTuple):
-    """One of several losses: what it counts in a micro-batch, and in the global batch."""
-
-    weight: float
-    total: float
+    micro_batch_size: int = 1
+    """The most samples that a micro-batch may hold."""
 
 
 @dataclass(slots=True)
@@ -58,8 +52,13 @@ class MicroBatch:
     """Its place in the global batch, which seeds it."""
     weight: float
     """Zero for padding, which only keeps this rank's collectives in line with the others'."""
-    terms: dict[str, Term] | None = None
+    total_weight: float
+    """Of all the global batch's micro-batches."""
+    share: float
+    """What its loss is multiplied by, so that all ranks' gradients add up to the batch's."""
+    terms: Terms | None = None
     counts_samples: bool = True
+    """Whether the weight is the number of samples, for want of a `loss_weight`."""
 
 
 def split_batch(
@@ -127,56 +126,102 @@ def load(
             yield batch.step, batch.epoch, wanted
 
     pin_memory = world.device.type != "cpu"
-    loaded: Iterator[dict[int, Any]]
     if workers == 0 and not pin_memory:
-        loaded = map(fetcher.__getitem__, requests())
+        loaded = (fetcher[request] for request in requests())
     else:
-        loader = DataLoader(
-            fetcher,
-            batch_size=None,
-            sampler=requests(),
-            collate_fn=already_collated,
-            num_workers=workers,
-            pin_memory=pin_memory,
-            worker_init_fn=_start_worker,
-            generator=torch.Generator(),  # or it would draw from the global one
+        from .workers import load_ahead
+
+        loaded = load_ahead(fetcher, requests(), workers, pin_memory)
+    with closing(loaded):
+        for micro_batches in loaded:
+            yield waiting.popleft(), micro_batches
+
+
+class LoadedBatch:
+    """A global batch as one rank has it: its own micro-batches, and everyone's weights."""
+
+    def __init__(
+        self,
+        global_batch: GlobalBatch,
+        loaded: dict[int, Any],
+        fetcher: Fetcher,
+        world: World,
+        loss_weight: LossWeight | None,
+        syncs_batch_norm: bool = False,
+    ) -> None:
+        self.global_batch = global_batch
+        self.fetcher = fetcher
+        self.world = world
+        self.size = sum(map(len, global_batch.micro_batches))
+        self._loaded = loaded
+        self._loss_weight = loss_weight
+        self._syncs_batch_norm = syncs_batch_norm
+        self._weighted: list[MicroBatch] | None = None
+
+    def by_loss_weight(self) -> list[MicroBatch]:
+        """This rank's micro-batches, or none at all if the global batch has no targets.
+
+        `loss_weight` is called only now, as a batch that is only generated from may lack targets.
+        """
+        if self._weighted is None:
+            self._weighted = self._with_weights(self._loss_weight)
+        return self._weighted
+
+    def by_samples(self) -> list[MicroBatch]:
+        """This rank's micro-batches, each weighted by its number of samples."""
+        if not self.size:
+            raise TrainerError("step.with_samples was given no samples, so there are no outputs.")
+        return self._with_weights(None)
+
+    def of_other_samples(self, samples: list[Any], number: int) -> "LoadedBatch":
+        """`number` tells these from the step's other samples, for the collator's seeds."""
+        step, epoch = self.global_batch.step, self.global_batch.epoch
+        size = self.global_batch.micro_batch_size
+        parts = split_batch(list(range(len(samples))), size)
+        batch = GlobalBatch(step, epoch, parts, micro_batch_size=size)
+        fetcher = Fetcher(samples, self.fetcher.collate, self.fetcher.seed, f"samples {number}")
+        own = assign_to_rank(len(parts), self.world.data_rank, self.world.data_size)
+        loaded = fetcher[step, epoch, {index: parts[index] for index in own if index < len(parts)}]
+        return LoadedBatch(
+            batch, loaded, fetcher, self.world, self._loss_weight, self._syncs_batch_norm
         )
-        # Workers inherit the mask, so they outlive a signal to the group and feed the last step.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        try:
-            loaded = iter(loader)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    try:
-        for batches in loaded:
-            yield waiting.popleft(), batches
-    finally:
-        # A traceback would keep the iterator, and so its workers, alive.
-        if workers:
-            _end_workers(loaded)
 
+    def _with_weights(self, loss_weight: LossWeight | None) -> list[MicroBatch]:
+        weights: list[float] = list(map(len, self.global_batch.micro_batches))
+        terms = None
+        if loss_weight is not None and weights:
+            weights, terms = exchange_weights(len(weights), self._loaded, loss_weight, self.world)
+        total = sum(weights)
+        if not total:
+            return []
+        if self._syncs_batch_norm and not all(weights):
+            warn(
+                "a micro-batch whose loss_weight is 0 does not run, so BatchNorm's statistics "
+                "lack its samples, and the step depends on the number of ranks.",
+                once=True,
+            )
 
-def _start_worker(_: int) -> None:
-    end_with_parent()  # torch's own check runs between batches, so a stalled worker would stay
+        micro_batches = []
+        for index in assign_to_rank(len(weights), self.world.data_rank, self.world.data_size):
+            if index in self._loaded and weights[index] > 0:
+                source, weight, batch = index, weights[index], self._loaded[index]
+            else:
+                weight = 0
+                source, batch = self._padding(weights)
+            micro = MicroBatch(batch, index, weight, total, weight / total)
+            micro.terms = terms[source] if terms else None
+            micro.counts_samples = loss_weight is None
+            micro_batches.append(micro)
+        return micro_batches
 
-
-def _end_workers(iterator: Any) -> None:
-    """torch would end a stalled worker with SIGTERM, which ours block, and wait for it at exit."""
-
-    def kill() -> None:
-        for worker in iterator._workers:
-            worker.kill()
-
-    if iterator._worker_pids_set:  # or torch would raise an error for the kill
-        _remove_worker_pids(id(iterator))
-        iterator._worker_pids_set = False
-    deadline = threading.Timer(SECONDS_FOR_WORKERS_TO_END, kill)
-    deadline.start()
-    try:
-        iterator._shutdown_workers()
-    finally:
-        deadline.cancel()
-        kill()
+    def _padding(self, weights: list[float]) -> tuple[int, Any]:
+        """The index and a copy of a micro-batch with targets, since zero times NaN is NaN."""
+        with_targets = [index for index, weight in enumerate(weights) if weight > 0]
+        at_hand = [index for index in with_targets if index in self._loaded]
+        if at_hand:
+            return at_hand[-1], copy.deepcopy(self._loaded[at_hand[-1]])
+        batch, index = self.global_batch, with_targets[-1]
+        return index, self.fetcher.fetch(batch.step, batch.epoch, index, batch.micro_batches[index])
 
 
 def already_collated(batch: Any) -> Any:
@@ -187,7 +232,8 @@ def already_collated(batch: Any) -> Any:
 def to_device(batch: Any, device: torch.device) -> Any:
     """Move any nesting of dicts, tuples, lists, dataclasses and objects with `.to()`."""
     if isinstance(batch, torch.Tensor):
-        return batch.to(device, non_blocking=True)
+        # A GPU's later work waits for a copy to it. Nothing would wait for a copy to the host.
+        return batch.to(device, non_blocking=device.type != "cpu")
     if hasattr(batch, "to"):
         return batch.to(device)
     if isinstance(batch, Mapping):

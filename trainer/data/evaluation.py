@@ -1,6 +1,5 @@
 """One pass over a dataset, in which every sample is returned once and in order."""
 
-import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -12,11 +11,10 @@ from ..config import TrainConfig
 from ..distributed.world import World
 from ..errors import TrainerError
 from .batching import Collator, Fetcher, GlobalBatch, load, split_batch, to_device
+from .outputs import Outputs, check_rows, detached, in_order
 from .seeding import seed_generators
 from .sources import StreamSource, lengths_of
 
-Outputs = dict[str, Any]
-"""Per-sample values by name: tensors with a row per sample, or lists."""
 MOST_CLASSES = 1000
 
 
@@ -33,14 +31,14 @@ class EvalBatches:
         config: TrainConfig,
         world: World,
         split: str,
-        before_batch: Callable[[], None] = lambda: None,
+        before_batch: Callable[[], None],
+        batch_size: int,
+        most_batches: int | None,
     ) -> None:
         self.dataset, self.config, self.world, self.split = dataset, config, world, split
         self.before_batch = before_batch
         self.fetcher = Fetcher(dataset, collate, config.seed, split)
-        self.batch_size: Any = (
-            config.eval_batch_size or config.micro_batch_size or config.global_batch_size
-        )
+        self.batch_size, self.most_batches = batch_size, most_batches
         self.rows: list[list[int] | None] = []
         """For each batch handed out, its rows, or None for padding."""
         self.is_finished = False
@@ -48,7 +46,7 @@ class EvalBatches:
         """Whether any rank has been handed a batch only to keep it in step with the others."""
 
     def _samples(self) -> Iterator[list[Any]]:
-        limit = self.config.max_eval_batches if self.split == "eval" else None
+        limit = self.most_batches
         if self.fetcher.is_stream:
             source = StreamSource(self.dataset, self.batch_size, self.config.seed)
             return (batch for batch, _, _ in itertools.islice(source.batches(0, 0, None), limit))
@@ -123,40 +121,6 @@ class EvalBatches:
         return in_order([output for _, output in batches], places)
 
 
-def check_rows(output: Outputs, samples: int) -> None:
-    for name, value in output.items():
-        if len(value) != samples:
-            raise TrainerError(
-                f'The output "{name}" has {len(value)} rows for a batch of {samples} samples. '
-                "Return one value for each sample."
-            )
-
-
-def in_order(outputs: list[Outputs], places: np.ndarray) -> Outputs:
-    """Join batches of outputs, and sort their rows by `places`."""
-    order = np.argsort(places)
-    return {
-        name: value[torch.from_numpy(order)]
-        if isinstance(value, torch.Tensor)
-        else [value[row] for row in order]
-        for name, value in concatenate(outputs).items()
-    }
-
-
-def concatenate(outputs: list[Outputs]) -> Outputs:
-    """Join batches of outputs. Tensors of different widths become a list with one per sample."""
-    if any(output.keys() != outputs[0].keys() for output in outputs):
-        raise TrainerError("Every batch must return the same output names.")
-    joined: Outputs = {}
-    for name in outputs[0]:
-        parts = [output[name] for output in outputs]
-        if all(torch.is_tensor(part) and part.shape[1:] == parts[0].shape[1:] for part in parts):
-            joined[name] = torch.cat(parts)
-        else:
-            joined[name] = [row for part in parts for row in part]
-    return joined
-
-
 def mean_of_each(outputs: Outputs) -> dict[str, float]:
     means = {}
     for name, value in outputs.items():
@@ -189,34 +153,3 @@ def as_metrics(result: Any, prefix: str) -> dict[str, float]:
             f"{MOST_CLASSES:,}, not {result!r:.200}"
         ) from None
     return metrics
-
-
-def every_rank_reads(world: World) -> World:
-    """The same world, with a share of the data for each of its ranks."""
-    return dataclasses.replace(world, data_rank=world.rank, data_size=world.size)
-
-
-def detached(output: Mapping[str, Any], device: torch.device) -> Outputs:
-    if not isinstance(output, Mapping):
-        raise TrainerError(
-            f"A step must return a dict of per-sample values, not {type(output).__name__}."
-        )
-    kept: Outputs = {}
-    for name, value in output.items():
-        if isinstance(value, np.ndarray):
-            value = torch.tensor(value) if value.dtype.kind in "biuf" else value.tolist()
-        if isinstance(value, torch.Tensor) and value.ndim > 0:
-            kept[name] = _copy(value, device)
-        elif isinstance(value, list | tuple):
-            kept[name] = [_copy(row, device) if torch.is_tensor(row) else row for row in value]
-        else:
-            raise TrainerError(
-                f'The output "{name}" is one value for the whole batch. Return one for each '
-                'sample (for a loss, reduction="none"), so that its mean is exact.'
-            )
-    return kept
-
-
-def _copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    is_half = tensor.dtype in (torch.bfloat16, torch.float16)  # which NumPy and metrics mishandle
-    return tensor.detach().to(device, torch.float32 if is_half else tensor.dtype, copy=True)

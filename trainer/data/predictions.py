@@ -14,7 +14,7 @@ import torch
 
 from ..errors import TrainerError
 from ..store.atomic import replacing
-from .evaluation import Outputs
+from .outputs import Outputs
 
 _NO_FORMULA = re.compile(r"[+-]([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?%?|[+-]+")
 """A signed number, or signs alone, leave a spreadsheet nothing to run."""

@@ -245,7 +245,9 @@ class TrainingData:
     def is_complete(self, step: int, epoch: int) -> bool:
         return step >= (self.config.max_steps or np.inf) or epoch >= (self.max_epochs or np.inf)
 
-    def global_batches(self, progress: Progress, micro_batch_size: int) -> Iterator[GlobalBatch]:
+    def global_batches(self, progress: Progress) -> Iterator[GlobalBatch]:
+        micro_batch_size = self.config.micro_batch_size
+        assert isinstance(micro_batch_size, int)
         step, epoch = progress.step, progress.epoch
         start, state = progress.batches_in_epoch, progress.stream_state
         while not self.is_complete(step, epoch):
@@ -258,7 +260,9 @@ class TrainingData:
                     items, micro_batch_size, self.lengths, self.config.micro_batch_tokens
                 )
                 batch = GlobalBatch(step, epoch, parts, ends_epoch, after)
-                batch.steps_in_epoch, batch.unsorted = self.source.count, items
+                batch.unsorted = items
+                batch.steps_in_epoch = self.source.count
+                batch.micro_batch_size = micro_batch_size
                 yield batch
                 if self.is_complete(step, epoch):
                     return

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from ..torch_internals import default_store
+
 SECONDS_TO_FOLLOW_A_FAILURE = 5.0
 """Time for a rank that is not hung to fail by itself, and to say why."""
 
@@ -70,7 +72,7 @@ def reporting_late_ranks(channel: str, rank: int, size: int, seconds: float) -> 
     def watch() -> None:
         if is_over.wait(seconds / 10):
             return
-        store = dist.PrefixStore(f"waiting/{channel}", dist.distributed_c10d._get_default_store())
+        store = dist.PrefixStore(f"waiting/{channel}", default_store())
         with suppress(dist.DistError):
             store.set(str(rank), "")
             waited, due = seconds / 10, seconds

@@ -12,12 +12,23 @@ from types import FrameType
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 
 
+class Signalled(BaseException):
+    """Ends an evaluation on every rank. A user's `except Exception` must not swallow it."""
+
+
 class StopSignal:
     """While entered, `received` is the number of the first signal, or 0."""
 
     def __init__(self) -> None:
         self.received = 0
+        self.may_end_evaluation = False
+        """Whether an evaluation that is running may be given up for it."""
         self._undo = ExitStack()
+
+    @property
+    def exit_code(self) -> int:
+        """A rank that has only heard of another's signal reports SIGTERM."""
+        return 128 + (self.received or signal.SIGTERM)
 
     def __enter__(self) -> "StopSignal":
         self.received = 0

@@ -1,108 +1,110 @@
 """What a backend does. The defaults are those of one process that holds the whole model.
 
-An engine joins the other ranks, places the model, runs the backward passes and says where each
-parameter lives, as a `Shard`. The norm and the update are written once, against those shards.
+An engine places the model, runs the backward passes, and says where each parameter lives, as a
+`Shard`. The update and the checkpoints are written once, against those shards.
 """
 
-import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import nn
-from torch.nn.utils import get_total_norm
 
 from ..config import TrainConfig
 from ..data.batching import WHOLE_BATCH, MicroBatch
 from ..distributed.world import World
-from ..errors import TrainerError
-from ..messages import warn
-from ..model.gradient_hooks import GradientHooks
 from ..model.layout import Splitting
-from ..model.masters import AllMasters
-from ..model.precision import autocast
-from ..model.shards import Shard, note_owners
+from ..model.passes import Objective
+from ..model.shards import Shard, note_owners, replicate
 from ..model.structure import Structure, refuse_separated, sharing_memory
 from ..model.whole import WholeWeights
-from ..model.writes import ForwardWrites, joined_if_small
+from .gradient_hooks import GradientHooks
 from .usage import GradientUsage
 
-Optimizers = Mapping[str, torch.optim.Optimizer]
-Forward = Callable[[Callable[[Any], Any], MicroBatch, bool], Any]
-"""Runs a function on a micro-batch, seeded and under autocast. The flag says that it is a loss."""
+T = TypeVar("T")
+AroundWeights = Callable[[Mapping[str, torch.Tensor]], AbstractContextManager]
 
 
-class Status(NamedTuple):
-    """What one rank may know alone. After the exchange: whether it holds for any rank."""
+class Reducer:
+    """Adds up the ranks' gradients of the parameters that every rank holds whole.
 
-    signalled: bool = False
-    save_is_overdue: bool = False
-    time_is_up: bool = False
-    loss_is_not_finite: bool = False
-    buffers_were_resized: bool = False
-    weights_were_written: bool = False
-    must_wait: bool = False
-    """Whether the update needs the host's decision, and so cannot be queued."""
-    is_checked: bool = False
-    """Whether the two flags that only the device knows have been read."""
+    This one leaves that to the engine. ddp.py has torch's buckets, and ordered.py has the reducer
+    of --deterministic, which takes the place of the engine's own sums.
+    """
+
+    is_ordered = False
+    leaves_sums = False
+    """Whether the gradients are the sum over the ranks afterwards. Otherwise they are the mean."""
+
+    def __init__(self, world: World) -> None:
+        self.world = world
+        self.whole_batch_share = 1 / world.data_size
+        """What one rank's gradient counts for, of a loss that every rank computes alike."""
+
+    def prepare(self, model: nn.Module) -> None:
+        """Before the engine places the model."""
+
+    def attach(self, engine: "Engine", blocks: list[nn.Module]) -> None:
+        """After the engine has placed the model."""
+
+    def backward(self, loss: torch.Tensor, is_last: bool) -> None:
+        """One micro-batch's backward pass."""
+        if loss.requires_grad:
+            loss.backward()
+
+    def finish(self) -> None:
+        """After a pass's last micro-batch. A parameter that no rank has used keeps no gradient."""
 
 
-class Engine(ABC):
+class Engine:
+    is_single_process: ClassVar[bool] = False
+    """Whether it runs alone and on the CPU, without a process group."""
+    usual_reducer: ClassVar[type[Reducer]] = Reducer
     shards_model = False
     """Whether a rank holds only a part of the weights."""
-    sums_gradients = False
-    """Whether `reduce_gradients` leaves the sum over the ranks, and not their mean."""
-    can_queue_update = True
 
-    def __init__(self, config: TrainConfig, splitting: Splitting) -> None:
-        self.config, self.splitting = config, splitting
-        self.world = self.join()
+    def __init__(
+        self, config: TrainConfig, world: World, reducer: Reducer, splitting: Splitting
+    ) -> None:
+        self.config, self.world, self.reducer, self.splitting = config, world, reducer, splitting
         self.shards: dict[str, Shard] = {}
         self.whole = WholeWeights({})
-        self.is_padding = False
-        """Whether the micro-batch that last ran forward is one without weight."""
         self.usage = GradientUsage(lambda: self.is_padding)
+        self.micro_batch: MicroBatch | None = None
+        """The one whose forward or backward pass is running."""
         self.is_in_pass = False
-        self.is_in_micro_batch = False
-        """Whether the model is running, forward or backward, on this rank's part of a batch."""
-        self._earlier: dict[Shard, torch.Tensor] = {}
-        self._others: set[Shard] = set()
-        """Those of the optimizers that the pass in hand is not for."""
-        self._is_plain = True
-        """Whether the pass in hand is just what a plain loop's would be."""
-        self._idle: set[str] = set()
-        self._loss_scale: float | None = None
-        """The scale of the gradients that wait for an update, if any do."""
+        """Whether `forward_backward` is running."""
+        self.has_gradients = False
+        """Whether a pass has left gradients that wait for an update."""
+        self.needs_structure_check = True
+        """Whether a user's code may have replaced a parameter since the last check."""
+        self.around_gathered_weights: AroundWeights | None = None
+        """An audit sets this, to see the gathered copies that a forward pass runs on."""
+        self._holds_hooks_back = False
 
     # What a backend overrides
 
-    @abstractmethod
-    def join(self) -> World:
-        """Check this backend's settings, pick the device and meet the other ranks."""
+    @classmethod
+    def check_settings(cls, config: TrainConfig, splitting: Splitting) -> None:
+        """Refuse what this backend cannot do, before the ranks meet."""
 
-    @abstractmethod
     def place_model(self, model: nn.Module, blocks: list[nn.Module]) -> dict[str, Shard]:
         """Put the model on the device with rank 0's weights, and say where each one now lives."""
+        return replicate(model, self.config, self.world)
+
+    def backward_micro_batches(self, objective: Objective, micro_batches: list[MicroBatch]) -> None:
+        for micro in micro_batches:
+            compute_loss = partial(self._weighted_loss, objective, micro)
+            self.backward_micro_batch(compute_loss, is_last=micro is micro_batches[-1])
 
     def backward_micro_batch(self, compute_loss: Callable[[], torch.Tensor], is_last: bool) -> None:
-        if (loss := compute_loss()).requires_grad:
-            loss.backward()
+        self.reducer.backward(compute_loss(), is_last)
 
-    def backward_passes(
-        self, loss_fn: Callable[[Any], Any], micro_batches: list[MicroBatch], forward: Forward
-    ) -> None:
-        for micro in micro_batches:
-            compute_loss = partial(forward, loss_fn, micro, True)
-            self.backward_micro_batch(compute_loss, is_last=micro is micro_batches[-1])
-            self.writes.after_micro_batch(counts=micro.weight > 0)
-
-    def reduce_gradients(self, own: Status) -> Status:
-        """Leave each shard with its mean gradient over the ranks, and exchange the status."""
-        return own
+    def reduce_gradients(self) -> None:
+        """Leave each shard with its gradient over all ranks, or with none if no rank has used it."""
+        self.reducer.finish()
 
     def copy_masters_to_model(self) -> None:
         for shard in self._with_own_master:
@@ -111,247 +113,170 @@ class Engine(ABC):
     def clear_gradients(self) -> None:
         for shard in self.shards.values():
             shard.clear_gradient()
-        self._loss_scale = None
+        self.usage.used.clear()
+        self.has_gradients = False
 
-    def call_model(self, work: Callable[[], Any]) -> Any:
-        """Run code that calls the model outside training."""
-        return work()
-
-    def evaluation_world(self) -> World:
-        """The world as an evaluation assigns its batches to ranks."""
-        return self.world
-
-    def between_passes(self, sees_gradients: bool) -> AbstractContextManager:
-        """A context for a user's code that may touch parameters while the model is not running."""
-        return nullcontext()
-
-    @property
-    def whole_batch_share(self) -> float:
-        """What a rank's gradient counts for, of a loss that every rank computes alike."""
-        return 1 / self.world.data_size
-
-    # What they share
-
-    def start(
-        self, model: nn.Module, blocks: list[nn.Module], optimizers: Optimizers
-    ) -> dict[str, Shard]:
-        built = dict(model.named_parameters())
-        sharing, self.gradient_hooks = sharing_memory(built), GradientHooks(built)
-        self.shards = self.place_model(model, blocks)
-        refuse_separated(sharing, self.shards)
-        note_owners(model, self.shards)
-        self.whole = WholeWeights(self.shards)
-        self._with_own_master = [s for s in self.shards.values() if s.master is not s.parameter]
-        self.gradient_hooks.attach(self.shards)
-        self.structure = Structure(model, self.shards, may_rename=not self.shards_model)
-        self.writes = ForwardWrites(self.shards, self.world)
-        self.masters = AllMasters(optimizers, self.shards, self.whole, self.world)
-        return self.shards
-
-    @contextmanager
-    def accumulating(self, optimizers: Optimizers, names: list[str]) -> Iterator[None]:
-        """Around a pass, which starts without gradients. Only the named optimizers keep theirs."""
-        with self.at_rest():
-            gradients = ((shard, shard.gradient()) for shard in self.shards.values())
-            self._earlier = {
-                s: gradient.clone() for s, gradient in gradients if gradient is not None
-            }
-            if self._earlier or self._loss_scale is not None:
-                self.clear_gradients()
-            self._others = set()
-            if len(names) < len(optimizers):
-                self.masters.follow(optimizers)
-                self._others = {*self.shards.values()} - {*self.masters[names[0]].held}
-            yield
-            while self._earlier:
-                shard, earlier = self._earlier.popitem()
-                new = shard.gradient()
-                shard.set_gradient(earlier if new is None else earlier + new.to(earlier))
-
-    def backward(
-        self,
-        loss_fn: Callable[[Any], Any],
-        micro_batches: list[MicroBatch],
-        forward: Forward,
-        own_status: Callable[[], Status],
-        loss_scale: float,
-    ) -> Status:
-        """Leave the shards with the whole batch's gradient, as one backward pass over it would."""
-        is_split = len(micro_batches) > 1 or self.world.size > 1
-        self._is_plain = not (is_split or loss_scale != 1 or self._earlier or self._others)
-        self.writes.begin(is_split)
-        self.is_in_pass = True
-        self.backward_passes(loss_fn, micro_batches, partial(self._forward, forward))
-        self.is_in_pass = self.is_in_micro_batch = False
-        self.writes.end()
-        status = self.reduce_gradients(own_status())
-        for shard in self._others:
-            shard.clear_gradient()
-        # Each loss is its share of the batch's, so the ranks' gradients must add up. Half gradients
-        # keep the loss scale until the masters have them.
-        factor = 1 if self.config.half_weights else 1 / loss_scale
-        factor *= 1 if self.sums_gradients else self.world.data_size
-        _multiply((shard.gradient() for shard in self.shards.values()), factor)
-        self.gradient_hooks.release()
-        self._loss_scale = loss_scale
-        return status
-
-    @contextmanager
-    def trial(self) -> Iterator[None]:
-        """Around a pass that is thrown away, and does not count among the launch's first."""
-        with self.writes.undone():
-            yield
+    def discard_trial(self) -> None:
+        """After a pass that was run only to measure it."""
         self.clear_gradients()
 
-    def checksums_of_weights(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """Pairs, on the device, that differ if the last pass has written to a weight."""
-        return self.writes.checksums
+    def call_model(self, work: Callable[[], T]) -> T:
+        """Run code that calls the model outside a backward pass."""
+        return work()
 
-    def were_weights_written(self) -> bool:
-        """On this rank, by the last pass. This waits for the device."""
-        return self.writes.were_made()
+    def gathering_on_demand(self, sees_gradients: bool) -> AbstractContextManager:
+        """Inside, a parameter is whole as soon as any code touches it."""
+        return nullcontext()
 
-    def merge_writes(self, micro_batches: int, forward_again: Callable[[], Any]) -> None:
-        self.writes.merge(micro_batches, partial(self.call_model, forward_again))
-
-    def forward_passes(
-        self, micro_batches: list[MicroBatch], forward: Callable[[MicroBatch], Any], is_split: bool
-    ) -> tuple[list[Any], bool]:
-        """Without gradients: each micro-batch's result, and whether any wrote to a weight."""
-
-        def run(micro: MicroBatch) -> Any:
-            self.is_padding, self.is_in_micro_batch = micro.weight == 0, True
-            result = forward(micro)
-            self.is_in_micro_batch = False
-            self.writes.after_micro_batch(counts=micro.weight > 0)
-            return result
-
-        with self.at_rest():
-            self.writes.begin(is_split)
-            with torch.no_grad():
-                results = self.call_model(lambda: list(map(run, micro_batches)))
-                self.writes.end()
-                if were_written := any(self.world.max([self.writes.were_made()])):
-                    once_more = partial(forward, micro_batches[-1])
-                    self.writes.merge(len(micro_batches), partial(self.call_model, once_more))
-        return results, were_written
-
-    def _forward(self, forward: Forward, function: Any, micro: MicroBatch, is_loss: bool) -> Any:
-        self.is_padding, self.is_in_micro_batch = micro.weight == 0, micro.index != WHOLE_BATCH
-        result = forward(function, micro, is_loss)
-        self.usage.begin_pass()
-        for name in self.gradient_hooks.hold(
-            self._is_plain
-        ):  # the forward pass may have added some
-            if not self.shards_model:  # where the engine watches the gathered copies
-                self.usage.watch(name, self.shards[name].parameter)
-        return result
-
-    def exchange_status(self, own: Status) -> Status:
-        return Status(*map(bool, self.world.max(own)))
-
-    def follow_changes(self) -> None:
-        """Take in what a user's code has done to the model, or refuse it."""
-        self.structure.check()
-        self._follow_weights()
-
-    def _follow_weights(self) -> None:
+    def follow_weights(self) -> None:
+        """Let the masters take in what a user's code has done to the model's parameters."""
         for shard in self.shards.values():
             if shard.master is not shard.parameter or not shard.was_trainable:
                 shard.follow_model()
 
-    def run_gradient_hooks(self, seed: Callable[[], None]) -> None:
-        """`seed` makes them draw the same numbers on every rank."""
-        if self.gradient_hooks.are_due:
-            seed()
-            self.gradient_hooks.run(self.whole, self.usage.repeated, self._earlier)
-        self.usage.repeated.clear()
+    # What all backends share
 
-    def take_gradients(self, optimizers: Optimizers, name: str) -> list[Shard]:
-        """Hand one optimizer's gradients to its masters. Returns those that have one."""
-        with self.whole.suspended(then=self._follow_weights):
-            self.masters.follow(optimizers)
-            return self.masters[name].take_gradients()
+    def start(self, model: nn.Module, blocks: list[nn.Module]) -> dict[str, Shard]:
+        self.reducer.prepare(model)
+        built = dict(model.named_parameters())
+        sharing = sharing_memory(built)
+        self.gradient_hooks = GradientHooks(built)
+        self.shards = self.place_model(model, blocks)
+        self.reducer.attach(self, blocks)
 
-    def gradient_norm(self, optimizers: Optimizers, name: str) -> float:
-        """`take_gradients`, and then their norm over all ranks."""
-        if not (stepped := self.take_gradients(optimizers, name)):
-            self._report_no_gradient(name)
-            return 0.0
-        if self.config.half_weights:
-            _multiply((shard.master.grad for shard in stepped), 1 / (self._loss_scale or 1))
-        return self.norm_over_ranks(stepped)
+        refuse_separated(sharing, self.shards)
+        note_owners(model, self.shards)
+        self.whole = WholeWeights(self.shards)
+        self.gradient_hooks.attach(self.shards)
+        self._structure = Structure(model, self.shards, may_rename=not self.shards_model)
+        self._with_own_master = [s for s in self.shards.values() if s.master is not s.parameter]
+        return self.shards
 
-    def norm_over_ranks(self, stepped: list[Shard]) -> float:
-        return self.norm_on_device(stepped).item()
+    def forward_backward(self, objective: Objective, micro_batches: list[MicroBatch]) -> None:
+        """Run this rank's micro-batches, and reduce. This reads nothing from the device."""
+        self._holds_hooks_back |= len(micro_batches) > 1
+        self.is_in_pass = True
+        self.backward_micro_batches(objective, micro_batches)
+        self.is_in_pass = False
+        self.reduce_gradients()
 
-    def norm_on_device(
-        self, stepped: list[Shard], is_void: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        """In float64. It is NaN on every rank if `is_void` on any."""
-        is_split = any(shard.is_piece for shard in stepped)
-        own = [_values(shard.master.grad) for shard in stepped if shard.is_primary or not is_split]
-        norm = get_total_norm(joined_if_small(own)).to(self.world.device, torch.float64)
-        if is_void is not None:
-            norm = norm.masked_fill(is_void, math.nan)
-        if self.world.size > 1 and is_split:
-            dist.all_reduce(norm.square_())
-            return norm.sqrt_()
-        if self.world.size > 1 and is_void is not None:
-            dist.all_reduce(nan_or_zero := norm * 0)
-            return norm + nan_or_zero
-        return norm
+    @contextmanager
+    def accumulating(
+        self, left_out: list[Shard], loss_scale: float, seed_hooks: Callable[[], None]
+    ) -> Iterator[None]:
+        """Around `forward_backward`. Afterwards, `.grad` is what a plain loop's would be.
 
-    def update(self, name: str, clip: float) -> None:
-        with self.whole.suspended():
-            _multiply((shard.master.grad for shard in self.masters[name].stepped), clip)
-            self.masters[name].step()
-            self.copy_masters_to_model()
+        Each pass starts without gradients, so that no backend needs to know of several passes or
+        optimizers. The earlier gradients are set aside and added back, and `left_out` gets no new
+        one.
+        """
+        with self.in_shards():
+            earlier = self._set_gradients_aside()
+            # A user's hook on a parameter must see the gradient that a plain loop would show it.
+            self._holds_hooks_back = any(
+                (self.world.size > 1, loss_scale != 1, earlier, left_out, self._with_own_master)
+            )
+            yield
+            self.has_gradients = True
 
-    def clear_gradients_of(self, name: str) -> None:
-        """While another optimizer's still wait for their update."""
-        with self.whole.suspended():
-            for shard in self.masters[name].held:
+            for shard in left_out:
+                shard.clear_gradient()
+            self._rescale_gradients(loss_scale)
+            if self._holds_hooks_back:
+                self.gradient_hooks.run(self.whole, self.usage.repeated, earlier, seed_hooks)
+            self.usage.repeated.clear()
+            while earlier:
+                shard, gradient = earlier.popitem()
+                new = shard.gradient()
+                shard.set_gradient(gradient if new is None else gradient + new.to(gradient))
+
+    def clear_gradients_of(self, shards: list[Shard]) -> None:
+        """While another optimizer's gradients still wait for their update."""
+        with self.in_shards():
+            for shard in shards:
                 shard.clear_gradient()
 
-    def _report_no_gradient(self, name: str) -> None:
-        fault = (
-            f"The loss gave no gradient to any parameter in the optimizer{name and f' {name}'}. "
-            "Look for a detach(), an item() or a no_grad() between the model and the loss, and for "
-            "frozen weights."
-        )
-        if len(self.masters) == 1:
-            raise TrainerError(fault)
-        if name not in self._idle:  # one of several may have no part in some batches
-            warn(f"{fault}")
-            self._idle.add(name)
+    @property
+    def is_padding(self) -> bool:
+        """Whether the micro-batch in hand has no weight, and so must leave no trace."""
+        return self.micro_batch is not None and self.micro_batch.weight == 0
+
+    @property
+    def is_on_own_samples(self) -> bool:
+        """Whether the model is running on this rank's part of a global batch."""
+        return self.micro_batch is not None and self.micro_batch.index != WHOLE_BATCH
+
+    # A user's code and the library's take turns with the weights
+
+    @contextmanager
+    def between_passes(self, sees_gradients: bool) -> Iterator[None]:
+        """Around a user's code that may touch parameters while the model is not running."""
+        with self.gathering_on_demand(sees_gradients):
+            yield
+        self.needs_structure_check = True
+
+    def outside_users_code(self) -> AbstractContextManager:
+        """Around the library's own work, where a user's code has called it."""
+        self.needs_structure_check = True
+        return self.whole.pause_gathering()
 
     @contextmanager
     def whole_weights(self, shards: list[Shard]) -> Iterator[None]:
-        if self.is_in_pass:  # where each weight is whole as soon as it is used
-            yield
+        if self.is_in_pass:
+            yield  # In a pass, each weight is whole as soon as it is used.
             return
-        with self.between_passes(sees_gradients=True), self.whole(shards):
+        with self.between_passes(sees_gradients=True), self.whole.gathering(shards):
+            yield
+
+    @contextmanager
+    def in_shards(self) -> Iterator[None]:
+        """Inside, every weight is in its shard, with all that was written to it."""
+        is_in_place = not (self.whole.gathered or self.whole.gathers_on_demand)
+        with nullcontext() if is_in_place else self.whole.scattered():
+            if self.needs_structure_check:
+                self._structure.check()
+                self.needs_structure_check = False
+            self.follow_weights()
             yield
 
     def at_rest(self) -> AbstractContextManager:
-        """Inside, every weight is in its shard, with all that was written to it."""
-        return self.whole.suspended(then=self.follow_changes)
+        """`in_shards`, after a check that the model still has the parameters that it began with."""
+        self.needs_structure_check = True
+        return self.in_shards()
 
-    @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        """Around `call_model`: what an evaluation writes to the weights reaches every rank."""
-        with self.at_rest(), autocast(self.config.precision, self.world.device):
-            with self.writes.on_any_rank():
-                yield
-            if self._loss_scale is None:
-                self.clear_gradients()
+    def hold_gradient_hooks(self) -> None:
+        """Call this after each forward pass, which may have registered more of them."""
+        if self._holds_hooks_back or self.usage.arrivals:
+            self.usage.begin_micro_batch()
+        if not self._holds_hooks_back:
+            return
+        for name in self.gradient_hooks.hold():
+            # An engine that shards the model counts the gradients of its gathered copies instead.
+            if not self.shards_model:
+                self.usage.watch(name, self.shards[name].parameter)
 
+    def _weighted_loss(self, objective: Objective, micro: MicroBatch) -> torch.Tensor:
+        loss = objective.weigh(objective.forward(objective.function, micro), micro)
+        self.hold_gradient_hooks()
+        return loss
 
-def _multiply(tensors: Iterable[torch.Tensor | None], factor: float) -> None:
-    if factor != 1 and (present := [tensor for tensor in tensors if tensor is not None]):
-        torch._foreach_mul_(present, factor)
+    def _set_gradients_aside(self) -> dict[Shard, torch.Tensor]:
+        earlier = {}
+        for shard in self.shards.values():
+            if (gradient := shard.gradient()) is not None:
+                earlier[shard] = gradient.clone()
+        if earlier or self.has_gradients:
+            self.clear_gradients()
+        return earlier
 
-
-def _values(gradient: Any) -> torch.Tensor:
-    return gradient.coalesce().values() if gradient.is_sparse else gradient
+    def _rescale_gradients(self, loss_scale: float) -> None:
+        # Gradients in half precision keep the loss scale until the update.
+        factor = 1 if self.config.half_weights else 1 / loss_scale
+        if not self.reducer.leaves_sums:
+            # Each loss is already its share of the batch's, so the ranks' gradients must add up.
+            factor *= self.world.data_size
+        if factor == 1:
+            return
+        gradients: list[Any] = [shard.gradient() for shard in self.shards.values()]
+        if present := [gradient for gradient in gradients if gradient is not None]:
+            torch._foreach_mul_(present, factor)

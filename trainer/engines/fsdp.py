@@ -1,7 +1,6 @@
 """FSDP2: parameters, gradients and optimizer state are sharded block by block."""
 
 import copy
-import dataclasses
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any, cast
@@ -19,17 +18,24 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 
-from ..distributed.world import World, join, launched_ranks, loopback_if_alone, set_timeout
+from ..config import TrainConfig
+from ..distributed.groups import new_groups_with
+from ..distributed.mesh import require_divisor
+from ..distributed.world import World
 from ..errors import TrainerError
 from ..model.attached import Hook, replace_forward, wrapper_of
 from ..model.blocks import path_matches
 from ..model.containers import tensors_in
-from ..model.layout import require_divisor
+from ..model.layout import Splitting
 from ..model.precision import DTYPES
 from ..model.shards import Shard, StepModule, average_gradients, odd_types, take_initial_weights
+from ..torch_internals import forward_hook_tables, local_tensor, state_dict_hook_tables
 from .allocator import release_large_tensors
+from .base import Reducer, T
+from .ordered import OrderedReducer, OrderedReduceScatter
 from .sharded import ShardedEngine, Unit
 
+_AXES = ("replicate", "shard", "tensor")
 _STYLES: dict[str, Any] = {"colwise": ColwiseParallel, "rowwise": RowwiseParallel}
 # For a norm that every head shares: each rank applies it to its own, and the gradients are added.
 _HEADWISE = partial(SequenceParallel, use_local_output=True)
@@ -38,35 +44,27 @@ _HEADWISE = partial(SequenceParallel, use_local_output=True)
 class FSDPEngine(ShardedEngine):
     shards_model = True
 
-    def join(self) -> World:
-        config, split = self.config, self.config.tensor_parallel
+    @classmethod
+    def check_settings(cls, config: TrainConfig, splitting: Splitting) -> None:
         if config.offload == "optimizer":
             raise TrainerError(
                 "FSDP offloads the optimizer only with the parameters: use --offload parameters."
             )
-        if split > 1 and not self.splitting.tensor_parallel_plan:
+        if config.tensor_parallel > 1 and not splitting.tensor_parallel_plan:
             raise TrainerError(
-                f"{self.splitting.task_name} defines no tensor_parallel_plan, so its layers cannot "
-                "be split. The nearest layout that works is --tensor_parallel 1."
+                f"{splitting.task_name} defines no tensor_parallel_plan, so its layers cannot be "
+                "split. The nearest layout that works is --tensor_parallel 1."
             )
-        require_divisor("tensor_parallel", split, {"ranks": launched_ranks()})
-        world = join(config.timeout)
+
+    def __init__(
+        self, config: TrainConfig, world: World, reducer: Reducer, splitting: Splitting
+    ) -> None:
+        super().__init__(config, world, reducer, splitting)
         release_large_tensors(world.device)
-        data_size = world.size // split
-        shard_size = data_size if config.shard_size is None else config.shard_size
-        if shard_size == "node":
-            if len(set(world.all_gather(world.local_size))) > 1:
-                raise TrainerError("--shard_size node needs the same NPROC on every node.")
-            shard_size = max(1, world.local_size // split)
-        require_divisor("shard_size", shard_size, {"data-parallel ranks": data_size})
-        with loopback_if_alone():
-            shape = (data_size // shard_size, shard_size, split)
-            self._mesh = _device_mesh(world.device.type, shape, dist.group.WORLD)
-        set_timeout(self._mesh.get_all_groups(), config.timeout)
-        data_rank, tensor_rank = divmod(world.rank, split)
-        return dataclasses.replace(
-            world, data_rank=data_rank, data_size=data_size, tensor_rank=tensor_rank
-        )
+        shape = tuple(world.mesh.size(axis) for axis in _AXES)
+        with new_groups_with(config.timeout):
+            self._mesh = _device_mesh(world.device.type, shape, config.timeout, dist.group.WORLD)
+        self._ordered_sums: list[OrderedReduceScatter] = []
 
     def place_model(self, model: nn.Module, blocks: list[nn.Module]) -> dict[str, Shard]:
         built = dict(model.named_parameters())
@@ -80,7 +78,7 @@ class FSDPEngine(ShardedEngine):
         self._gathered: dict[str, tuple[nn.Parameter, torch.Tensor]] = {}
         """What FSDP puts in each parameter's place as it runs, with its own memory."""
         # One block at a time, so that no device ever holds the whole model.
-        self._modules = [*blocks, self._root]
+        self._modules: list[Any] = [*blocks, self._root]
         for module, unit in zip(self._modules, units, strict=True):
             take_initial_weights(unit.parameters().values(), self.world)
             for part in module.modules():
@@ -92,16 +90,7 @@ class FSDPEngine(ShardedEngine):
                 self._shard_block(module, unit, set(ignored))
             for name in unit.places:
                 built[name].data = built[name].data.new_empty(0)
-        tables = [table for module in model.modules() for table in _state_dict_hooks(module)]
-        others = {key for table in tables for key in table}
-        with torch.no_grad():
-            self.call_model(lambda: None)  # FSDP may move its shards in the first forward pass
-        for table in tables:  # where it has added hooks that a copy of the model must not get
-            table.update({key: Hook(table[key]) for key in table.keys() - others})
-        for table in (module._load_state_dict_post_hooks for module in model.modules()):
-            table.update(
-                {k: Hook(v) for k, v in table.items() if "fsdp" in getattr(v, "__module__", "")}
-            )
+        self._initialize_fsdp(model)
 
         shards = {
             name: Shard(parameter, parameter, self.world.is_main)
@@ -113,13 +102,14 @@ class FSDPEngine(ShardedEngine):
             block.register_forward_pre_hook(Hook(self.enter_block, number), prepend=True)
             block.register_forward_hook(Hook(self.leave_block), always_call=True)
         self.watch_blocks(blocks, shards)
+        if isinstance(self.reducer, OrderedReducer):
+            self._reduce_in_order(self.reducer, shards)
         return shards
 
     def backward_micro_batch(self, compute_loss: Callable[[], torch.Tensor], is_last: bool) -> None:
         root = self.units[-1]
         loss = self._root(partial(self._in_own_memory, root, self.root_forward, compute_loss))
-        if loss.requires_grad:
-            loss.backward()
+        self.reducer.backward(loss, is_last)
         if any(parameter.grad is not None for parameter, _ in self._gathered.values()):
             # FSDP has left one of them unreduced.
             raise self.usage.repeated_gradient("FSDP", self.latest_name)
@@ -132,26 +122,52 @@ class FSDPEngine(ShardedEngine):
         self._reshard()  # a frozen block that needs no backward pass is still gathered
 
     def take_reduced_gradients(self) -> None:
-        parameters = [s.parameter for name, s in self.shards.items() if name in self.unmanaged]
-        average_gradients(parameter for parameter in parameters if parameter.requires_grad)
+        if not self.reducer.is_ordered:
+            unmanaged = [s.parameter for name, s in self.shards.items() if name in self.unmanaged]
+            average_gradients(parameter for parameter in unmanaged if parameter.requires_grad)
+            return
+        for ordered_sum in self._ordered_sums:
+            ordered_sum.total = None
+        if self.world.size == 1:
+            # FSDP has added these up by itself, and may have kept a -0.0 where a sum gives 0.0.
+            for shard in self.shards.values():
+                if (gradient := shard.gradient()) is not None:
+                    gradient += 0.0
 
-    def call_model(self, work: Callable[[], Any]) -> Any:
+    def call_model(self, work: Callable[[], T]) -> T:
         inside = partial(self._in_own_memory, self.units[-1], self.root_call, work)
         result = StepModule.call(self._root, inside)
         self._reshard()
         return result
 
-    def fsdp_modules(self) -> list[tuple[Any, list[str]]]:
-        """Each with the names of the parameters that it reduces."""
-        return [(m, list(unit.places)) for m, unit in zip(self._modules, self.units, strict=True)]
+    def _initialize_fsdp(self, model: nn.Module) -> None:
+        """FSDP finishes its set-up in the first forward pass, and may move its shards then."""
+        tables = [table for module in model.modules() for table in state_dict_hook_tables(module)]
+        keys_before = {key for table in tables for key in table}
+        with torch.no_grad():
+            self.call_model(lambda: None)
+        # A copy of the model must not get FSDP's hooks.
+        for table in tables:
+            for key, hook in table.items():
+                if key not in keys_before or "fsdp" in getattr(hook, "__module__", ""):
+                    table[key] = Hook(hook)
+
+    def _reduce_in_order(self, reducer: OrderedReducer, shards: dict[str, Shard]) -> None:
+        for module, unit in zip(self._modules, self.units, strict=True):
+            parameters = [shards[name].parameter for name in unit.places]
+            self._ordered_sums.append(OrderedReduceScatter(reducer, parameters))
+            module.set_custom_reduce_scatter(self._ordered_sums[-1])
+            module.set_force_sum_reduction_for_comms(True)
+            module.set_gradient_divide_factor(1.0)
 
     def _shard_block(self, block: nn.Module, unit: Unit, ignored: set[nn.Parameter]) -> None:
         forward = block.forward
         inside = partial(self._in_own_memory, unit, self.run_unit, unit, forward)
         replace_forward(block, lambda *a, **k: (forward if self.is_bypassed() else inside)(*a, **k))
         plain_class, own_names = type(block), set(vars(block))
-        tables: Any = (block._forward_pre_hooks, block._forward_hooks)
-        for table in tables:  # the user's own run on the gathered copies too
+        tables = forward_hook_tables(block)
+        # The user's own hooks run on the gathered copies too.
+        for table in tables:
             for key, hook in table.items():
                 table[key] = wrapper_of(hook, partial(self._run_hook, unit, hook))
         # FSDP must see each tensor that the block returns, in whatever container.
@@ -168,7 +184,7 @@ class FSDPEngine(ShardedEngine):
         vars(block)["__deepcopy__"] = partial(_plain_copy, block, plain_class, added)
 
     def _run_hook(self, unit: Unit, hook: Callable[..., Any], *args: Any) -> Any:
-        with self.note_forward_writes(unit.parameters() if self._is_in_forward else {}):
+        with self.showing_to_audit(unit.parameters() if self.is_in_training_forward else {}):
             return hook(*args)
 
     def _unless_bypassed(self, hook: Callable[..., Any], *args: Any) -> Any:
@@ -224,7 +240,9 @@ class FSDPEngine(ShardedEngine):
     def _tensor_styles(self, model: nn.Module) -> dict[nn.Module, Any]:
         split, plan = self.config.tensor_parallel, self.splitting.tensor_parallel_plan
         styles: dict[nn.Module, Any] = {}
-        for pattern, style in plan(model).items() if plan and split > 1 else ():
+        if plan is None or split == 1:
+            return styles
+        for pattern, style in plan(model).items():
             layers = [m for path, m in model.named_modules() if path_matches(path, pattern)]
             if style == "headwise" and layers:
                 styles.update(dict.fromkeys(layers, _HEADWISE))
@@ -240,10 +258,6 @@ class FSDPEngine(ShardedEngine):
                 require_divisor("tensor_parallel", split, counts)
                 styles[layer] = _STYLES[style]
         return styles
-
-
-def _state_dict_hooks(module: nn.Module) -> tuple[dict[int, Any], ...]:
-    return module._state_dict_pre_hooks, module._load_state_dict_pre_hooks
 
 
 def _plain_copy(block: nn.Module, plain_class: Any, added: set[str], memo: dict[int, Any]) -> Any:
@@ -275,8 +289,8 @@ class _MeshShard(Shard):
             if placement.is_replicate()
         ]
         if "tensor" not in (self.mesh.mesh_dim_names or ()):
-            copies_elsewhere.append(world.tensor_rank)
-        master = nn.Parameter(parameter._local_tensor.detach(), parameter.requires_grad)
+            copies_elsewhere.append(world.mesh.index("tensor"))
+        master = nn.Parameter(local_tensor(parameter).detach(), parameter.requires_grad)
         super().__init__(parameter, master, is_primary=not any(copies_elsewhere))
         self.name = name
         self.built = self.whole = built
@@ -292,19 +306,19 @@ class _MeshShard(Shard):
         return distribute_tensor(whole, self.mesh, self.placements, src_data_rank=None).to_local()
 
     def gradient(self) -> torch.Tensor | None:
-        return getattr(self.parameter.grad, "_local_tensor", None)
+        return None if self.parameter.grad is None else local_tensor(self.parameter.grad)
 
     def set_gradient(self, piece: torch.Tensor | None) -> None:
         gradient: Any = None if piece is None else torch.empty_like(self.parameter)
         if piece is not None:
-            gradient._local_tensor.copy_(piece)
+            local_tensor(gradient).copy_(piece)
         self.parameter.grad = gradient
 
     def model_copy(self) -> None:
         """The shard is the master: FSDP halves the weights as it gathers them."""
 
     def follow_model(self) -> None:
-        local = self.parameter._local_tensor.data  # type: ignore[attr-defined]
+        local = local_tensor(self.parameter).data
         if local.data_ptr() != self.master.data_ptr():
             # torch 2.9 pads an uneven shard into new memory at each `load_state_dict` or `to`.
             self.master.data = local.copy_(self.master.data)
@@ -320,6 +334,8 @@ class _MeshShard(Shard):
 
 
 @lru_cache(maxsize=1)
-def _device_mesh(device_type: str, shape: tuple[int, ...], default_group: Any) -> DeviceMesh:
+def _device_mesh(
+    device_type: str, shape: tuple[int, ...], timeout: float, default_group: object
+) -> DeviceMesh:
     """A sweep's runs share one, as each new mesh would leave threads and sockets behind."""
-    return init_device_mesh(device_type, shape, mesh_dim_names=("replicate", "shard", "tensor"))
+    return init_device_mesh(device_type, shape, mesh_dim_names=_AXES)

@@ -12,22 +12,30 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.overrides import TorchFunctionMode
 
 from ..distributed.world import World
 from ..errors import TrainerError
 from ..messages import warn
+from ..model.checksums import refuse_different_weights
 from ..model.shards import Shard
 from ..model.whole import WholeWeights
-from ..model.writes import refuse_different_weights
+from ..torch_internals import (
+    ATTRIBUTES_WITHOUT_VALUES,
+    current_function_mode,
+    tree_leaves,
+    tree_map_only,
+    users_of_storage,
+    users_of_tensor,
+    without_function_mode,
+)
 
 _SIZES = {"shape", "size", "numel", "nelement", "dim", "ndim", "ndimension", "stride", "__len__"}
 _NEED_NO_VALUES = {
     *("device", "dtype", "layout", "requires_grad", "requires_grad_", "is_leaf", "grad_fn"),
     *("is_cuda", "is_cpu", "is_meta", "is_sparse", "is_floating_point", "is_complex", "__hash__"),
     *("element_size", "itemsize", "register_hook", "register_post_accumulate_grad_hook"),
-    *("_backward_hooks", "_post_accumulate_grad_hooks", "_version", "_base"),
+    *ATTRIBUTES_WITHOUT_VALUES,
 }
 _MAKERS = {"new", "new_zeros", "new_ones", "new_full", "new_empty", "new_tensor"}
 
@@ -67,7 +75,7 @@ class _Substitution(TorchFunctionMode):
 
     @property
     def is_active(self) -> bool:
-        return _get_current_function_mode() is self
+        return current_function_mode() is self
 
 
 class GatherOnDemand(_Substitution):
@@ -78,13 +86,13 @@ class GatherOnDemand(_Substitution):
     """
 
     KEPT_BYTES = 2**28
-    """Past this, the whole tensors that nothing refers to any more are given up."""
+    """Past this, the whole tensors that nothing refers to any more are released."""
 
-    def __init__(self, whole: WholeWeights, world: World, timeout: float) -> None:
+    def __init__(self, whole: WholeWeights, world: World) -> None:
         super().__init__(whole.shards)
         self._whole, self._world = whole, world
         self._shards = list(whole.shards.values())
-        self._group = world.own_group("gather on demand", timeout)
+        self._group = world.own_group("gather on demand", world.timeout)
         self._references: dict[Shard, int] = {}
         """Those gathered here, each with its count of references before any user had one."""
         self._kept: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -104,17 +112,18 @@ class GatherOnDemand(_Substitution):
         if not self.is_active:
             yield
             return
-        with _pop_mode_temporarily():
+        with without_function_mode():
             self._finish()
             yield
 
     def substitutes(self, shards: list[Shard], function: str) -> dict[Shard, torch.Tensor]:
         gathered = self._whole.gathered
-        for shard in shards if function not in _NEED_NO_VALUES else ():
-            is_whole = shard.is_whole_in_model and shard.is_on_every_rank
-            is_sharded = not is_whole or (function == "grad" and shard.is_piece)
-            while is_sharded and shard not in gathered:
-                self._answer(self._shards.index(shard) + 1, spared=shards)
+        if function not in _NEED_NO_VALUES:
+            for shard in shards:
+                is_sharded = not shard.is_replicated or (function == "grad" and shard.is_piece)
+                # Another rank may have asked for another parameter first.
+                while is_sharded and shard not in gathered:
+                    self._answer(self._shards.index(shard) + 1, spared=shards)
         is_hook = function.startswith("register_")  # it must outlast the whole tensor
         return {s: s.whole if s in gathered and not is_hook else s.parameter for s in shards}
 
@@ -125,7 +134,7 @@ class GatherOnDemand(_Substitution):
             self._has_gathered = True
             if sum(shard.whole.nbytes for shard in self._references) > self.KEPT_BYTES:
                 unused = [s for s, count in self._references.items() if _references(s) <= count]
-                self._give_up([shard for shard in unused if shard not in spared])
+                self._release([shard for shard in unused if shard not in spared])
             shard = self._shards[request - 1]
             if self._whole.gather_one(shard):
                 self._references[shard] = _references(shard)
@@ -137,7 +146,7 @@ class GatherOnDemand(_Substitution):
         if self._has_gathered:
             self._refuse_different_writes()
         self._check_kept_copies()
-        self._give_up(list(self._references))
+        self._release(list(self._references))
 
     def _refuse_different_writes(self) -> None:
         self._has_gathered = False
@@ -154,7 +163,9 @@ class GatherOnDemand(_Substitution):
                 )
             if not _has_views(weight):
                 del self._kept[name]
-        for name, shard in self._whole.shards.items() if self._references else ():
+        if not self._references:
+            return
+        for name, shard in self._whole.shards.items():
             is_copy = shard in self._references and not shard.is_whole_in_model
             if is_copy and _has_views(shard.whole):
                 if not self._has_warned:
@@ -165,36 +176,32 @@ class GatherOnDemand(_Substitution):
                     self._has_warned = True
                 self._kept[name] = (shard.whole.data, shard.whole.data.clone())
 
-    def _give_up(self, shards: list[Shard]) -> None:
+    def _release(self, shards: list[Shard]) -> None:
         self._whole.scatter(shards)
         for shard in shards:
             del self._references[shard]
 
 
-def _users_of(tensor: torch.Tensor) -> int:
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
-
-
 def _has_views(tensor: torch.Tensor) -> bool:
-    return _users_of(tensor) > _users_of(torch.empty(1))  # 1 or 2, by torch's version
+    return users_of_storage(tensor) > users_of_storage(torch.empty(1))  # 1 or 2, by torch's version
 
 
 def _references(shard: Shard) -> int:
     """To the whole weight and gradient, and to their memory, from Python or from a graph."""
     tensors = [shard.whole, *([] if shard.whole.grad is None else [shard.whole.grad])]
-    in_memory = sum(map(_users_of, tensors))
-    in_graphs = shard.whole._use_count()  # type: ignore[attr-defined]
+    in_memory = sum(map(users_of_storage, tensors))
+    in_graphs = users_of_tensor(shard.whole)
     return in_memory + in_graphs + sum(map(sys.getrefcount, tensors[1:]))
 
 
-class BorrowOnDemand(_Substitution):
-    """In a forward pass, outside the blocks: a block's weight is lent as a whole copy."""
+class CopyOnDemand(_Substitution):
+    """In a forward pass, outside the blocks: a block's weight is replaced by a whole copy."""
 
-    def __init__(self, shards: dict[str, Shard], borrow: Callable[[Shard], nn.Parameter]) -> None:
+    def __init__(self, shards: dict[str, Shard], copy_of: Callable[[Shard], nn.Parameter]) -> None:
         super().__init__(shards)
-        self._borrow = borrow
+        self._copy_of = copy_of
 
     def substitutes(self, shards: list[Shard], function: str) -> dict[Shard, torch.Tensor]:
         if function in _NEED_NO_VALUES:
             return {}
-        return {shard: self._borrow(shard) for shard in shards}
+        return {shard: self._copy_of(shard) for shard in shards}

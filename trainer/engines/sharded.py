@@ -1,76 +1,83 @@
 """What FSDP and ZeRO share: both treat the model as units, the blocks and then all the rest."""
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import _pop_mode_temporarily
-from torch.utils._pytree import tree_map_only
 
 from ..config import TrainConfig
-from ..data.batching import MicroBatch
 from ..distributed.world import World
 from ..errors import TrainerError
 from ..messages import notice
 from ..model.containers import tensors_in
 from ..model.layout import Splitting
 from ..model.shards import Shard, average_gradients, sparse_parameters
-from ..model.writes import changed, checksums, compares_exactly, has_values
-from .base import Engine, Forward, Optimizers, Status
-from .on_demand import BorrowOnDemand, GatherOnDemand
-from .usage import GradientUsage
+from ..torch_internals import next_backward_priority, tree_map_only, without_function_mode
+from .base import Engine, Reducer, T
+from .call_order import CallOrder
+from .on_demand import CopyOnDemand, GatherOnDemand
+from .zero_gradients import zero_with_gradients_for
 
 
 class Unit:
     """Parameters that are gathered and reduced together."""
 
     def __init__(self, model: nn.Module, names: list[str]) -> None:
-        self.places = {
-            name: (model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2])
-            for name in names
-        }
+        self.places: dict[str, tuple[nn.Module, str]] = {}
+        for name in names:
+            path, _, key = name.rpartition(".")
+            self.places[name] = (model.get_submodule(path), key)
         self._built = {name: model.get_parameter(name) for name in names}
 
     def parameters(self) -> dict[str, Any]:
-        """As the modules hold them at this moment."""
+        """As the modules hold them at this moment. Pruning may have renamed one."""
         return {
-            name: module._parameters.get(key, self._built[name])  # pruning renames a weight
+            name: module._parameters.get(key, self._built[name])
             for name, (module, key) in self.places.items()
         }
 
 
 class ShardedEngine(Engine):
-    def __init__(self, config: TrainConfig, splitting: Splitting) -> None:
-        super().__init__(config, splitting)
+    def __init__(
+        self, config: TrainConfig, world: World, reducer: Reducer, splitting: Splitting
+    ) -> None:
+        super().__init__(config, world, reducer, splitting)
+        self.units: list[Unit] = []
+        """One for each block, and last the root, which has all other parameters."""
         self.unmanaged: set[str] = set()
-        """The parameters whose gradients the engine cannot reduce."""
-        self.on_demand: GatherOnDemand | None = None
+        """The parameters whose gradients the backend cannot reduce."""
         self.latest_name = "A weight"
         """A parameter of the unit that ran last, for messages."""
-        self._order = CallOrder(self.world)
-        self._is_in_forward = False
-        """In a training step's forward pass."""
+        self.zeros: dict[Unit, torch.Tensor] = {}
+        """For each unit that the forward pass has run so far: see zero_gradients.py."""
+        self.is_in_training_forward = False
+        self.call_order = CallOrder(world)
         self._is_model_running = False
-        """In that, or in an evaluation."""
-        self._zeros: dict[Unit, torch.Tensor] = {}
+        """In a training step's forward pass, or in an evaluation."""
         self._ran_without_graph: set[Unit] = set()
-        """In the last forward pass. A reentrant checkpoint runs them again during the backward."""
-        self._checksums: list[tuple[list[str], torch.Tensor, torch.Tensor]] = []
-        self._written: set[str] = set()
-        self._passes = 0
-        self._borrowed: dict[Shard, tuple[nn.Parameter, torch.Tensor]] = {}
-        self._lending: BorrowOnDemand | None = None
-        self._lends_again: list[bool] = []
-        self._has_lent = False
+        """In the last forward pass. A reentrant checkpoint runs these again during the backward."""
+        self._gather_on_demand: GatherOnDemand | None = None
+
+        # A step may use a block's weight outside that block, and then gets a whole copy of it.
+        self._copy_on_demand: CopyOnDemand | None = None
+        self._copies: dict[Shard, nn.Parameter] = {}
+        self._has_copied = False
+        self._audits_of_copies = ExitStack()
+        self._entered_blocks: list[bool] = []
+        """For each block that is running, whether copying was switched off as it began."""
+
+    def take_reduced_gradients(self) -> None:
+        """Leave each shard with what the backend has reduced, and reduce the unmanaged ones."""
+        raise NotImplementedError
+
+    # Setting up
 
     def make_units(
         self, model: nn.Module, blocks: list[nn.Module], left_out: set[str]
     ) -> list[Unit]:
-        """One for each block, and last the root: all else that is not `left_out`."""
         if sparse := sparse_parameters(model):
             raise TrainerError(
                 f"{sparse[0]} has sparse gradients, which cannot be sharded. Drop sparse=True, or "
@@ -81,213 +88,167 @@ class ShardedEngine(Engine):
         self.units = [Unit(model, group) for group in (*groups, list(names.values()))]
         return self.units
 
-    def start(
-        self, model: nn.Module, blocks: list[nn.Module], optimizers: Optimizers
-    ) -> dict[str, Shard]:
-        shards = super().start(model, blocks, optimizers)
-        self._names = {shard: name for name, shard in shards.items()}
-        self.on_demand = GatherOnDemand(self.whole, self.world, self.config.timeout)
-        self.whole.pause_guard = self.on_demand.paused
-        return shards
-
     def watch_blocks(self, blocks: list[nn.Module], shards: dict[str, Shard]) -> None:
-        """The engine must also put `enter_block` and `leave_block` around each one's gathering."""
-        self._order = CallOrder(self.world, has_blocks=bool(blocks))
+        """The backend must also put `enter_block` and `leave_block` around each one's gathering."""
+        self.call_order = CallOrder(self.world, has_blocks=bool(blocks))
         if blocks and self.shards_model:
             in_blocks = {name: shards[name] for unit in self.units[:-1] for name in unit.places}
-            self._lending = BorrowOnDemand(in_blocks, self._borrow)
+            self._copy_on_demand = CopyOnDemand(in_blocks, self._whole_copy_of)
+
+    def start(self, model: nn.Module, blocks: list[nn.Module]) -> dict[str, Shard]:
+        shards = super().start(model, blocks)
+        self._names = {shard: name for name, shard in shards.items()}
+        self._has_pieces = any(shard.is_piece for shard in shards.values())
+        self._gather_on_demand = GatherOnDemand(self.whole, self.world)
+        self.whole.pause_gathering = self._gather_on_demand.paused
+        self.whole.gathers_on_demand = True
+        return shards
+
+    # A user's code between the passes
+
+    def gathering_on_demand(self, sees_gradients: bool) -> AbstractContextManager:
+        is_needed = self.shards_model or (sees_gradients and self._has_pieces)
+        if self._gather_on_demand and is_needed:
+            return self._gather_on_demand.watching()
+        return nullcontext()
 
     def is_bypassed(self) -> bool:
         """Whether a user's code is calling the model between the passes, on whole weights."""
-        is_watched = bool(self.on_demand and self.on_demand.is_active)
-        return is_watched or bool(self.whole.gathered)
-
-    def between_passes(self, sees_gradients: bool) -> Any:
-        has_pieces = any(shard.is_piece for shard in self.shards.values())
-        if self.on_demand and (self.shards_model or (sees_gradients and has_pieces)):
-            return self.on_demand.watching()
-        return nullcontext()
+        if self._gather_on_demand and self._gather_on_demand.is_active:
+            return True
+        return bool(self.whole.gathered)
 
     @contextmanager
     def whole_weights(self, shards: list[Shard]) -> Iterator[None]:
-        """In an `eval_loop` lending must pause, or a write would go to a lent copy."""
-        is_lending = self._lending and self._lending.is_active and not self.is_in_pass
-        with (
-            _pop_mode_temporarily() if is_lending else nullcontext(),
-            super().whole_weights(shards),
-        ):
+        if self.is_in_pass or not (self._copy_on_demand and self._copy_on_demand.is_active):
+            with super().whole_weights(shards):
+                yield
+            return
+        # This is an `eval_loop`. Copying must pause, or a write would go to a copy.
+        with without_function_mode(), super().whole_weights(shards):
             yield
-        if is_lending:
-            self._borrowed = {}  # they may be stale now
+        self._copies = {}
+
+    # The forward pass
+
+    def root_forward(self, compute_loss: Callable[[], torch.Tensor]) -> torch.Tensor:
+        """A micro-batch's loss, from which every called unit's parameters get a gradient."""
+        self.is_in_training_forward = True
+        self._ran_without_graph = set()
+        lowest_priority = next_backward_priority()
+        try:
+            loss = self.run_unit(self.units[-1], self._run_model, compute_loss)
+        finally:
+            self.is_in_training_forward = False
+        zeros, self.zeros = self.zeros, {}
+        self._ran_without_graph -= zeros.keys()
+        self.call_order.end_micro_batch()
+
+        if not self.shards_model:
+            # Every weight is whole here, so the loss may use those of a block that has not run.
+            not_run: dict[str, torch.Tensor] = {}
+            for unit in self.units:
+                if unit not in zeros and unit not in self._ran_without_graph:
+                    not_run |= unit.parameters()
+            self._count_gradients_of(not_run)
+            if (zero := self._zero_for(not_run, lowest_priority)) is not None:
+                loss = loss + zero
+        return sum(zeros.values(), start=loss)
+
+    def root_call(self, work: Callable[[], T]) -> T:
+        """Outside training, with the root's parameters gathered."""
+        steps_copies, self._copies = self._copies, {}
+        result = self._run_model(work)
+        self._copies = steps_copies
+        return result
 
     def run_unit(self, unit: Unit, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """A unit's forward pass, for which the engine has gathered its parameters."""
-        parameters, is_training = unit.parameters(), self._is_in_forward
+        """A unit's forward pass, for which the backend has gathered its parameters."""
+        parameters = unit.parameters()
         self.latest_name = min(parameters, default=self.latest_name)
-        is_recomputed = self.is_in_pass and not is_training and unit in self._ran_without_graph
-        is_first = is_recomputed or (is_training and unit not in self._zeros)
-        needs_zeros = is_first and torch.is_grad_enabled()
-        if is_training and not torch.is_grad_enabled():
-            self._ran_without_graph.add(unit)
-        place_in_order = _next_place_in_backward() if needs_zeros else 0
-        is_a_copy = is_training and self.shards_model
-        with self.note_forward_writes(parameters) if is_a_copy else nullcontext():
+        if self.is_in_training_forward:
+            output = self._run_in_forward(unit, parameters, partial(forward, *args, **kwargs))
+        elif self.is_in_pass and unit in self._ran_without_graph:
+            output = self._run_in_backward(parameters, partial(forward, *args, **kwargs))
+        else:
             output = forward(*args, **kwargs)
 
-        for name, parameter in parameters.items() if is_training else ():
-            self.usage.watch(name, parameter)
-        if needs_zeros and (zero := self._zero_for(parameters, place_in_order)) is not None:
-            if is_recomputed:
-                output = tree_map_only(
-                    torch.Tensor, lambda x: x + zero.to(x.dtype) if x.requires_grad else x, output
-                )
-            else:
-                self._zeros[unit] = zero
-        if (
-            self.shards_model
-            and self._is_model_running
-            and parameters
-            and unit is not self.units[-1]
-        ):
+        is_sharded_block = self.shards_model and bool(parameters) and unit is not self.units[-1]
+        if is_sharded_block and self._is_model_running:
             for tensor in tensors_in(output):
                 tensor.register_hook(partial(self._refuse_nested_backward, unit))
         return output
 
-    @contextmanager
-    def note_forward_writes(self, parameters: dict[str, Any]) -> Iterator[None]:
-        """For weights that no other rank would get a write to. `merge_writes` refuses one."""
-        weights = {name: _local(p) for name, p in parameters.items() if has_values(p)}
-        is_exact = compares_exactly(self._passes + 1)
-        before = {name: w.clone() if is_exact else w for name, w in weights.items()}
-        norms = checksums(weights.values())
-        yield
-        if weights:
-            self._checksums.append((list(weights), norms, checksums(weights.values())))
-        for name, values in before.items():
-            now = _local(parameters[name])  # which may have been pointed at other memory
-            if now.data_ptr() != values.data_ptr() and not torch.equal(now, values):
-                self._written.add(name)
+    def showing_to_audit(self, gathered: Mapping[str, torch.Tensor]) -> AbstractContextManager:
+        """Around code that runs on gathered copies, where a write would reach no other rank."""
+        if self.around_gathered_weights is None or not self.shards_model:
+            return nullcontext()
+        return self.around_gathered_weights(gathered)
 
-    def root_forward(self, compute_loss: Callable[[], torch.Tensor]) -> torch.Tensor:
-        """A micro-batch's loss, from which every called unit's parameters get a gradient."""
-        self._is_in_forward, self._ran_without_graph = True, set()
-        last_place = _next_place_in_backward()
-        try:
-            loss = self.run_unit(self.units[-1], self._lending_to, compute_loss)
-        finally:
-            self._is_in_forward = False
-        zeros, self._zeros = self._zeros, {}
-        self._ran_without_graph -= zeros.keys()
-        self._order.end_micro_batch()
-        if not self.shards_model:  # the loss may still use the weights of a block that has not run
-            idle = (u for u in self.units if u not in zeros and u not in self._ran_without_graph)
-            parameters = {name: p for unit in idle for name, p in unit.parameters().items()}
-            for name, parameter in parameters.items():
-                self.usage.watch(name, parameter)
-            if (zero := self._zero_for(parameters, last_place)) is not None:
-                loss = loss + zero
-        return sum(zeros.values(), start=loss)
+    def enter_block(self, number: int, *_: object) -> None:
+        if self.is_bypassed():
+            return
+        if self.is_in_training_forward and torch.is_grad_enabled():
+            self.call_order.note(number)
+        # Inside a block its weights are whole, and looking at every operation would cost time.
+        copying = self._copy_on_demand
+        self._entered_blocks.append(copying is not None and copying.is_active)
+        if copying and self._entered_blocks[-1]:
+            copying.__exit__(None, None, None)
 
-    def root_call(self, work: Callable[[], Any]) -> Any:
-        """Outside training, with the root's parameters gathered."""
-        earlier, self._borrowed = self._borrowed, {}
-        result = self._lending_to(work)
-        self._borrowed = earlier
-        return result
+    def leave_block(self, *_: object) -> None:
+        was_copying = self._entered_blocks.pop() if self._entered_blocks else False
+        if self._copy_on_demand and was_copying:
+            self._copy_on_demand.__enter__()
 
-    def take_reduced_gradients(self) -> None:
-        """Leave each shard with what the engine has reduced, and reduce the others by hand."""
-        raise NotImplementedError
-
-    def backward(
-        self,
-        loss_fn: Callable[[Any], Any],
-        micro_batches: list[MicroBatch],
-        forward: Forward,
-        own_status: Callable[[], Status],
-        loss_scale: float,
-    ) -> Status:
-        def after_passes() -> Status:
-            for shard, (copy, before) in self._borrowed.items():
-                self._checksums.append(([self._names[shard]], before, checksums([copy])))
-            own = own_status()
-            return own._replace(must_wait=own.must_wait or bool(self._written))
-
-        self._checksums = []
-        return super().backward(loss_fn, micro_batches, forward, after_passes, loss_scale)
-
-    @contextmanager
-    def trial(self) -> Iterator[None]:
-        passes = self._passes
-        with super().trial():
-            yield
-        self._passes = passes
-        self._order.unsettle()
-
-    def checksums_of_weights(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        pairs = super().checksums_of_weights()
-        if not self._checksums:
-            return pairs
-        _, before, after = zip(*self._checksums, strict=True)
-        return [*pairs, (torch.cat(before), torch.cat(after))]
-
-    def were_weights_written(self) -> bool:
-        for names, before, after in self._checksums:
-            self._written.update(names[place] for place in changed(before, after))
-        return super().were_weights_written() or bool(self._written)
-
-    def merge_writes(self, micro_batches: int, forward_again: Callable[[], Any]) -> None:
-        written = set().union(*self.world.all_gather(self._written))
-        if name := next((name for name in self.shards if name in written), None):
-            raise TrainerError(
-                f"The forward pass writes to {name}, but it has only a copy of a sharded weight. "
-                "Write it in a callback's on_step_end, or use ddp_train.py or --zero_stage 2."
-            )
-        super().merge_writes(micro_batches, forward_again)
-
-    def reduce_gradients(self, own: Status) -> Status:
-        for shard, (copy, _) in self._borrowed.items():
-            if copy.grad is not None:
-                self.usage.used.add(self._names[shard])
-        self.usage.used |= {n for n in self.unmanaged if self.shards[n].parameter.grad is not None}
-        self._passes += 1
-
-        status, used = self._order.exchange(own, [name in self.usage.used for name in self.shards])
-        self._order.end_pass()
-        self.take_reduced_gradients()
-        self._return_borrowed()
-        for shard, is_used in zip(self.shards.values(), used, strict=True):
-            if not is_used:
-                shard.clear_gradient()
-        return Status(*status)
-
-    def used_outside_blocks(self) -> list[str]:
-        """The trained weights of which the pass in hand has needed a whole copy."""
-        return [
-            self._names[shard] for shard, (copy, _) in self._borrowed.items() if copy.requires_grad
-        ]
-
-    def clear_gradients(self) -> None:
-        super().clear_gradients()
-        self.usage.used.clear()
-
-    def _zero_for(self, parameters: dict[str, Any], place_in_order: int) -> torch.Tensor | None:
-        trained = {
-            n: p for n, p in parameters.items() if p.requires_grad and n not in self.unmanaged
-        }
-        if not trained:
-            return None
-        zero = _ZeroGradients.apply(self.usage, [*trained], *trained.values())
-        zero.grad_fn._set_sequence_nr(place_in_order)
-        return zero
-
-    def _lending_to(self, work: Callable[[], Any]) -> Any:
+    def _run_model(self, work: Callable[[], T]) -> T:
         self._is_model_running = True
         try:
-            with self._lending or nullcontext():
+            with self._copy_on_demand or nullcontext():
                 return work()
         finally:
             self._is_model_running = False
+
+    def _run_in_forward(
+        self, unit: Unit, parameters: dict[str, Any], forward: Callable[[], Any]
+    ) -> Any:
+        needs_zero = torch.is_grad_enabled() and unit not in self.zeros
+        if not torch.is_grad_enabled():
+            self._ran_without_graph.add(unit)
+        priority = next_backward_priority()
+        with self.showing_to_audit(parameters):
+            output = forward()
+        self._count_gradients_of(parameters)
+        if needs_zero and (zero := self._zero_for(parameters, priority)) is not None:
+            self.zeros[unit] = zero
+        return output
+
+    def _run_in_backward(self, parameters: dict[str, Any], forward: Callable[[], Any]) -> Any:
+        """A reentrant checkpoint runs a backward pass of its own, so the zero joins its output."""
+        priority = next_backward_priority()
+        output = forward()
+        zero = self._zero_for(parameters, priority) if torch.is_grad_enabled() else None
+        if zero is None:
+            return output
+
+        def with_zero(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor + zero.to(tensor.dtype) if tensor.requires_grad else tensor
+
+        return tree_map_only(torch.Tensor, with_zero, output)
+
+    def _count_gradients_of(self, parameters: Mapping[str, torch.Tensor]) -> None:
+        for name, parameter in parameters.items():
+            self.usage.watch(name, parameter)
+
+    def _zero_for(
+        self, parameters: Mapping[str, torch.Tensor], priority: int
+    ) -> torch.Tensor | None:
+        trained = {
+            name: parameter
+            for name, parameter in parameters.items()
+            if parameter.requires_grad and name not in self.unmanaged
+        }
+        return zero_with_gradients_for(trained, self.usage, priority) if trained else None
 
     def _refuse_nested_backward(self, unit: Unit, gradient: torch.Tensor) -> None:
         if self._is_model_running:
@@ -297,132 +258,63 @@ class ShardedEngine(Engine):
                 "--zero_stage 2 or ddp_train.py."
             )
 
-    def enter_block(self, number: int, *_: Any) -> None:
-        if self.is_bypassed():
-            return
-        if self._is_in_forward and torch.is_grad_enabled():
-            self._order.note(number)
-        # Inside a block its weights are whole, and watching every operation would cost time.
-        self._lends_again.append(bool(self._lending and self._lending.is_active))
-        if self._lending and self._lends_again[-1]:
-            self._lending.__exit__(None, None, None)
-
-    def leave_block(self, *_: Any) -> None:
-        if self._lends_again and self._lends_again.pop() and self._lending:
-            self._lending.__enter__()
-
-    def _borrow(self, shard: Shard) -> Any:
+    def _whole_copy_of(self, shard: Shard) -> nn.Parameter:
         if shard in self.whole.gathered:
             return shard.whole
-        if self._lends_again:  # inside a block after all, under a mode of the user's own
+        if self._entered_blocks:
+            # A function mode of the user's own has kept ours switched on inside a block.
             return shard.parameter
-        if shard not in self._borrowed:
-            if not self._has_lent:
-                notice(
-                    f"the step uses {self._names[shard]} outside its block, so every rank "
-                    "holds a whole copy of each such weight through the step."
-                )
-                self._has_lent = True
-            if self._is_in_forward:
-                self._order.note(len(self.units) + list(self.shards).index(self._names[shard]))
-            whole = shard.assemble(shard.weight()).clone()
-            copy = nn.Parameter(whole, shard.parameter.requires_grad)
-            self._borrowed[shard] = (copy, checksums([copy]))
-        return self._borrowed[shard][0]
+        if shard in self._copies:
+            return self._copies[shard]
 
-    def _return_borrowed(self) -> None:
-        borrowed, self._borrowed = self._borrowed, {}
-        for shard, (copy, _) in borrowed.items():
-            if copy.requires_grad:
-                average_gradients([copy])
-                piece, earlier = shard.select(copy.grad), shard.gradient()  # type: ignore[arg-type]
-                shard.set_gradient(
-                    piece.clone() if earlier is None else earlier + piece.to(earlier)
-                )
-
-
-class CallOrder:
-    """Refuses ranks that call different sharded blocks, which would mix up their weights.
-
-    Each call is checked before it is made, until the calls have settled into one pattern. From then
-    on the status exchange checks them, which is too late to keep a collective from failing.
-    """
-
-    SETTLED_AFTER = 8
-    """Micro-batches in a row with the same calls."""
-
-    def __init__(self, world: World, has_blocks: bool = False) -> None:
-        self.world, self.digest = world, 0
-        self._has_blocks = self.checks_each_call = has_blocks
-        self._calls: list[int] = []
-        self._pattern: list[int] = []
-        self._repeats = 0
-
-    def note(self, number: int) -> None:
-        self.digest = (self.digest * 31 + number + 1) % 1_000_003
-        self._calls.append(number)
-        if self.checks_each_call:
-            self.exchange()
-
-    def end_micro_batch(self) -> None:
-        self.note(0)
-        self._repeats = self._repeats + 1 if self._calls == self._pattern else 1
-        self._pattern, self._calls = self._calls, []
-
-    def end_pass(self) -> None:
-        """After an exchange, so that all ranks decide alike."""
-        self.checks_each_call = self._has_blocks and self._repeats < self.SETTLED_AFTER
-
-    def unsettle(self) -> None:
-        self._repeats = 0
-        self.end_pass()
-
-    def exchange(self, *lists: Sequence[bool]) -> list[list[bool]]:
-        """One message: whether any rank has set each flag, and the highest and lowest digest."""
-        flags = [flag for each in lists for flag in each]
-        *maxima, highest, negated_lowest = self.world.max([*flags, self.digest, -self.digest])
-        if highest != -negated_lowest:
-            raise TrainerError(
-                "The ranks called different blocks of the model, but a sharded block needs all "
-                "of them at once. Name larger units with --blocks, or use --blocks none."
+        name = self._names[shard]
+        if not self._has_copied:
+            notice(
+                f"the step uses {name} outside its block, so every rank holds a whole copy of each "
+                "such weight through the step."
             )
-        answers = map(bool, maxima)
-        return [list(itertools.islice(answers, len(each))) for each in lists]
+            self._has_copied = True
+        if self.is_in_training_forward:
+            self.call_order.note(len(self.units) + list(self.shards).index(name))
+        whole = shard.assemble(shard.weight()).clone()
+        copy = self._copies[shard] = nn.Parameter(whole, shard.parameter.requires_grad)
+        if self.is_in_pass:
+            self._audits_of_copies.enter_context(self.showing_to_audit({name: copy}))
+        return copy
 
+    # After the backward passes
 
-def _local(parameter: Any) -> torch.Tensor:
-    return getattr(parameter, "_local_tensor", parameter).data
+    def reduce_gradients(self) -> None:
+        self._audits_of_copies.close()
+        self.reducer.finish()
+        copies, self._copies = self._copies, {}
+        for shard, copy in copies.items():
+            if copy.grad is not None:
+                self.usage.used.add(self._names[shard])
+        for name in self.unmanaged:
+            if self.shards[name].parameter.grad is not None:
+                self.usage.used.add(name)
 
+        used = self.call_order.end_pass([name in self.usage.used for name in self.shards])
+        self.take_reduced_gradients()
+        for shard, copy in copies.items():
+            if copy.requires_grad:
+                self._add_gradient_of_copy(shard, copy)
+        for shard, is_used in zip(self.shards.values(), used, strict=True):
+            if not is_used:
+                shard.clear_gradient()
 
-def _next_place_in_backward() -> int:
-    """Autograd numbers its nodes as they are made, and runs those with higher numbers first."""
-    return torch.zeros((), requires_grad=True).clone().grad_fn._sequence_nr()  # type: ignore[union-attr]
+    def discard_trial(self) -> None:
+        super().discard_trial()
+        self.call_order.forget_pattern()
 
-
-def _zeros_like(parameter: Any, zero: torch.Tensor) -> torch.Tensor:
-    """Without memory of its own. Under tensor parallelism, a gathered weight is still a DTensor."""
-    local = getattr(parameter, "_local_tensor", parameter)
-    zeros = zero.to(local.dtype).expand(local.shape)
-    if local is parameter:
-        return zeros
-    layout = {"shape": parameter.shape, "stride": parameter.stride()}
-    return type(parameter).from_local(zeros, parameter.device_mesh, parameter.placements, **layout)
-
-
-class _ZeroGradients(torch.autograd.Function):
-    """A zero to add to the loss, which gives each of a unit's parameters a zero gradient.
-
-    The ranks must reduce the same gradients, in the same order. This node is placed before the
-    unit, so it is the last to run backward: used or not, they then arrive in one fixed order.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, usage: GradientUsage, names: list[str], *parameters: Any) -> Any:
-        zero = torch.zeros((), device=parameters[0].device)
-        ctx.gradients = tuple(_zeros_like(parameter, zero) for parameter in parameters)
-        usage.zeros.update(zip(names, ctx.gradients, strict=True))
-        return zero.clone()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
-        return (None, None, *ctx.gradients)
+    def _add_gradient_of_copy(self, shard: Shard, copy: nn.Parameter) -> None:
+        if self.reducer.is_ordered:
+            raise TrainerError(
+                f"--deterministic cannot keep its promise with {self._names[shard]} under FSDP: "
+                "the step uses it outside its block. Use --blocks none."
+            )
+        average_gradients([copy])
+        assert copy.grad is not None
+        piece, earlier = shard.select(copy.grad), shard.gradient()
+        shard.set_gradient(piece.clone() if earlier is None else earlier + piece.to(earlier))

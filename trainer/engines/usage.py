@@ -1,4 +1,4 @@
-"""Which parameters a step has used. Engines reduce zeros for the others, which must then rest."""
+"""Which parameters a step has used. Engines reduce zeros for the others, which must not move."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -9,6 +9,7 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 
 from ..errors import TrainerError
+from ..torch_internals import set_backward_priority
 
 _BEFORE_ANY_OPERATION = 2**62
 
@@ -33,21 +34,23 @@ class GradientUsage:
 
     def watch(self, name: str, parameter: torch.Tensor) -> None:
         """Call it again whenever the parameter may have a new accumulator, as after `set_`."""
-        if parameter.requires_grad:
-            with torch.enable_grad():
-                node = get_gradient_edge(parameter).node
-            if node is not self._accumulators.get(name):
-                self._accumulators[name] = node
-                # torch gives them all one priority, and breaks ties by what else is waiting. That
-                # differs between ranks, and ZeRO pairs up gradients in their order of arrival.
-                place = self._places.setdefault(name, len(self._places))
-                node._set_sequence_nr(_BEFORE_ANY_OPERATION + place)  # type: ignore[attr-defined]
-                # Not a hook on the tensor: torch 2.9 can lose those under checkpointing.
-                node.register_hook(partial(self._note, name))
-                if self.before_each:
-                    node.register_prehook(partial(self.before_each, name))
+        if not parameter.requires_grad:
+            return
+        with torch.enable_grad():
+            node = get_gradient_edge(parameter).node
+        if node is self._accumulators.get(name):
+            return
+        self._accumulators[name] = node
+        # torch gives all accumulators one priority, and breaks ties by what else is waiting. That
+        # differs between ranks, and ZeRO pairs up gradients in their order of arrival.
+        place = self._places.setdefault(name, len(self._places))
+        set_backward_priority(node, _BEFORE_ANY_OPERATION + place)
+        # The hook is on the node, since torch 2.9 can lose one on the tensor under checkpointing.
+        node.register_hook(partial(self._note, name))
+        if self.before_each:
+            node.register_prehook(partial(self.before_each, name))
 
-    def begin_pass(self) -> None:
+    def begin_micro_batch(self) -> None:
         self.arrivals.clear()
         self._real.clear()
 
@@ -65,6 +68,8 @@ class GradientUsage:
         self.arrivals[name] += 1
         is_real = gradients[0] is not None and gradients[0] is not self.zeros.get(name)
         if is_real and not self.passes_interleave:
-            (self.repeated if name in self._real else self._real).add(name)
+            if name in self._real:
+                self.repeated.add(name)
+            self._real.add(name)
         if is_real and (self.passes_interleave or not self._is_padding()):
             self.used.add(name)

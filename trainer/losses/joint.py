@@ -5,89 +5,97 @@ with respect to all the outputs, then encode each again and pass its rows of tha
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
-from ..data.batching import WHOLE_BATCH, MicroBatch
-from ..data.loaded_batch import LoadedBatch, as_outputs
+from ..data.batching import WHOLE_BATCH, LoadedBatch, MicroBatch
+from ..data.outputs import Outputs, as_outputs, gather_outputs, in_samplers_order
+from ..engines.base import Reducer
 from ..errors import TrainerError
-from ..model.buffers import Snapshot
-from ..old_run import Run
-from .scalars import as_scalars
+from ..model.buffers import Buffers, Snapshot
+from ..model.passes import Objective
+from ..torch_internals import tree_leaves
 
-Function = Callable[[Any], Any]
+ModelFunction = Callable[[Any, Any], Any]
 
 
 class JointLoss:
     def __init__(
-        self,
-        run: Run,
-        batch: LoadedBatch,
-        forward: Callable[[Function, MicroBatch], Any],
-        share_of_loss: Callable[[Any, MicroBatch, float], torch.Tensor],
+        self, batch: LoadedBatch, buffers: Buffers, reducer: Reducer, precision: str
     ) -> None:
-        self._run, self._batch, self._buffers = run, batch, run.model_buffers
-        self._forward, self._share_of_loss = forward, share_of_loss
-        self._buffers_before = self._buffers.snapshot()
+        self._batch = batch
+        self._buffers = buffers
+        self._share = reducer.whole_batch_share
+        self._rounding = 1e-3 if precision == "fp32" else 5e-2
+        self._buffers_before = buffers.snapshot()
         self._buffers_after: Snapshot | None = None
+        self._outputs: dict[int, Outputs] = {}
         self._replay_gaps: list[torch.Tensor] = []
 
-    def encode(self, encode: Function) -> None:
-        """Afterwards, `micro_batches` has the whole batch's outputs and then those to replay."""
-        batch, own = self._batch, self._batch.by_samples()
-        self._buffers.begin_pass()
-        outputs, self._wrote_weights = self._run.engine.forward_passes(
-            own, partial(self._forward, encode), is_split=True
-        )
-        self._outputs = batch.from_all_ranks(own, outputs)
+    def cache_outputs(self, own: list[MicroBatch], outputs: list[Any]) -> list[MicroBatch]:
+        """Returns what the backward pass runs over: all ranks' outputs, and then `own` again."""
+        self._outputs = gather_outputs(self._batch, own, outputs)
         for tensor in filter(_can_have_gradient, tree_leaves(self._outputs)):
             tensor.requires_grad_()
-        weight = batch.size * self._run.engine.whole_batch_share
-        self.micro_batches = [MicroBatch(batch.in_order(self._outputs), WHOLE_BATCH, weight), *own]
+        size = self._batch.size
+        whole = in_samplers_order(self._batch, self._outputs)
+        return [MicroBatch(whole, WHOLE_BATCH, size, size, self._share), *own]
 
-    def forward(self, loss_fn: Function, encode: Function, micro: MicroBatch, _: bool) -> Any:
-        """Something whose backward pass gives this micro-batch's part of the gradient."""
-        if micro.index == WHOLE_BATCH:
-            scalars, _ = as_scalars(self._forward(loss_fn, micro), micro, self._batch.size)
-            return self._share_of_loss(scalars, micro, self._batch.size)
-        if self._buffers_after is None:  # the replay must meet the buffers that the first pass met
-            self._buffers_after = self._buffers.snapshot()
-            self._buffers.go_back_to(self._buffers_before)
-            self._buffers.begin_pass()
-        outputs = as_outputs(self._forward(encode, micro))
-        first = self._outputs[micro.index if micro.weight else min(self._outputs)]
-        share = self._run.engine.whole_batch_share
-        total = torch.zeros((), device=self._run.world.device)
-        for name, cached in first.items():
-            for new, old in zip(tree_leaves(outputs[name]), tree_leaves(cached), strict=False):
-                if not (_can_have_gradient(new) and new.requires_grad and old.grad is not None):
-                    continue
-                if micro.weight:
-                    total = total + (new * old.grad.conj()).real.sum() / share
-                    self._replay_gaps.append(((new - old).norm() / old.norm()).detach())
-                else:
-                    total = total + new.real.sum() * 0
-        return total
+    def objective(
+        self,
+        encode: ModelFunction,
+        loss_fn: ModelFunction,
+        forward: Callable[[ModelFunction, MicroBatch], Any],
+        weigh: Callable[[Any, MicroBatch], torch.Tensor],
+    ) -> Objective:
+        def forward_or_replay(encode: ModelFunction, micro: MicroBatch) -> Any:
+            if micro.index == WHOLE_BATCH:
+                return forward(loss_fn, micro)
+            self._rewind_buffers()
+            return forward(encode, micro)
+
+        def loss_or_surrogate(returned: Any, micro: MicroBatch) -> torch.Tensor:
+            if micro.index == WHOLE_BATCH:
+                return weigh(returned, micro)
+            return self._surrogate_loss(as_outputs(returned), micro)
+
+        return Objective(encode, forward_or_replay, loss_or_surrogate)
 
     def finish(self) -> None:
-        run = self._run
         assert self._buffers_after is not None
         self._buffers.go_back_to(self._buffers_after)
-        if self._wrote_weights and (written := run.engine.writes.latest):
-            raise TrainerError(
-                f"encode writes to {min(written)}, and step.backward_joint calls it twice. Write "
-                "it in train_batch, before that call."
-            )
-        rounding = 1e-3 if run.config.precision == "fp32" else 5e-2
-        if any(run.world.max([any(gap > rounding for gap in self._replay_gaps)])):
+        if self._batch.world.any(any(gap > self._rounding for gap in self._replay_gaps)):
             raise TrainerError(
                 "step.backward_joint calls encode twice on each micro-batch, and got two different "
                 "results. Draw random numbers from the global generators, leave the batch "
                 "unchanged, and keep state in buffers."
             )
+
+    def _rewind_buffers(self) -> None:
+        """The replay must begin with the buffers that the first pass began with."""
+        if self._buffers_after is None:
+            self._buffers_after = self._buffers.snapshot()
+            self._buffers.go_back_to(self._buffers_before)
+            self._buffers.note_power_vectors()
+
+    def _surrogate_loss(self, outputs: Outputs, micro: MicroBatch) -> torch.Tensor:
+        """A number whose gradient with respect to `outputs` is their cached gradient."""
+        is_padding = micro.weight == 0
+        cached = self._outputs[min(self._outputs) if is_padding else micro.index]
+        total = torch.zeros((), device=self._batch.world.device)
+        for name in cached:
+            for new, old in zip(
+                tree_leaves(outputs[name]), tree_leaves(cached[name]), strict=False
+            ):
+                if not (_can_have_gradient(new) and new.requires_grad and old.grad is not None):
+                    continue
+                if is_padding:
+                    total = total + new.real.sum() * 0
+                else:
+                    total = total + (new * old.grad.conj()).real.sum() / self._share
+                    self._replay_gaps.append(((new - old).norm() / old.norm()).detach())
+        return total
 
 
 def _can_have_gradient(value: Any) -> bool:

@@ -1,7 +1,8 @@
 """Pictures, tables and pages: each becomes a file in the run's folder, and goes to the loggers."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,12 +31,12 @@ class Media:
     """Only rank 0 writes. What is logged before the loggers start waits for them."""
 
     def __init__(self) -> None:
-        self.is_muted = False
+        self._is_muted = False
         self._send: Callable[[Item], None] | None = None
         self._unsent: list[Item] = []
 
     def log(self, write: Callable[..., Item], folder: RunFolder, *args: Any) -> None:
-        if self.is_muted:
+        if self._is_muted:
             return
         if folder.info and not folder.info.get(FOLDER):
             _refuse_others_files(folder.path / FOLDER)
@@ -43,6 +44,15 @@ class Media:
         item = write(folder.path, *args)
         self._unsent += [item] if folder.info else []  # only a training has loggers
         self.send_to(self._send)
+
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        """Around a trial, which must log nothing."""
+        self._is_muted = True
+        try:
+            yield
+        finally:
+            self._is_muted = False
 
     def send_to(self, send: Callable[[Item], None] | None) -> None:
         self._send = send

@@ -4,6 +4,8 @@ import re
 
 import torch
 
+from ..distributed.devices import device_name
+
 _TERAFLOPS = {  # the first that matches counts
     "GB200": 2500,
     "B200": 2250,
@@ -23,6 +25,6 @@ _TERAFLOPS = {  # the first that matches counts
 
 
 def peak_flops_of(device: torch.device) -> float | None:
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    name = device_name(device)
     known = (peak for pattern, peak in _TERAFLOPS.items() if re.search(rf"\b({pattern})\b", name))
     return next((peak * 1e12 for peak in known), None)

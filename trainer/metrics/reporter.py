@@ -57,10 +57,6 @@ class Reporter:
         if kind is Interrupted:
             notify(f"Continue with: {continue_command(self.config)}")
 
-    def advance(self) -> None:
-        if self.bar is not None:
-            self.bar.update()
-
     def log(self, step: int, epoch: int, metrics: Mapping[str, float]) -> None:
         if not self.world.is_main:
             return

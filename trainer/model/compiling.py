@@ -7,6 +7,7 @@ import torch
 
 from ..config import TrainConfig
 from ..errors import TrainerError
+from ..torch_internals import compile_modes
 
 
 def compiled(
@@ -28,9 +29,7 @@ def compile_function(
         raise TrainerError(f"torch.compile has no --compile_backend {backend}. Try inductor.")
     if mode and backend != "inductor":
         raise TrainerError(f"--compile_mode is inductor's, and has no effect on {backend}.")
-    if mode:
-        from torch._inductor import list_mode_options
-
-        if mode not in (modes := list_mode_options()):
-            raise TrainerError(f"There is no --compile_mode {mode}. There are: {', '.join(modes)}.")
+    if mode and mode not in compile_modes():
+        modes = ", ".join(compile_modes())
+        raise TrainerError(f"There is no --compile_mode {mode}. There are: {modes}.")
     return torch.compile(function, backend=backend, mode=mode, dynamic=dynamic)

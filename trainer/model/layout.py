@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ..config import TrainConfig
-from ..errors import TrainerError
+from ..distributed.mesh import require_divisor
 
 
 class PipelineLayer(nn.Module):
@@ -32,18 +32,6 @@ class Splitting(NamedTuple):
     pipeline_layers: Callable[[Any], list[PipelineLayer]] | None = None
     pipeline_loss: Callable[[Any, Any], Any] | None = None
     has_own_train_batch: bool = False
-
-
-def require_divisor(flag: str, value: int, counts: dict[str, int]) -> None:
-    """Refuse a setting that does not divide all of `counts`, and name the nearest that does."""
-    for what, count in counts.items():
-        if value < 1 or count % value:
-            works = [n for n in range(1, count + 1) if all(c % n == 0 for c in counts.values())]
-            nearest = min(reversed(works), key=lambda n: abs(n - value))
-            raise TrainerError(
-                f"--{flag} {value} does not divide the {count} {what}. "
-                f"The nearest layout that works is --{flag} {nearest}."
-            )
 
 
 def check_layout(config: TrainConfig, ranks: int, layers: int, heads: list[int]) -> None:

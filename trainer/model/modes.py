@@ -7,7 +7,7 @@ from torch import nn
 
 def start_training_mode(model: nn.Module) -> None:
     """Pretrained models arrive in eval mode. Only a frozen part that was put in it stays so."""
-    resting = [
+    kept_in_eval = [
         part
         for module in model.modules()
         for part in module.children()
@@ -15,7 +15,7 @@ def start_training_mode(model: nn.Module) -> None:
         and not (part.training or any(p.requires_grad for p in part.parameters()))
     ]
     model.train()
-    for part in resting:
+    for part in kept_in_eval:
         part.eval()
 
 

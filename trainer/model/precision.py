@@ -1,25 +1,26 @@
 """Half precision, written once for every backend and device."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from ..config import TrainConfig
 from ..errors import TrainerError
 from ..messages import notice
+from ..torch_internals import NormWithStatistics, tree_map_only
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def autocast(precision: str, device: torch.device) -> AbstractContextManager:
+def autocast_for(precision: str, device: torch.device) -> Callable[[], AbstractContextManager]:
     if precision == "fp32":
-        return nullcontext()
+        return nullcontext
     # The cache would keep a whole copy of a sharded model alive through an evaluation.
-    return torch.autocast(device.type, DTYPES[precision], cache_enabled=False)
+    return partial(torch.autocast, device.type, DTYPES[precision], cache_enabled=False)
 
 
 def choose_precision(config: TrainConfig, uses_gpu: bool) -> None:
@@ -62,14 +63,15 @@ def prepare_precision(model: nn.Module, config: TrainConfig, device: torch.devic
         notice(f"{widened} half-precision parameters are held in fp32. See --half_weights.")
 
     for module in model.modules():
-        if config.half_weights and isinstance(module, nn.modules.batchnorm._NormBase):
+        if config.half_weights and isinstance(module, NormWithStatistics):
             for name, buffer in module.named_buffers():
                 setattr(module, name, buffer.to(half) if buffer.is_floating_point() else buffer)
         if config.half_weights and module._parameters and not module._modules:
             # Autocast leaves some layers' inputs in fp32, which half weights cannot meet.
             module.register_forward_pre_hook(partial(_cast_inputs, half))
         if isinstance(module, nn.RNNBase) and half != torch.float32 and device.type == "cpu":
-            torch.backends.mkldnn.enabled = False  # type: ignore[assignment]  # no half RNN on many CPUs
+            # On many CPUs, oneDNN has no recurrent layers in half precision.
+            torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
 
 
 def _cast_inputs(half: torch.dtype, module: nn.Module, inputs: Any) -> Any:
@@ -96,8 +98,6 @@ class LossScaler:
 
     def update(self, is_finite: bool) -> bool:
         """Adjust the scale. Returns whether a lower one may cure this step's overflow."""
-        if not self.enabled:
-            return False
         self.good_steps = self.good_steps + 1 if is_finite else 0
         if self.good_steps == self.GROWTH_INTERVAL:
             self.scale, self.good_steps = self.scale * 2, 0

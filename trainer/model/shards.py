@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ..config import TrainConfig
-from ..distributed.world import World
+from ..distributed.world import Group, World
 from .precision import DTYPES
 
 
@@ -44,16 +44,13 @@ class Shard:
         return self.master.dtype
 
     @property
-    def is_trained_here(self) -> bool:
-        return self.parameter.requires_grad
+    def is_replicated(self) -> bool:
+        """Whether every rank's model holds all of the parameter at all times."""
+        return self.is_whole_in_model and self.is_on_every_rank
 
     def weight(self) -> torch.Tensor:
         """This rank's piece of the weight. To change a weight, use `whole_weights`."""
         return self.master.detach()
-
-    def piece(self, like_master: torch.Tensor) -> torch.Tensor:
-        """The part of the master's gradient or optimizer state that is this parameter's."""
-        return like_master
 
     def assemble(self, piece: torch.Tensor) -> torch.Tensor:
         """The whole tensor, from every rank's piece. All ranks must call this together."""
@@ -89,7 +86,7 @@ class Shard:
             master = self.master.detach()
             if copy.data_ptr() != master.data_ptr():
                 copy = copy.to(master.device)
-                # Only what differs, so that the other elements keep their precision.
+                # Only elements that differ are taken, so that the others keep their precision.
                 torch.where(copy != master.to(copy.dtype), copy, master, out=master)
 
     def unfreeze(self) -> None:
@@ -136,7 +133,7 @@ def note_owners(model: nn.Module, shards: dict[str, Shard]) -> None:
                 by_identity[id(parameter)].owners.append((module, name))
 
 
-def average_gradients(parameters: Iterable[nn.Parameter], group: Any = None) -> None:
+def average_gradients(parameters: Iterable[nn.Parameter], group: Group = None) -> None:
     """Over the ranks, one at a time: for the few parameters that an engine cannot manage."""
     ranks = dist.get_world_size(group)
     for parameter in parameters:

@@ -8,16 +8,16 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn import functional as F
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from ..distributed.world import World
+from ..torch_internals import BatchNorm
 from .attached import replace_forward
 
 
 def batch_norms_of(model: nn.Module) -> dict[str, nn.Module]:
     """Those that use the statistics of the batch."""
-    return {k: m for k, m in model.named_modules() if isinstance(m, _BatchNorm) and m.training}
+    return {k: m for k, m in model.named_modules() if isinstance(m, BatchNorm) and m.training}
 
 
 class SyncBatchNorm(TorchFunctionMode):
@@ -34,8 +34,8 @@ class SyncBatchNorm(TorchFunctionMode):
     def attach(self, model: nn.Module) -> None:
         for module in model.modules():
             if type(module) is nn.SyncBatchNorm:
-                replace_forward(module, partial(_BatchNorm.forward, module))
-            if isinstance(module, _BatchNorm) and self.world.size > 1:
+                replace_forward(module, partial(BatchNorm.forward, module))
+            if isinstance(module, BatchNorm) and self.world.size > 1:
                 synced = partial(self._forward, module, module.forward)
                 replace_forward(module, torch.compiler.disable(synced))
 

@@ -18,8 +18,10 @@ class WholeWeights:
         self.shards = shards
         self.gathered: dict[Shard, torch.Tensor] = {}
         """Those that are whole now, each with what its `whole` tensor holds at other times."""
-        self.pause_guard: Callable[[], AbstractContextManager] = nullcontext
-        """An engine that watches a user's code sets this, to keep its own work unwatched."""
+        self.pause_gathering: Callable[[], AbstractContextManager] = nullcontext
+        """Keeps the library's own work from being taken for a user's touch of a parameter."""
+        self.gathers_on_demand = False
+        """An engine that gathers whatever a user's code touches sets this, and the above."""
         self._displaced: dict[Shard, nn.Parameter] = {}
         self._shards_in: dict[nn.Module, list[Shard]] = {}
         for shard in shards.values():
@@ -31,31 +33,25 @@ class WholeWeights:
         return [shard for part in parts for shard in self._shards_in.get(part, ())]
 
     @contextmanager
-    def __call__(self, shards: Iterable[Shard]) -> Iterator[None]:
+    def gathering(self, shards: Iterable[Shard]) -> Iterator[None]:
+        """Inside, the model holds these whole. What is written to them is kept."""
         wanted = list(shards)
-        with self.pause_guard():
+        with self.pause_gathering():
             added = self._gather_into_model(wanted)
         try:
             yield
         except Exception:
             self.scatter(added)
             raise
-        with self.pause_guard():
+        with self.pause_gathering():
             self.scatter(added)
 
-    def suspended(self, then: Callable[[], None] = lambda: None) -> AbstractContextManager:
-        """For the engine's own work, which expects everything to be in its place."""
-        if self.gathered or self.pause_guard is not nullcontext:
-            return self._put_back_for_a_while(then)
-        then()
-        return nullcontext()
-
     @contextmanager
-    def _put_back_for_a_while(self, then: Callable[[], None]) -> Iterator[None]:
-        with self.pause_guard():
+    def scattered(self) -> Iterator[None]:
+        """For the library's own work, which expects every weight to be in its shard."""
+        with self.pause_gathering():
             gathered = list(self.gathered)
             self.scatter(gathered)
-            then()
             yield
             self._gather_into_model(gathered)
 
@@ -66,11 +62,10 @@ class WholeWeights:
             shard.follow_model()
         else:
             _store(shard)
-        is_in_place = (
-            whole is shard.parameter and shard.is_whole_in_model and shard.is_on_every_rank
-        )
+        is_in_place = whole is shard.parameter and shard.is_replicated
         weight = whole.data if is_in_place else shard.assemble(shard.weight())
-        if not shard.is_whole_in_model:  # in memory of its own, also on a single rank
+        if not shard.is_whole_in_model:
+            # On a single rank, assembling gives the shard's own memory, which must not be shared.
             weight = weight.clone()
         if (gradient := shard.gradient()) is not None:
             gradient = shard.assemble(gradient.to(shard.dtype))
@@ -83,10 +78,10 @@ class WholeWeights:
     def scatter(self, shards: Iterable[Shard]) -> None:
         """Keep what was written to these, and put them back."""
         for shard in shards:
-            resting, weight = self.gathered.pop(shard), shard.whole.data
+            contents_before, weight = self.gathered.pop(shard), shard.whole.data
             _store(shard)
             if shard.whole is not shard.master:
-                shard.whole.grad, shard.whole.data = None, resting
+                shard.whole.grad, shard.whole.data = None, contents_before
             held = self._displaced.pop(shard, _held_by_model(shard))
             _install(shard, held)
             # In an evaluation, the engine has a gathered copy in use.

@@ -13,13 +13,8 @@ from torch.optim import Optimizer
 from ..config import TrainConfig
 from ..errors import TrainerError
 from ..messages import notice, notify
-from .fused import has_wrapped_step, step_fused_adamw
 from .muon import MuonWithAdamW, hidden_matrices
 
-_ELEMENTWISE = {
-    *("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "ASGD"),
-    *("Adagrad", "Adadelta", "FusedAdam", "DeepSpeedCPUAdam"),
-}
 _NO_CLOSURES = (
     "{} needs a closure, and that is not supported. Use an optimizer such as AdamW, or make the "
     "extra passes yourself in train_batch."
@@ -36,7 +31,7 @@ def optimizer_from_flags(model: nn.Module, config: TrainConfig) -> Optimizer:
     arguments = {"lr": config.learning_rate, **config.optimizer_args}
     if config.weight_decay or "weight_decay" in accepted:
         arguments["weight_decay"] = config.weight_decay
-    # Frozen weights too, which rest until they are unfrozen. Muon takes nothing but matrices.
+    # Frozen weights too, which stay as they are until they are unfrozen. Muon takes nothing but matrices.
     takes_frozen = not issubclass(optimizer_class, torch.optim.Muon)
     trained = [
         p for p in model.parameters() if p.requires_grad or (takes_frozen and p.is_floating_point())
@@ -139,29 +134,7 @@ def check_optimizer(optimizer: Any, model: nn.Module, may_be_frozen: bool = Fals
     return optimizer
 
 
-def step_optimizer(optimizer: Optimizer, skips: torch.Tensor | None = None) -> None:
-    if step_fused_adamw(optimizer, skips):
-        return
-    assert skips is None, "only the fused kernel can skip an update by itself"
-    try:
-        optimizer.step()
-    except Exception as error:
-        if "closure" in str(error).lower():  # some give it a default, and insist only now
-            raise TrainerError(_NO_CLOSURES.format(type(optimizer).__name__)) from error
-        raise
-
-
-def is_elementwise(optimizer: Optimizer) -> bool:
-    """Whether it is known to treat each element by itself, and so may step slices of tensors."""
-    if "elementwise" in vars(optimizer):
-        return bool(vars(optimizer)["elementwise"])
-    hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    if hooks or has_wrapped_step(optimizer):  # which its class cannot speak for
-        return False
-    if hasattr(optimizer, "elementwise"):
-        return bool(optimizer.elementwise)
-    step = inspect.unwrap(type(optimizer).step)
-    return (
-        step.__module__.startswith(("torch.optim.", "deepspeed."))
-        and step.__qualname__.partition(".")[0] in _ELEMENTWISE
-    )
+def explain_missing_closure(optimizer: Optimizer, error: Exception) -> None:
+    """Some optimizers give their closure a default, and insist on one only as they step."""
+    if "closure" in str(error).lower():
+        raise TrainerError(_NO_CLOSURES.format(type(optimizer).__name__)) from error

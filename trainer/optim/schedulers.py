@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 from ..config import TrainConfig, better_direction
 from ..errors import TrainerError
 from ..messages import notice, warn
+from ..torch_internals import mark_as_stepped
 
 _FOR_CYCLES = {"cycles", "rewarmup", "peak_factor"}
 _ARGUMENTS = {
@@ -65,7 +66,7 @@ def named_scheduler(optimizer: Optimizer, total_steps: int | None, config: Train
     else:
         curve = _warm_then_decay(name, warmup, total, floor, arguments.get("decay", 0.2))
     scheduler = OneCurve(optimizer, curve)
-    scheduler.rests_from = max(1, warmup) if name == "constant" else math.inf
+    scheduler.constant_from = max(1, warmup) if name == "constant" else math.inf
     return scheduler
 
 
@@ -147,11 +148,11 @@ def _cosine(start: float, end: float, done: float) -> float:
 class OneCurve(LambdaLR):
     """One curve for every parameter group, also for a group that is added during the run."""
 
-    rests_from = math.inf
+    constant_from = math.inf
     """From this step on it leaves the rates alone, as a loop without a scheduler would."""
 
     def get_lr(self) -> list[Any]:
-        if self.last_epoch >= self.rests_from:
+        if self.last_epoch >= self.constant_from:
             return [group["lr"] for group in self.optimizer.param_groups]
         factor = self.lr_lambdas[0](self.last_epoch)
         added = self.optimizer.param_groups[len(self.base_lrs) :]
@@ -181,6 +182,8 @@ class Schedule:
 
     def __init__(self, described: Mapping[str, Any] | None, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
+        # A resumed run replays the scheduler's history before the optimizer has taken a step.
+        mark_as_stepped(optimizer)
         described = _checked(described, optimizer)
         self.scheduler: Any = described.get("scheduler")
         self.interval: str = described.get("interval", "step")
@@ -202,7 +205,7 @@ class Schedule:
         self._edits: dict[int, tuple[int, float]] = {}
         """By group, the last rate that other code set, and the scheduler's steps until then."""
 
-    def let_go(self) -> None:
+    def stop_driving(self) -> None:
         """For an optimizer that stands in for a later one, which the scheduler never drove."""
         self.scheduler, self._warmup = None, 0
 
@@ -217,12 +220,11 @@ class Schedule:
         self._note_edits()
         self.updates += updated
         self.epochs += ends_epoch
+        ends_interval = updated if self.interval == "step" else ends_epoch
         if self.updates < self._warmup:
             self.scheduler.warm(self.updates)
             self.fresh_value = None
-        elif (
-            updated if self.interval == "step" else ends_epoch
-        ) and self._count() % self.frequency == 0:
+        elif ends_interval and self._count() % self.frequency == 0:
             if self.monitor is None:
                 self._step()
             elif self.fresh_value is not None:
@@ -248,7 +250,7 @@ class Schedule:
         self.updates, self.epochs = state["updates"], state["epochs"]
         if self._warmup:
             self.scheduler.warm(self.updates)
-        for group, (position, rate) in state.get("edits", {}).items():
+        for group, (position, rate) in state["edits"].items():
             if group < len(self._first_rates):  # a new --learning_rate scales the edit too
                 before = state["first_rates"][group]
                 scale = self._first_rates[group] / before if before else 1.0
@@ -275,7 +277,7 @@ class Schedule:
                 self._edits[group] = (self._scheduler_steps, rate)
                 if (
                     isinstance(self.scheduler, OneCurve)
-                    and self.scheduler.rests_from > self.updates + 1
+                    and self.scheduler.constant_from > self.updates + 1
                 ):
                     warn(
                         "the learning rate was set by hand, but --scheduler or --warmup "
@@ -298,8 +300,6 @@ class Schedule:
     def _step(self, *value: float) -> None:
         self._scheduler_steps += 1
         if self.scheduler is not None:
-            # Torch warns if it has seen no update, which a replay or an engine may hide from it.
-            self.optimizer._opt_called = True  # type: ignore[attr-defined]
             self.scheduler.step(*value)
 
 

@@ -2,50 +2,77 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sized
 
-from ..callbacks import SkipLossSpikes
-from ..config import field_default
+from torch import nn
+from torch.optim import Optimizer
+
+from ..callbacks.loss_spikes import SkipLossSpikes
+from ..config import TrainConfig, field_default
+from ..data.sources import SampledSource, TrainingData
 from ..messages import notice
+from ..metrics.window import MetricWindow
 from ..model.sync_batch_norm import batch_norms_of
-from ..old_run import Run
-from ..optim.schedulers import OneCurve, WarmedPlateau
+from ..optim.schedulers import OneCurve, Schedule, WarmedPlateau
+
+Finding = tuple[str, object, str]
+"""A setting's name, whether it is idle, and why."""
 
 
-def report_idle_settings(run: Run, backend: str) -> None:
-    config = run.config
-    if not run.eval_sets and (
-        config.eval_every or config.eval_every_epochs or config.eval_at_start
-    ):
+def report_idle_settings(
+    config: TrainConfig,
+    backend: str,
+    model: nn.Module,
+    optimizers: Iterable[Optimizer],
+    schedule: Schedule,
+    data: TrainingData,
+    window: MetricWindow,
+    has_eval_sets: bool,
+) -> None:
+    asks_for_evaluation = config.eval_every or config.eval_every_epochs or config.eval_at_start
+    if asks_for_evaluation and not has_eval_sets:
         notice('nothing will be evaluated, as build_dataset("eval") returned None.')
     if "WANDB_SWEEP_ID" in os.environ and "wandb" not in config.loggers:
         notice("the wandb sweep will get no metrics from this run. Add --loggers wandb.")
     if "none" in config.loggers and len(set(config.loggers)) > 1:
         notice("`none` has no effect beside other --loggers.")
-    for name, is_idle, reason in (*_without_their_partners(run, backend), *_never_reached(run)):
+    findings = [
+        *_without_their_partners(
+            config, backend, model, optimizers, schedule, window, has_eval_sets
+        ),
+        *_never_reached(config, schedule, data, has_eval_sets),
+    ]
+    for name, is_idle, reason in findings:
         if is_idle and getattr(config, name) != field_default(config.__dataclass_fields__[name]):
             notice(f"--{name} has no effect, as {reason}.")
 
 
-def _without_their_partners(run: Run, backend: str) -> Iterator[tuple[str, object, str]]:
-    config, schedule = run.config, next(iter(run.schedules.values()))
+def _without_their_partners(
+    config: TrainConfig,
+    backend: str,
+    model: nn.Module,
+    optimizers: Iterable[Optimizer],
+    schedule: Schedule,
+    window: MetricWindow,
+    has_eval_sets: bool,
+) -> Iterator[Finding]:
     scheduler = schedule.scheduler
     for name in ("eval_batch_size", "max_eval_batches"):
-        yield name, not run.eval_sets, 'build_dataset("eval") returned None'
+        yield name, not has_eval_sets, 'build_dataset("eval") returned None'
     is_monitored = config.monitor or schedule.monitor
     yield "monitor_mode", config.monitor_mode and not is_monitored, "there is no --monitor"
     is_constant = isinstance(scheduler, OneCurve) and config.scheduler == "constant"
     yield "min_learning_rate", is_constant, "--scheduler constant never lowers the rate"
-    groups = [group for each in run.optimizers.values() for group in each.param_groups]
+    groups = [group for each in optimizers for group in each.param_groups]
     decays = any(group.get("weight_decay") for group in groups)
     yield "decay_norms_and_biases", not (decays or config.weight_decay), "--weight_decay is 0"
     yield "global_batch_size", config.global_batch_tokens, "--global_batch_tokens fills each step"
     yield "drop_last", config.global_batch_tokens, "--global_batch_tokens fills each step"
-    yield "sync_batch_norm", not batch_norms_of(run.model), "the model trains no BatchNorm"
+    yield "sync_batch_norm", not batch_norms_of(model), "the model trains no BatchNorm"
     for name in ("compile_backend", "compile_mode"):
         yield name, not config.compile, "--compile is off"
-    yield "tf32", run.world.device.type != "cuda", "only a GPU has TF32"
-    counts_flops = run.metric_window.flops_per_token and run.training_data.lengths is not None
+    yield "tf32", window.world.device.type == "cpu", "only a GPU has TF32"
+    counts_flops = window.flops_per_token and window.lengths is not None
     yield "peak_flops", not counts_flops, "it needs flops_per_token and a dataset with `lengths`"
     yield "wandb_project", "wandb" not in config.loggers, "wandb is not among the --loggers"
     uses_blocks = config.compile or config.activation_checkpointing or backend not in ("cpu", "ddp")
@@ -56,10 +83,11 @@ def _without_their_partners(run: Run, backend: str) -> Iterator[tuple[str, objec
     )
 
 
-def _never_reached(run: Run) -> Iterator[tuple[str, object, str]]:
-    config, schedule = run.config, next(iter(run.schedules.values()))
+def _never_reached(
+    config: TrainConfig, schedule: Schedule, data: TrainingData, has_eval_sets: bool
+) -> Iterator[Finding]:
     scheduler = schedule.scheduler
-    total = run.training_data.total_steps or math.inf
+    total = data.total_steps or math.inf
     is_short = f"the run ends at step {total}"
     yield "stop_at_step", (config.stop_at_step or 0) > total, is_short
     yield "keep_every", (config.keep_every or 0) > total, is_short
@@ -71,32 +99,36 @@ def _never_reached(run: Run) -> Iterator[tuple[str, object, str]]:
     is_rounded_away = 0 < config.warmup < 1 and config.warmup * total <= 0.5
     yield "warmup", is_ours and is_rounded_away, f"it is less than one of {total} steps"
 
-    if config.early_stopping_patience:
+    if config.early_stopping_patience and config.monitor:
         yield (
             "early_stopping_patience",
-            *_too_few(run, config.monitor, config.early_stopping_patience),
+            *_too_few(config, data, has_eval_sets, config.monitor, config.early_stopping_patience),
         )
     if isinstance(scheduler, WarmedPlateau) and schedule.monitor:
-        yield "scheduler", *_too_few(run, schedule.monitor, scheduler.patience + 1)
+        yield (
+            "scheduler",
+            *_too_few(config, data, has_eval_sets, schedule.monitor, scheduler.patience + 1),
+        )
 
 
-def _too_few(run: Run, monitor: str, bad_values: int) -> tuple[bool, str]:
+def _too_few(
+    config: TrainConfig, data: TrainingData, has_eval_sets: bool, monitor: str, bad_values: int
+) -> tuple[bool, str]:
     """Whether the run ends before a first value and then so many bad ones can have come."""
-    config, data = run.config, run.training_data
     steps = data.total_steps - 1 if data.total_steps else math.inf
     count: float
     if not monitor.startswith("eval/"):
         count, flag = steps / config.log_every, "--log_every"
         if not monitor.startswith("train/"):  # a callback's own, which may come with any row
             count = math.inf
-    elif not run.eval_sets:
+    elif not has_eval_sets:
         return True, 'build_dataset("eval") returned None'
     else:
         flag = "--eval_every"
         if config.eval_every is not None and not config.eval_every_epochs:
             count = steps / config.eval_every if config.eval_every else 0
-        elif config.max_steps and hasattr(getattr(data.source, "sampler", None), "__len__"):
-            count = steps / (data.source.steps_in(run.epoch) or 1)
+        elif config.max_steps and _has_sized_sampler(data):
+            count = steps / (data.source.steps_in(0) or 1)
         else:
             count = (data.max_epochs or math.inf) - 1
         if config.eval_every_epochs:
@@ -104,3 +136,7 @@ def _too_few(run: Run, monitor: str, bad_values: int) -> tuple[bool, str]:
         count += config.eval_at_start
     reason = f"it needs {bad_values + 1} values of {monitor} before the last step"
     return count < bad_values + 1, f"{reason}. Log them more often, with {flag}"
+
+
+def _has_sized_sampler(data: TrainingData) -> bool:
+    return isinstance(data.source, SampledSource) and isinstance(data.source.sampler, Sized)

@@ -2,19 +2,35 @@
 
 import math
 import sys
+from collections.abc import Mapping
+
+from torch import nn
 
 from ..checkpoint.format import Checkpoint
 from ..config import BACKEND_SETTINGS, TrainConfig, better_direction, usual_direction
+from ..data.sources import TrainingData
+from ..distributed.world import World
 from ..messages import notice, notify, warn
 from ..metrics.reporter import continue_command
+from ..model.shards import Shard
 from ..model.sync_batch_norm import batch_norms_of
-from ..old_run import Run
+from .folder import RunFolder
 from .settings import changes_since
 
 
-def print_summary(run: Run, task_name: str, backend: str, checkpoint: Checkpoint | None) -> None:
-    config, world, data = run.config, run.world, run.training_data
-    shards = run.parameter_shards.values()
+def print_summary(
+    config: TrainConfig,
+    world: World,
+    task_name: str,
+    backend: str,
+    model: nn.Module,
+    parameter_shards: Mapping[str, Shard],
+    data: TrainingData,
+    folder: RunFolder,
+    checkpoint: Checkpoint | None,
+) -> None:
+    assert isinstance(config.micro_batch_size, int)
+    shards = parameter_shards.values()
     parameters = sum(math.prod(shard.shape) for shard in shards)
     trained = sum(math.prod(shard.shape) for shard in shards if shard.parameter.requires_grad)
     options = "".join(
@@ -43,7 +59,7 @@ def print_summary(run: Run, task_name: str, backend: str, checkpoint: Checkpoint
         "parameters": f"{parameters:,} ({trained:,} trained)",
         "batch": batch,
         "steps": f"{data.total_steps or 'to the end of the stream'} (limit: {' or '.join(limits)})",
-        "folder": str(run.run_folder.location),
+        "folder": str(folder.location),
         "continue with": continue_command(config),
     }
     if config.overfit_batches:
@@ -51,7 +67,8 @@ def print_summary(run: Run, task_name: str, backend: str, checkpoint: Checkpoint
     if config.monitor:
         lines["best by"] = f"{better_direction(config)} {config.monitor}"
     if checkpoint:
-        lines["resuming"] = f"after step {run.step}, from {checkpoint.path}"
+        step = checkpoint.state["progress"]["step"]
+        lines["resuming"] = f"after step {step}, from {checkpoint.path}"
         if changes := changes_since(checkpoint.settings, config, ignored=["output_dir"]):
             lines["changed"] = ", ".join(changes)
     notify("\n".join(f"{name:>13}  {text}" for name, text in lines.items()))
@@ -59,15 +76,15 @@ def print_summary(run: Run, task_name: str, backend: str, checkpoint: Checkpoint
         _report_direction(config.monitor, config.monitor_mode)
     if config.global_batch_tokens or config.micro_batch_tokens:
         micro_batches = sys.maxsize  # not known ahead
-    if layers := batch_norms_of(run.model):
-        _report_batch_norm(min(layers), micro_batches, run)
+    if layers := batch_norms_of(model):
+        _report_batch_norm(min(layers), micro_batches, config, world)
 
 
-def _report_batch_norm(layer: str, micro_batches: int, run: Run) -> None:
-    if micro_batches <= (run.world.size if run.config.sync_batch_norm else 1):
+def _report_batch_norm(layer: str, micro_batches: int, config: TrainConfig, world: World) -> None:
+    if micro_batches <= (world.size if config.sync_batch_norm else 1):
         return
-    share = -(-run.config.global_batch_size // run.world.size)
-    remedy = f"--micro_batch_size {share}{' with --sync_batch_norm' * (run.world.size > 1)}"
+    share = -(-config.global_batch_size // world.size)
+    remedy = f"--micro_batch_size {share}{' with --sync_batch_norm' * (world.size > 1)}"
     notice(
         f"BatchNorm, as in {layer or 'the model'}, takes its statistics from a part of the "
         f"batch, so the step depends on the micro-batches and ranks. For the whole batch's, use "

@@ -15,7 +15,7 @@ from ..store.atomic import partial_path, replacing
 from .folder import RunFolder
 
 
-def has_final_weights(folder: RunFolder, marker: dict[str, Any], world: World) -> bool:
+def has_weights_file(folder: RunFolder, marker: dict[str, Any], world: World) -> bool:
     def is_current() -> bool:
         last = folder.info.get("finished", {"step": None})
         is_same = last["step"] == marker["step"]
@@ -27,7 +27,7 @@ def has_final_weights(folder: RunFolder, marker: dict[str, Any], world: World) -
     return world.on_main(is_current)
 
 
-def write_final_weights(
+def write_weights_file(
     folder: RunFolder,
     marker: dict[str, Any],
     model: ModelState,

@@ -1,22 +1,24 @@
 """DeepSpeed partitions, gathers and reduces. The optimizer then steps our shards, as elsewhere."""
 
-import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from ...config import TrainConfig
 from ...data.batching import MicroBatch
-from ...data.evaluation import every_rank_reads
-from ...distributed.world import World, join, launched_ranks
+from ...distributed.groups import new_groups_with
+from ...distributed.world import World
 from ...errors import TrainerError
 from ...messages import notice
 from ...model.attached import wrapper_of
 from ...model.containers import map_tensors, tensors_in
-from ...model.layout import require_divisor
+from ...model.layout import Splitting
+from ...model.passes import Objective
 from ...model.precision import DTYPES
 from ...model.shards import (
     Shard,
@@ -26,8 +28,10 @@ from ...model.shards import (
     replicated_shard,
     take_initial_weights,
 )
+from ...torch_internals import CALL_WITH_HOOKS
 from ..allocator import release_large_tensors
-from ..base import Forward
+from ..base import Engine, Reducer, T
+from ..ordered import cannot_be_deterministic
 from ..sharded import ShardedEngine, Unit
 from . import internals
 from .pipeline import Pipeline
@@ -35,11 +39,9 @@ from .settings import EngineSettings
 
 
 class DeepSpeedEngine(ShardedEngine):
-    def join(self) -> World:
-        config, stages, splitting = self.config, self.config.pipeline_parallel, self.splitting
-        self._settings = EngineSettings(config)
-        self.zero_stage = self._settings.stage
-        self.shards_model = self.zero_stage == 3 or stages > 1
+    @classmethod
+    def check_settings(cls, config: TrainConfig, splitting: Splitting) -> None:
+        stages = config.pipeline_parallel
         if stages > 1 and not (splitting.pipeline_layers and splitting.pipeline_loss):
             raise TrainerError(
                 f"{splitting.task_name} does not define pipeline_layers and pipeline_loss, so it "
@@ -50,8 +52,19 @@ class DeepSpeedEngine(ShardedEngine):
                 f"A pipeline runs only the default train_batch, and {splitting.task_name} has its "
                 "own. The nearest layout that works is --pipeline_parallel 1."
             )
-        require_divisor("pipeline_parallel", stages, {"ranks": launched_ranks()})
-        world = join(config.timeout)
+
+    def __init__(
+        self, config: TrainConfig, world: World, reducer: Reducer, splitting: Splitting
+    ) -> None:
+        super().__init__(config, world, reducer, splitting)
+        self._settings = EngineSettings(config)
+        self.zero_stage = self._settings.stage
+        self.shards_model = self.zero_stage == 3 or config.pipeline_parallel > 1
+        if reducer.is_ordered and self.zero_stage > 0:
+            raise cannot_be_deterministic(
+                f"ZeRO-{self.zero_stage}",
+                "it lays out the weights and adds up the gradients by itself. Use fsdp_train.py",
+            )
         if self.zero_stage > 0:
             release_large_tensors(world.device)
         self._deepspeed = internals.import_deepspeed(world)
@@ -62,8 +75,6 @@ class DeepSpeedEngine(ShardedEngine):
                     f"DeepSpeed cannot hold {config.precision} weights on this device. "
                     "Drop --half_weights, or choose another --precision."
                 )
-        data_size = world.size // stages
-        return dataclasses.replace(world, data_rank=world.rank % data_size, data_size=data_size)
 
     def place_model(self, model: nn.Module, blocks: list[nn.Module]) -> dict[str, Shard]:
         settings = self._settings.for_engine(self.world)
@@ -79,24 +90,28 @@ class DeepSpeedEngine(ShardedEngine):
         self._is_holding_gradients = False
         self._users_of_buffer = math.inf
         self.usage.before_each = self._refuse_stray_gradient if self.zero_stage >= 2 else None
-        with internals.groups_timing_out(self.config.timeout):
+        with new_groups_with(self.config.timeout):
             if self.config.pipeline_parallel > 1:
                 shards = self._start_pipeline(model, blocks, settings)
             else:
                 shards = self._start_zero(model, blocks if self.zero_stage >= 2 else [], settings)
-        if self.zero_stage > 0:  # it reduces only what was trainable as it started
+        if self.zero_stage > 0:
+            # ZeRO reduces only what was trainable as it started.
             self.unmanaged |= {name for name, shard in shards.items() if not shard.was_trainable}
         return shards
 
-    def backward_passes(
-        self, loss_fn: Callable[[Any], Any], micro_batches: list[MicroBatch], forward: Forward
-    ) -> None:
+    def backward_micro_batches(self, objective: Objective, micro_batches: list[MicroBatch]) -> None:
         if self._pipeline:
-            self._pipeline.run(micro_batches, forward, self.splitting.pipeline_loss, self.usage)
+            self._pipeline.run(objective, micro_batches, self)
         else:
-            super().backward_passes(loss_fn, micro_batches, forward)
+            internals.let_gathers_wait_for_writes(self._engine)
+            super().backward_micro_batches(objective, micro_batches)
 
     def backward_micro_batch(self, compute_loss: Callable[[], torch.Tensor], is_last: bool) -> None:
+        if self.reducer.is_ordered:
+            # Under ZeRO-0 the model is whole, so DeepSpeed can be left out of the pass.
+            Engine.backward_micro_batch(self, compute_loss, is_last)
+            return
         self._engine.set_gradient_accumulation_boundary(is_last)
         loss = self._engine(partial(self.root_forward, compute_loss))
         try:
@@ -108,6 +123,12 @@ class DeepSpeedEngine(ShardedEngine):
                     f"ZeRO-{self.zero_stage}", self.latest_name
                 ) from None
             raise
+
+    def reduce_gradients(self) -> None:
+        if self.reducer.is_ordered:
+            self.reducer.finish()
+        else:
+            super().reduce_gradients()
 
     def take_reduced_gradients(self) -> None:
         internals.release_parameters(self._engine)
@@ -129,17 +150,22 @@ class DeepSpeedEngine(ShardedEngine):
         if self._is_holding_gradients:
             self._reset_zero()
 
-    def call_model(self, work: Callable[[], Any]) -> Any:
+    def call_model(self, work: Callable[[], T]) -> T:
         if self._pipeline:
-            with self._pipeline.lending_weights():
+            with self._pipeline.sharing_weights():
                 return work()
         internals.forget_call_order(self._engine)
+        internals.let_gathers_wait_for_writes(self._engine)
         result = StepModule.call(self._engine, partial(self.root_call, work))
         internals.forget_call_order(self._engine)
         return result
 
-    def evaluation_world(self) -> World:
-        return every_rank_reads(self.world)
+    @contextmanager
+    def whole_weights(self, shards: list[Shard]) -> Iterator[None]:
+        with super().whole_weights(shards):
+            yield
+        # Inside an `eval_loop`, the next gather comes before any other wait.
+        internals.let_gathers_wait_for_writes(self._engine)
 
     def _start_zero(
         self, model: nn.Module, blocks: list[nn.Module], settings: dict[str, Any]
@@ -151,7 +177,8 @@ class DeepSpeedEngine(ShardedEngine):
         units = self.make_units(model, blocks, self.unmanaged)
         *modules, root = (_UnitModule(list(unit.parameters().values())) for unit in units)
         for block, unit, module in zip(blocks, units, modules, strict=False):
-            for way in ("_call_impl", "forward"):  # with its hooks, which may use its weights too
+            # The block's hooks may use its weights too, so they must run inside the unit.
+            for way in (CALL_WITH_HOOKS, "forward"):
                 call = getattr(block, way)
                 setattr(block, way, wrapper_of(call, partial(self._run_block, unit, module, call)))
         # One unit at a time, so that no device ever holds the whole model.
@@ -184,7 +211,7 @@ class DeepSpeedEngine(ShardedEngine):
             notice("a pipeline does not call training_step. pipeline_loss gives the loss.")
         self.make_units(model, [], set())
         self._pipeline = Pipeline(model, blocks, self.splitting.pipeline_layers(model), self.world)
-        self._engine = self._pipeline.start(self._deepspeed, settings, self.note_forward_writes)
+        self._engine = self._pipeline.start(self._deepspeed, settings)
         self._data_group = self._engine.grid.get_data_parallel_group()
         return {name: self._pipeline.locate(p) for name, p in model.named_parameters()}
 
@@ -198,9 +225,9 @@ class DeepSpeedEngine(ShardedEngine):
         # ZeRO-3 must replace each tensor that the block returns, in whatever container. Also the
         # zero, or it would not gather a block whose result the loss leaves unused.
         def work(*args: Any, **kwargs: Any) -> list[torch.Tensor]:
-            had_zero = unit in self._zeros
+            had_zero = unit in self.zeros
             output = self.run_unit(unit, call, *args, **kwargs)
-            result = (output, None if had_zero else self._zeros.get(unit))
+            result = (output, None if had_zero else self.zeros.get(unit))
             found.append((result, tensors := tensors_in(result)))
             return list(tensors)
 
@@ -215,7 +242,7 @@ class DeepSpeedEngine(ShardedEngine):
         replacements = dict(zip(map(id, tensors), hooked, strict=True))
         output, zero = map_tensors(result, lambda tensor: replacements.get(id(tensor), tensor))
         if zero is not None:
-            self._zeros[unit] = zero
+            self.zeros[unit] = zero
         return output
 
     def _average_unmanaged(self, shard: Shard) -> None:
@@ -229,7 +256,7 @@ class DeepSpeedEngine(ShardedEngine):
         average_gradients([whole], self._data_group)
         shard.set_gradient(shard.select(whole.grad).clone())  # type: ignore[arg-type]
 
-    def _follow_weights(self) -> None:
+    def follow_weights(self) -> None:
         """A weight that has moved is copied back, over memory that nobody may still count on."""
         flat = {k: s for k, s in self.shards.items() if isinstance(s, internals.WholeInModelShard)}
         first, moved = next(iter(flat.values()), None), [k for k in flat if flat[k].has_moved]
@@ -239,7 +266,7 @@ class DeepSpeedEngine(ShardedEngine):
                 f"ZeRO-{self.zero_stage} would write over that. Keep a `.clone()`, or use "
                 "ddp_train.py."
             )
-        super()._follow_weights()
+        super().follow_weights()
         self._users_of_buffer = first.users_of_buffer() if first else 0
 
     def _refuse_stray_gradient(self, name: str, _: Any) -> None:

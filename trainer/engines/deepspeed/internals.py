@@ -9,8 +9,7 @@ import logging
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -18,9 +17,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ...distributed.world import World, loopback_if_alone, set_timeout
+from ...distributed.world import World
 from ...errors import require_extra
 from ...model.shards import Shard
+from ...torch_internals import users_of_storage
 
 
 def import_deepspeed(world: World) -> ModuleType:
@@ -37,16 +37,6 @@ def import_deepspeed(world: World) -> ModuleType:
     warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated")  # its calls, not ours
     deepspeed.init_distributed(dist.get_backend(), verbose=False)
     return deepspeed
-
-
-@contextmanager
-def groups_timing_out(seconds: float) -> Iterator[None]:
-    """The process groups that are made in here get this timeout."""
-    known = dist.distributed_c10d._world.pg_map
-    before = set(known)
-    with loopback_if_alone():
-        yield
-    set_timeout(set(known) - before, seconds)
 
 
 def initialize(
@@ -119,7 +109,7 @@ class WholeInModelShard(FlatShard):
         return self.parameter.data_ptr() != self._memory.data_ptr()
 
     def users_of_buffer(self) -> int:
-        return torch._C._storage_Use_Count(self._memory.untyped_storage()._cdata)
+        return users_of_storage(self._memory)
 
     def follow_model(self) -> None:
         if self.has_moved:
@@ -231,6 +221,19 @@ def gather_updated_weights(engine: Any) -> None:
         engine.optimizer.update_lp_params()
     elif engine.zero_optimization_stage() == 3:
         engine.optimizer.invalidate_secondary_tensor()
+
+
+def let_gathers_wait_for_writes(engine: Any) -> None:
+    """Order ZeRO-3's next gathers behind all that has been queued on the device so far.
+
+    ZeRO-3 gathers on a stream of its own. DeepSpeed's own step makes that safe, but we do not call
+    it. Without this wait, a pass could run on weights from before an update or a callback's write.
+    """
+    if engine.zero_optimization_stage() != 3:
+        return
+    stream = engine.optimizer.parameter_offload._DeepSpeedZeRoOffload__allgather_stream
+    if stream is not None:  # A CPU has none.
+        stream.wait_stream(torch.get_device_module(engine.device).current_stream())
 
 
 def release_parameters(engine: Any) -> None:

@@ -13,13 +13,14 @@ import torch.distributed as dist
 from torch import nn
 
 from ...data.batching import MicroBatch
+from ...distributed.mesh import require_divisor
 from ...distributed.world import World
 from ...errors import TrainerError
 from ...model.blocks import outside_blocks
-from ...model.layout import PipelineLayer, require_divisor
+from ...model.layout import PipelineLayer
+from ...model.passes import Objective
 from ...model.shards import Shard, odd_types, take_initial_weights
-from ..base import Forward
-from ..usage import GradientUsage
+from ..sharded import ShardedEngine
 from . import internals
 
 
@@ -45,8 +46,8 @@ class Pipeline:
         self, model: nn.Module, blocks: list[nn.Module], layers: list[PipelineLayer], world: World
     ) -> None:
         self.model, self.blocks, self.world = model, blocks, world
-        count = world.size // world.data_size
-        self.number = world.rank // world.data_size
+        count = world.mesh.size("pipeline")
+        self.number = world.mesh.index("pipeline")
         self.is_last = self.number == count - 1
         inner = len(layers) - 2
         require_divisor("pipeline_parallel", count, {"layers": max(1, inner), "ranks": world.size})
@@ -73,7 +74,7 @@ class Pipeline:
                 "The nearest layout that works is --pipeline_parallel 1."
             )
 
-    def start(self, deepspeed: ModuleType, settings: dict[str, Any], noting_writes: Any) -> Any:
+    def start(self, deepspeed: ModuleType, settings: dict[str, Any]) -> Any:
         for parameter, owners in self.owners.items():
             take_initial_weights([parameter], self.world)
             if self.number not in owners:
@@ -81,7 +82,6 @@ class Pipeline:
         self._own = {
             n: p for n, p in self.model.named_parameters() if self.number in self.owners[p]
         }
-        self._noting_writes = noting_writes
         # ZeRO needs something to partition, also on a stage that is all frozen.
         self.stage.spare = nn.Parameter(torch.zeros(1, device=self.world.device))
         with redirect_stdout(io.StringIO()):
@@ -114,43 +114,51 @@ class Pipeline:
         return shard
 
     def run(
-        self, micro_batches: list[MicroBatch], forward: Forward, loss_fn: Any, usage: GradientUsage
+        self, objective: Objective, micro_batches: list[MicroBatch], owner: ShardedEngine
     ) -> None:
-        def run_stage(micro: MicroBatch, hidden: Any) -> torch.Tensor:
-            layers = partial(self.stage.apply_layers, hidden)
-            if self.is_last:
-                return forward(lambda batch: loss_fn(layers(batch), batch), micro, True)
-            # DeepSpeed sends a gradient back for it, also if this stage is all frozen.
-            return forward(layers, micro, False).contiguous().requires_grad_()
+        pipeline_loss = owner.splitting.pipeline_loss
+        assert pipeline_loss is not None
 
-        usage.passes_interleave = True
+        def run_stage(micro: MicroBatch, hidden: Any) -> torch.Tensor:
+            def layers(model: nn.Module, batch: Any) -> Any:
+                output = self.stage.apply_layers(hidden, batch)
+                return pipeline_loss(output, batch) if self.is_last else output
+
+            output = objective.forward(layers, micro)
+            owner.hold_gradient_hooks()
+            if self.is_last:
+                return objective.weigh(output, micro)
+            # DeepSpeed sends a gradient back for it, also if this stage is all frozen.
+            return output.contiguous().requires_grad_()
+
+        owner.usage.passes_interleave = True
         for name, parameter in self._own.items():
-            usage.watch(name, parameter)
+            owner.usage.watch(name, parameter)
         self.stage.runs = (partial(run_stage, micro) for micro in micro_batches)
         self.engine.micro_batches = len(micro_batches)
         unused = torch.zeros(1, dtype=torch.long)
-        with self._noting_writes(self._own):
+        with owner.showing_to_audit(self._own):
             self.engine.train_batch(itertools.repeat((unused, unused)))
         self.stage.spare.grad = None
 
     @contextmanager
-    def lending_weights(self) -> Iterator[None]:
-        """Let every stage call the whole model, by borrowing each block's weights in turn."""
+    def sharing_weights(self) -> Iterator[None]:
+        """Let every stage call the whole model, by sending it each block's weights in turn."""
         outer = outside_blocks(self.model, self.blocks)
         hooks = []
         for block in self.blocks:
             own = list(block.parameters())
-            hooks.append(block.register_forward_pre_hook(partial(self._borrow, own)))
-            hooks.append(block.register_forward_hook(partial(self._give_back, own)))
-        self._borrow(outer)
+            hooks.append(block.register_forward_pre_hook(partial(self._gather, own)))
+            hooks.append(block.register_forward_hook(partial(self._release, own)))
+        self._gather(outer)
         try:
             yield
         finally:
-            self._give_back(outer)
+            self._release(outer)
             for hook in hooks:
                 hook.remove()
 
-    def _borrow(self, parameters: list[nn.Parameter], *_: Any) -> None:
+    def _gather(self, parameters: list[nn.Parameter], *_: Any) -> None:
         for parameter in parameters:
             owners = self.owners[parameter]
             if self.number not in owners:
@@ -158,7 +166,7 @@ class Pipeline:
             source = self._rank(owners[0], self.world.data_rank)
             dist.broadcast(parameter.data, source, self.engine.grid.get_pipe_parallel_group())
 
-    def _give_back(self, parameters: list[nn.Parameter], *_: Any) -> None:
+    def _release(self, parameters: list[nn.Parameter], *_: Any) -> None:
         for parameter in parameters:
             if self.number not in self.owners[parameter]:
                 parameter.data = parameter.data.new_empty(0)

@@ -1,20 +1,27 @@
 """Let the user's optimizer step the masters: the tensors that stand for the parameters here."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.optim import Optimizer
 
 from ..distributed.world import World
 from ..errors import TrainerError
 from ..messages import notice
-from ..optim.fused import is_plain_fused_adamw
-from ..optim.optimizers import is_elementwise, step_optimizer
-from .shards import Shard
-from .whole import WholeWeights
+from ..model.shards import Shard
+from ..model.whole import WholeWeights
+from ..torch_internals import step_hook_tables
+from .optimizers import by_name
 
+_ELEMENTWISE = {
+    *("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "ASGD"),
+    *("Adagrad", "Adadelta", "FusedAdam", "DeepSpeedCPUAdam"),
+}
 COUNTERS = ("step", "mu_product", "eta", "mu")
 """torch's per-parameter scalars, which a scalar parameter's other state could be taken for."""
 
@@ -34,12 +41,9 @@ class Masters:
     ) -> None:
         self.optimizer, self.shards, self.whole, self.world = optimizer, shards, whole, world
         self.steps_whole_tensors = False
-        self.unused_get_zeros = False
-        """For a run begun under that rule. Otherwise a parameter without a gradient rests."""
-        self.stepped: list[Shard] = []
-        """Those whose masters have a gradient now."""
         self._has_pieces = any(shard.is_piece for shard in shards.values())
-        self._has_own_masters = any(s.master is not s.parameter for s in shards.values())
+        self.are_the_parameters = all(s.master is s.parameter for s in shards.values())
+        """If so, the optimizer steps the model's own tensors, as in a plain loop."""
         self._name_of = {
             id(tensor): name
             for name, shard in shards.items()
@@ -47,7 +51,6 @@ class Masters:
         }
         self.held: list[Shard] = []
         self._held_ids: list[int] = []
-        self._has_noticed_zeros = False
         self._take_over(optimizer)
 
     def tensor_for(self, shard: Shard) -> nn.Parameter:
@@ -64,7 +67,8 @@ class Masters:
         """Take in new groups and step hooks, or another optimizer in this one's place."""
         if optimizer not in (None, self.optimizer):
             self._take_over(optimizer)
-        self._choose_tensors()
+        if self._has_pieces and not self.steps_whole_tensors:
+            self._choose_tensors()
         if self._held_ids != [id(p) for g in self.optimizer.param_groups for p in g["params"]]:
             known = set(self.held)
             self._hold_parameters()
@@ -72,43 +76,28 @@ class Masters:
                 if self.shards[self._name_of[id(key)]] not in known:
                     self._place_initial_state(key)
 
-    def take_gradients(self) -> list[Shard]:
-        self.stepped = []
-        for shard in self.held:
-            gradient = shard.gradient()
-            if gradient is None and self.unused_get_zeros and shard.parameter.requires_grad:
-                gradient = self._zeros_for(shard)
-            if gradient is not None:
-                if not shard.was_trainable:  # frozen, but a callback has given it a gradient
-                    shard.unfreeze()
-                if shard.master is not shard.parameter:
-                    shard.master.grad = gradient.to(shard.master)
-                self.stepped.append(shard)
-        return self.stepped
-
     def can_skip_on_device(self) -> bool:
-        """Whether `step` can take a `skips`, for the gradients that the masters have now."""
-        state, device = self.optimizer.state, self.world.device
-        return (
-            bool(self.stepped)
-            and is_plain_fused_adamw(self.optimizer)
-            and not self.steps_whole_tensors
-            and all(state.get(shard.parameter) for shard in self.stepped)
-            and {(s.dtype, s.master.device) for s in self.stepped} == {(torch.float32, device)}
-        )
+        """Whether the optimizer's `step` runs a fused kernel and nothing else.
 
-    def step(self, skips: torch.Tensor | None = None) -> None:
-        if not self._has_own_masters:
-            step_optimizer(self.optimizer, skips)
-            return
-        trained = []
+        Fused SGD is left out, because a skipped first step leaves its momentum uninitialised.
+        """
+        if type(self.optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
+            return False
+        is_fused = all(group["fused"] for group in self.optimizer.param_groups)
+        return is_fused and has_plain_step(self.optimizer)
+
+    @contextmanager
+    def in_the_optimizer(self, with_gradients: list[Shard]) -> Iterator[None]:
+        """Inside, the optimizer's groups and state hold what `tensor_for` gives."""
+        gathered = []
         if self.steps_whole_tensors:
-            trained = [shard for shard in self.held if shard.was_trainable]
-            for shard in self.stepped:  # as they are now: clipped, and in fp32
+            gathered = [shard for shard in self.held if shard.was_trainable]
+            # The masters' gradients are the ones that have been clipped, and are in fp32.
+            for shard in with_gradients:
                 shard.set_gradient(shard.master.grad)
-        with self.whole(trained):
+        with self.whole.gathering(gathered):
             self._swap_in(self.tensor_for)
-            step_optimizer(self.optimizer, skips)
+            yield
             self._swap_in(lambda shard: shard.parameter)
 
     def _swap_in(self, tensor_of: Callable[[Shard], nn.Parameter]) -> None:
@@ -128,7 +117,7 @@ class Masters:
         self.follow_optimizer()
 
     def _choose_tensors(self) -> None:
-        if self.steps_whole_tensors or not self._has_pieces or is_elementwise(self.optimizer):
+        if is_elementwise(self.optimizer):
             return
         notice(
             f"{type(self.optimizer).__name__} may look at whole tensors, so every rank "
@@ -175,15 +164,10 @@ class Masters:
             state[kind] = value
         self.optimizer.state[shard.parameter] = state
 
-    def _zeros_for(self, shard: Shard) -> torch.Tensor | None:
-        if not self._has_noticed_zeros:
-            notice(
-                "in this run, begun by samestep 1.0, a parameter that a step leaves unused "
-                "gets a zero gradient, so momentum and decay move it. In a new run it rests."
-            )
-            self._has_noticed_zeros = True
-        shard.set_gradient(torch.zeros_like(shard.master))
-        return shard.gradient()
+
+class OptimizerOwner(Protocol):
+    optimizer: Any
+    """One, or a dict of them. A callback may put another in its place."""
 
 
 class AllMasters(dict[str, Masters]):
@@ -191,25 +175,40 @@ class AllMasters(dict[str, Masters]):
 
     def __init__(
         self,
-        optimizers: Mapping[str, torch.optim.Optimizer],
+        owner: OptimizerOwner,
         shards: dict[str, Shard],
         whole: WholeWeights,
         world: World,
     ) -> None:
+        optimizers = by_name(owner.optimizer)
         super().__init__({k: Masters(v, shards, whole, world) for k, v in optimizers.items()})
-        self._shards = shards
+        self._owner, self._shards = owner, shards
         self._held: list[list[Shard]] = []
         self._left_out: dict[str, Shard] = {}
         self._has_noticed: set[str] = set()
-        self.follow(optimizers)
+        self.follow_optimizers()
 
-    def follow(self, optimizers: Mapping[str, torch.optim.Optimizer]) -> None:
-        """Take in what a callback has done to them, and name what is trainable but left out."""
+    def rates(self) -> dict[str, float]:
+        """Of each optimizer's first group."""
+        optimizers = by_name(self._owner.optimizer)
+        return {name: float(each.param_groups[0]["lr"]) for name, each in optimizers.items()}
+
+    def outside(self, name: str) -> list[Shard]:
+        """The shards that the named optimizer does not hold."""
+        self.follow_optimizers()
+        held = set(self[name].held)
+        return [shard for shard in self._shards.values() if shard not in held]
+
+    def follow_optimizers(self) -> None:
+        """Take in what a user's code has done to them, and name what is trainable but left out."""
+        built = self._owner.optimizer
+        optimizers = built if isinstance(built, dict) else {"": built}
         if optimizers.keys() != self.keys():
             raise TrainerError("The optimizers' names cannot change during a run.")
         for name, masters in self.items():
             masters.follow_optimizer(optimizers[name])
-        if self._held != (held := [masters.held for masters in self.values()]):
+        held = [masters.held for masters in self.values()]
+        if held != self._held:
             self._held = held
             self._find_left_out()
         trainable = [name for name, s in self._left_out.items() if s.parameter.requires_grad]
@@ -242,3 +241,27 @@ def is_per_element(shard: Shard, kind: str, value: Any) -> bool:
     if not isinstance(value, torch.Tensor):
         return False
     return value.ndim > 0 or (not shard.shape and kind not in COUNTERS)
+
+
+def has_plain_step(optimizer: Optimizer) -> bool:
+    """Whether `step` runs its class's method and nothing else: no hook, and no wrapper."""
+    if any(step_hook_tables(optimizer)):
+        return False
+    # A scheduler wraps the class's own method, which is harmless.
+    wrapper = vars(optimizer).get("step")
+    return wrapper is None or getattr(wrapper, "__wrapped__", None) is type(optimizer).step
+
+
+def is_elementwise(optimizer: Optimizer) -> bool:
+    """Whether it is known to treat each element by itself, and so may step slices of tensors."""
+    if "elementwise" in vars(optimizer):
+        return bool(vars(optimizer)["elementwise"])
+    if not has_plain_step(optimizer):
+        return False
+    if hasattr(optimizer, "elementwise"):
+        return bool(optimizer.elementwise)
+    step = inspect.unwrap(type(optimizer).step)
+    return (
+        step.__module__.startswith(("torch.optim.", "deepspeed."))
+        and step.__qualname__.partition(".")[0] in _ELEMENTWISE
+    )

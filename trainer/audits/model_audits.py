@@ -1,0 +1,68 @@
+"""The audits of what a program does to its model, as the loop and the checkpoints see them."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+from torch import nn
+
+from ..engines.base import Engine
+from ..model.checksums import refuse_different_weights
+from ..model.passes import PassObserver
+from .buffer_writes import BufferWriteAudit
+from .forward_writes import ForwardWriteAudit
+
+
+class ModelAudits:
+    def __init__(self, model: nn.Module, engine: Engine, is_deterministic: bool) -> None:
+        self._engine = engine
+        self._weights = ForwardWriteAudit(engine)
+        self._buffers = BufferWriteAudit(model, engine.world, is_deterministic)
+        self._last_audited_step: int | None = None
+        """None while no step has been split, as a write in such a step needs no merging."""
+        self.standing_observers: list[PassObserver] = []
+        """Those that this program needs in the steps between the audits. For most, it is none."""
+        self._choose_standing_observers()
+
+    @contextmanager
+    def auditing(self, step: int) -> Iterator[list[PassObserver]]:
+        """Gives the observers for a step that is to be audited."""
+        self._engine.needs_structure_check = True
+        last = self._last_audited_step
+        self._weights.follows_unaudited_steps = last is not None and step > last + 1
+        self._weights.has_optimizer_state = step > 1
+        yield [self._weights, self._buffers]
+        self._last_audited_step = step if self._weights.has_seen_a_split_pass else None
+        self._choose_standing_observers()
+
+    def around_evaluation(self) -> AbstractContextManager:
+        merger = self._weights.merger
+        return merger.around_evaluation() if merger else nullcontext()
+
+    def around_trial(self) -> AbstractContextManager:
+        """What a trial writes to the weights that are known to be written is undone."""
+        merger = self._weights.merger
+        return merger.undone() if merger else nullcontext()
+
+    @contextmanager
+    def around_save(self) -> Iterator[None]:
+        """A checkpoint takes each weight from one rank, so it must not be a mixture of several."""
+        with self._engine.at_rest():
+            if self._engine.world.size > 1:
+                refuse_different_weights(self._weights.weights, self._engine.world)
+            yield
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"last_step": self._last_audited_step, "forward_writes": self._weights.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._last_audited_step = state["last_step"]
+        self._weights.load_state_dict(state["forward_writes"])
+        self._choose_standing_observers()
+
+    def _choose_standing_observers(self) -> None:
+        self.standing_observers = []
+        if self._weights.merger:
+            self.standing_observers.append(self._weights.merger)
+        if self._buffers.is_deterministic:
+            self.standing_observers.append(self._buffers)

@@ -1,0 +1,75 @@
+"""From the state.json of an earlier format to today's. No other code knows an earlier format."""
+
+from typing import Any
+
+from ..config import usual_direction
+
+FORMAT_VERSION = 3
+State = dict[str, Any]
+
+_NO_MORE_ZERO_GRADIENTS = (
+    "this run was begun by samestep 1.0, which gave a zero gradient to a parameter that a step "
+    "left unused, so that momentum and decay moved it. From here on, such a parameter stays as it "
+    "is, as in a plain loop."
+)
+
+
+def migrate(state: State, version: int) -> State:
+    """`corrections` gets a notice for each wrong result that ends with the resume."""
+    state["corrections"] = []
+    for older_version in range(version, FORMAT_VERSION):
+        _TO_THE_NEXT_FORMAT[older_version](state)
+    return state
+
+
+def _from_1_to_2(state: State) -> None:
+    settings = state["settings"]
+    guessed_direction = usual_direction(settings["monitor"] or "") or "min"
+    if settings["monitor_mode"] == guessed_direction:
+        # Format 1 stored the direction even where it had only guessed it.
+        settings["monitor_mode"] = None
+
+    state |= {
+        "left_at_default": [],
+        "micro_batch_size_was_found": False,
+        "finished_by_callback": False,
+        "eval_sets": None,
+        "forward_writes": [],
+    }
+    state["model"] = {
+        "set_at_start": [],
+        "unfrozen": [],
+        "frozen": [],
+        "modes": {},
+        "renamed": [],
+        "changed_buffers": [],
+        "sharing_memory": None,
+    }
+    state["optimizer"] |= {
+        "shared": {},
+        "attributes": {},
+        "groups": [],
+        "added_groups": [],
+        "members": {},
+        "was_replaced": False,
+        "unused_get_zeros": True,
+    }
+    state["schedule"]["edits"] = {}
+    window = state["window"]
+    norm = window.pop("grad_norm")
+    window["grad_norms"] = [] if norm is None else [("", norm)]
+    window["padding"] = {}
+    for name, callback in state["callbacks"].items():
+        if name.startswith("SkipLossSpikes"):
+            callback["named"] = {}
+
+
+def _from_2_to_3(state: State) -> None:
+    # Format 2 watched the weights in every step, so no step before this one went unaudited.
+    state["audits"] = {"last_step": None, "forward_writes": state.pop("forward_writes")}
+    for name, optimizer in state.items():
+        if name.partition("-")[0] == "optimizer" and optimizer.pop("unused_get_zeros"):
+            state["corrections"].append(_NO_MORE_ZERO_GRADIENTS)
+
+
+_TO_THE_NEXT_FORMAT = {1: _from_1_to_2, 2: _from_2_to_3}

@@ -1,0 +1,102 @@
+"""What --deterministic needs beside its reducer: the right kernels, and the same conditions."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..config import TrainConfig
+from ..distributed.devices import device_name
+from ..engines.ordered import cannot_be_deterministic
+from ..messages import notice, notify, warn
+from ..model.buffers import Buffers
+from ..model.shards import Shard
+from ..progress import Progress
+
+_REFUSED = {
+    "half_weights": "the backends hold gradients in different types. --precision alone works",
+    "offload": "the update would run on another device",
+    "tensor_parallel": "a split layer adds up its products in another order",
+    "pipeline_parallel": "DeepSpeed adds up a pipeline's gradients by itself",
+    "shard_size": "FSDP adds up the groups' gradients by itself",
+    "sync_batch_norm": "its statistics depend on the number of ranks",
+    "log_layer_norms": "those norms depend on the sharding",
+}
+_SETTINGS_THAT_CHANGE_BITS = (
+    "micro_batch_size",
+    "micro_batch_tokens",
+    "eval_batch_size",
+    "precision",
+    "compile",
+)
+
+
+def use_deterministic_kernels(config: TrainConfig) -> None:
+    for name, reason in _REFUSED.items():
+        if getattr(config, name) != getattr(TrainConfig, name):
+            raise cannot_be_deterministic(f"--{name}", reason)
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.set_deterministic_debug_mode("error")
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.backends.cudnn.benchmark = False
+    # Under FSDP, torch would not take the fast path, so no backend may.
+    torch.backends.mha.set_fastpath_enabled(False)
+
+
+def unfuse(optimizers: Iterable[torch.optim.Optimizer]) -> None:
+    """A fused kernel rounds a tensor's last elements otherwise, and so depends on the sharding."""
+    for optimizer in optimizers:
+        for group in (optimizer.defaults, *optimizer.param_groups):
+            if group.get("fused"):
+                group["fused"] = None
+
+
+class Conditions:
+    """A checkpoint's record of what else the bits depend on, and of its weights' hash."""
+
+    def __init__(
+        self,
+        config: TrainConfig,
+        shards: Mapping[str, Shard],
+        buffers: Buffers,
+        progress: Progress,
+        block_count: int,
+    ) -> None:
+        self.config, self.shards, self.buffers = config, shards, buffers
+        self.progress, self.block_count = progress, block_count
+
+    def state_dict(self) -> dict[str, Any]:
+        digest = hashlib.sha256()
+        for _, shard in sorted(self.shards.items()):
+            digest.update(_bytes_of(shard.assemble(shard.weight())).data)
+        for _, buffer in sorted(self.buffers.named().items()):
+            digest.update(_bytes_of(buffer.detach().to_dense()).data)
+        notify(f"Weights at step {self.progress.step}: {digest.hexdigest()[:12]}")
+        return {"weights": digest.hexdigest()[:12], **self._now()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["threads"] != torch.get_num_threads():
+            notice(f"using {state['threads']} threads on each rank, as this run has so far.")
+            torch.set_num_threads(state["threads"])
+        for name, now in self._now().items():
+            if state.get(name, now) != now:
+                warn(
+                    f"{name} was {state[name]} and is now {now}, so the bits may differ from those "
+                    "of an unbroken run."
+                )
+
+    def _now(self) -> dict[str, Any]:
+        return {
+            "threads": torch.get_num_threads(),
+            "the device": device_name(self.buffers.world.device),
+            "torch": str(torch.__version__),
+            "the number of blocks": self.block_count,
+            **{f"--{name}": getattr(self.config, name) for name in _SETTINGS_THAT_CHANGE_BITS},
+        }
+
+
+def _bytes_of(tensor: torch.Tensor) -> np.ndarray:
+    return tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy()

@@ -1,0 +1,385 @@
+"""One launch of a training, from top to bottom: find the start, build, restore, loop, finish.
+
+This file only hands each part what it needs. loop.py has the loop itself.
+"""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from . import build
+from .audits.unused_flags import report_unused_flags
+from .callbacks import CallbackStates, Hooks
+from .checkpoint.checkpointer import Checkpointer, Stateful
+from .checkpoint.fingerprints import refuse_changed_dataset
+from .checkpoint.format import Checkpoint
+from .checkpoint.optimizer_state import OptimizerState, check_same_optimizers, stored_name
+from .config import default_settings, fill_in, stored_settings
+from .data.loss_weights import LossWeight
+from .data.sources import SampledSource
+from .distributed.signals import StopSignal
+from .engines.base import Engine
+from .evaluate import Evaluator
+from .loop import Loop
+from .messages import notice
+from .metrics.media import Media, forget_after
+from .metrics.reporter import Reporter
+from .metrics.window import MetricWindow
+from .model.precision import LossScaler, autocast_for
+from .optim.masters import AllMasters
+from .optim.optimizers import by_name
+from .progress import Progress
+from .run.final_weights import write_final_weights
+from .run.find_weights import Weights, find_resume_point, open_weights
+from .run.guarded_evaluation import GuardedEvaluation
+from .run.idle_settings import report_idle_settings
+from .run.logbook import Logbook
+from .run.micro_batch_size import plan_micro_batches
+from .run.resuming import check_best, has_work_left, is_finished_by_callback
+from .run.settings import check_settings
+from .run.summary import print_summary
+from .step import Step, StepTools
+from .store.path import locate
+from .task import Task, overrides
+from .update import Updater, global_norm
+
+
+class Training:
+    """`Trainer.fit` calls `open`, `build`, `start` and `run`, in that order."""
+
+    def __init__(self, task: Task, engine: Engine, media: Media, cleanup: ExitStack) -> None:
+        self.task, self.engine, self.media, self.cleanup = task, engine, media, cleanup
+        self.config, self.world = task.config, task.world
+        self.launched_at = time.monotonic()
+        self.hooks = Hooks(task, engine)
+        self.has_own_step = overrides(task, "train_batch")
+        self.loss_weight: LossWeight | None = None
+        if overrides(task, "loss_weight"):
+            self.loss_weight = task.loss_weight
+
+    def open(self) -> None:
+        """Lock the run's folder, and find the checkpoint or the weights to start from."""
+        config, world, folder = self.config, self.world, self.task.run_folder
+        folder.lock(config, world, self.cleanup)
+        self.task.checkpoints = Checkpointer(folder.checkpoints, config, world)
+        self.cleanup.callback(self.task.checkpoints.close)
+
+        self.checkpoint: Checkpoint | None = find_resume_point(folder.checkpoints, config, world)
+        self.weights: Weights | None = self.checkpoint
+        check_settings(config, self.checkpoint)
+        if not self.checkpoint:
+            world.on_main(folder.clear_task_files)
+            if config.init_from:
+                self.weights = open_weights(locate(config.init_from), world)
+        self.micro_batches = plan_micro_batches(config, self.checkpoint, world.data_size)
+        fill_in(config, micro_batch_size=self.micro_batches.size)
+
+    def build(self) -> build.PlacedModel:
+        """The data, and then the model with its saved weights."""
+        task = self.task
+        dataset, self.fingerprints = build.build_datasets(task, self.weights)
+        if self.checkpoint:
+            refuse_changed_dataset(self.checkpoint, self.fingerprints.train)
+        build.build_batching(task, dataset)
+        if self.micro_batches.needs_search:
+            from .micro_batch_search import refuse_if_unsearchable
+
+            refuse_if_unsearchable(self.config, self.has_own_step, task.train_fetcher.is_stream)
+
+        self.model = build.build_model(task, self.engine, self.weights, trains=True)
+        self.masters = AllMasters(task, self.engine.shards, self.engine.whole, self.world)
+        if self.checkpoint:
+            # This comes before the weights, as an unfrozen parameter may need a wider master.
+            self.model.state.load_state_dict(self.checkpoint.state["model"])
+        if self.weights:
+            self.model.state.load_weights(self.weights)
+        return self.model
+
+    def start(self) -> None:
+        """Build all that has state, restore that state, and start the callbacks."""
+        task, config = self.task, self.config
+        self.schedules = build.build_schedules(task)
+        self._report_unused_flags()
+        task.loss_scaler = LossScaler(enabled=config.precision == "fp16")
+        flops = task.flops_per_token(task.model)
+        lengths = task.training_data.lengths
+        task.metric_window = MetricWindow(self.world, lengths, flops, config.peak_flops)
+        task.progress = Progress()
+        build.build_callbacks(task)
+
+        optimizers = {name: OptimizerState(self.masters, name) for name in self.masters}
+        task.checkpoints.track(
+            task.progress,
+            parts=self._stateful_parts(optimizers),
+            facts=self._facts,
+            model=self.model.state,
+            around_save=self.model.audits.around_save,
+            on_saved=task.run_folder.note_saved,
+        )
+        if self.checkpoint:
+            self._restore(self.checkpoint)
+
+        with self.model.state.starting():
+            self.hooks.call("on_start")
+        for name, optimizer in optimizers.items():
+            optimizer.restore_added_groups()
+            if optimizer.was_replaced:
+                self.schedules[name].stop_driving()
+        monitors = [config.monitor, *(schedule.monitor for schedule in self.schedules.values())]
+        task.run_folder.keeps_old_run = any(monitors)
+
+    def run(self, evaluator: Evaluator, evaluate: Callable[[], dict[str, float]]) -> None:
+        """Take the steps that are left, and write the final weights if the run is complete."""
+        task, config = self.task, self.config
+        total_steps = task.training_data.total_steps
+        task.reporter = Reporter(
+            config, self.world, task.run_folder, task.step, total_steps, task.build_loggers
+        )
+        has_work = has_work_left(
+            config,
+            self.checkpoint,
+            task,
+            task.progress,
+            task.training_data,
+            task.train_fetcher,
+            task.run_folder,
+            task.callbacks,
+        )
+        if has_work and self.micro_batches.needs_search:
+            fill_in(config, micro_batch_size=self._search_micro_batch_size())
+        self._update_folder(has_work)
+        if has_work:
+            self._introduce()
+            self._start_logging()
+            evaluator.try_briefly()
+            task.metric_window.start_clock()
+            self._make_loop(evaluate, self.cleanup.enter_context(evaluator.stop_signal)).train()
+
+        task.checkpoints.wait()
+        if self.is_complete:
+            with self.engine.at_rest():
+                write_final_weights(
+                    config,
+                    task.run_folder,
+                    task.progress,
+                    self.schedules,
+                    self.model.state,
+                    CallbackStates(task, task.parameter_shards),
+                    task.task_state,
+                    task.export,
+                )
+
+    @property
+    def is_complete(self) -> bool:
+        task = self.task
+        return task.is_finishing or task.training_data.is_complete(task.step, task.progress.epoch)
+
+    # The step and the loop
+
+    def _step_tools(self, window: MetricWindow) -> StepTools:
+        task, config = self.task, self.config
+        norm_function = global_norm
+        if self.engine.reducer.is_ordered:
+            from .engines.ordered import exact_global_norm
+
+            norm_function = exact_global_norm
+        updaters = {
+            name: Updater(
+                name,
+                masters,
+                self.engine,
+                task.loss_scaler,
+                config,
+                norm_function,
+                is_one_of_several=len(self.masters) > 1,
+            )
+            for name, masters in self.masters.items()
+        }
+        return StepTools(
+            config=config,
+            model=task.model,
+            engine=self.engine,
+            buffers=task.model_buffers,
+            masters=self.masters,
+            updaters=updaters,
+            loss_scaler=task.loss_scaler,
+            window=window,
+            autocast=autocast_for(config.precision, self.world.device),
+            before_update=self.hooks.before_update,
+        )
+
+    def _make_loop(self, evaluate: Callable[[], dict[str, float]], stop_signal: StopSignal) -> Loop:
+        task = self.task
+        step_class = Step
+        if self.has_own_step:
+            from .own_step import OwnStep
+
+            step_class = OwnStep
+        logbook = Logbook(
+            config=self.config,
+            position=task,
+            progress=task.progress,
+            hooks=self.hooks,
+            window=task.metric_window,
+            reporter=task.reporter,
+            masters=self.masters,
+            schedules=self.schedules,
+            folder=task.run_folder,
+            has_eval_sets=bool(task.eval_sets),
+        )
+        return Loop(
+            config=self.config,
+            world=self.world,
+            position=task,
+            progress=task.progress,
+            data=task.training_data,
+            fetcher=task.train_fetcher,
+            loss_weight=self.loss_weight,
+            make_step=partial(step_class, self._step_tools(task.metric_window)),
+            train_batch=task.train_batch,
+            audits=self.model.audits,
+            buffers=task.model_buffers,
+            loss_scaler=task.loss_scaler,
+            schedules=self.schedules,
+            hooks=self.hooks,
+            window=task.metric_window,
+            logbook=logbook,
+            bar=task.reporter.bar,
+            evaluation=GuardedEvaluation(evaluate, self.hooks, task.checkpoints, stop_signal),
+            has_eval_sets=bool(task.eval_sets),
+            checkpointer=task.checkpoints,
+            stop_signal=stop_signal,
+            launched_at=self.launched_at,
+        )
+
+    def _search_micro_batch_size(self) -> int:
+        from .micro_batch_search import MicroBatchSearch
+
+        task = self.task
+        search = MicroBatchSearch(
+            tools=self._step_tools(MetricWindow(self.world)),
+            training_step=task.training_step,
+            loss_weight=self.loss_weight,
+            data=task.training_data,
+            fetcher=task.train_fetcher,
+            progress=task.progress,
+            audits=self.model.audits,
+        )
+        with self.media.muted():
+            return search.run()
+
+    # Checkpoints
+
+    def _stateful_parts(self, optimizers: dict[str, OptimizerState]) -> dict[str, Stateful]:
+        """By their names in a checkpoint, in the order in which they are restored."""
+        task = self.task
+        parts: dict[str, Stateful] = {"model": self.model.state, "audits": self.model.audits}
+        for name, schedule in self.schedules.items():
+            parts[stored_name("schedule", name)] = schedule
+        for optimizer in optimizers.values():
+            parts[optimizer.label] = optimizer
+        parts["loss_scale"] = task.loss_scaler
+        parts["window"] = task.metric_window
+        parts["callbacks"] = CallbackStates(task, task.parameter_shards)
+        if self.config.deterministic:
+            from .run.deterministic import Conditions
+
+            parts["deterministic"] = Conditions(
+                self.config,
+                task.parameter_shards,
+                task.model_buffers,
+                task.progress,
+                self.model.block_count,
+            )
+        return parts
+
+    def _facts(self) -> dict[str, Any]:
+        """What a checkpoint holds beside the parts' states."""
+        task, names = self.task, self.model.state.names
+        settings, defaults = stored_settings(self.config), default_settings(type(self.config))
+        return {
+            "settings": settings,
+            "left_at_default": [name for name in settings if settings[name] == defaults[name]],
+            "micro_batch_size_was_found": self.micro_batches.is_from_search,
+            "dataset": self.fingerprints.train,
+            "eval_sets": self.fingerprints.eval_sets,
+            "task": task.task_state(),
+            "tied": {alias: name for alias, name in names.aliases.items() if alias != name},
+            "base_fingerprint": names.base_fingerprint,
+            "finished_by_callback": is_finished_by_callback(task, task.callbacks),
+            "run_id": task.run_folder.info["id"],
+        }
+
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        task = self.task
+        check_same_optimizers(checkpoint, by_name(task.optimizer))
+        task.checkpoints.restore(checkpoint)
+        task.step, task.epoch = task.progress.step, task.progress.epoch
+        check_best(task.checkpoints, checkpoint, self.fingerprints.eval_sets, task.callbacks)
+
+    def _update_folder(self, has_work: bool) -> None:
+        """Make the folder's files describe the run as it stands at this step."""
+        task, folder, step = self.task, self.task.run_folder, self.task.step
+        is_branch = bool(self.checkpoint and self.checkpoint.path.parent != task.checkpoints.root)
+        if has_work or is_branch:
+            awaits_evaluation = bool(task.progress.before_evaluation)
+            self.world.on_main(partial(folder.begin, self.config, step, awaits_evaluation))
+            self.world.on_main(partial(forget_after, folder, step))
+        elif self.is_complete and not self.config.resume_from:
+            self.world.on_main(partial(folder.forget_unsaved_extension, step))
+            self.world.on_main(partial(forget_after, folder, step))
+        if is_branch and (task.progress.best_step or not has_work):
+            # A branch's folder must hold a whole run of its own.
+            task.checkpoints.save(wait=True)
+
+    # What is said at the start
+
+    def _report_unused_flags(self) -> None:
+        source = self.task.training_data.source
+        report_unused_flags(
+            self.config,
+            self.task,
+            optimizers=by_name(self.task.optimizer).values(),
+            schedulers=[schedule.scheduler for schedule in self.schedules.values()],
+            sampler=source.sampler if isinstance(source, SampledSource) else None,
+        )
+
+    def _introduce(self) -> None:
+        task, config = self.task, self.config
+        report_idle_settings(
+            config,
+            task.backend,
+            task.model,
+            by_name(task.optimizer).values(),
+            next(iter(self.schedules.values())),
+            task.training_data,
+            task.metric_window,
+            has_eval_sets=bool(task.eval_sets),
+        )
+        print_summary(
+            config,
+            self.world,
+            type(task).__name__,
+            task.backend,
+            task.model,
+            task.parameter_shards,
+            task.training_data,
+            task.run_folder,
+            self.checkpoint,
+        )
+        if self.checkpoint:
+            for correction in self.checkpoint.state["corrections"]:
+                notice(correction)
+        if self.world.device.type != "cpu":
+            from .run.speed_advice import report_unused_speed
+
+            shards, data, window = task.parameter_shards, task.training_data, task.metric_window
+            report_unused_speed(config, self.world, shards, data, window, self.has_own_step)
+
+    def _start_logging(self) -> None:
+        reporter = self.cleanup.enter_context(self.task.reporter)
+        self.media.send_to(reporter.log_media)
+        self.cleanup.callback(self.media.send_to, None)
+        self.cleanup.push(self.hooks.end)
