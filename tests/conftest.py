@@ -30,7 +30,6 @@ if sys.platform == "linux":
 
 from hypothesis import settings  # noqa: E402
 
-from tiers import GPU, SLOW, SWEEP  # noqa: E402
 from trainer.metrics.loggers import LOGGERS  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -44,10 +43,10 @@ def pytest_report_header():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    """Every `sweep` test is also `slow`."""
     for item in items:
-        for marker, parts in (("slow", SLOW + SWEEP), ("sweep", SWEEP), ("gpu", GPU)):
-            if any(part in item.nodeid for part in parts):
-                item.add_marker(marker)
+        if item.get_closest_marker("sweep"):
+            item.add_marker("slow")
 
 
 @pytest.fixture(autouse=True)

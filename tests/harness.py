@@ -18,6 +18,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -29,6 +30,20 @@ GPUS = int(os.environ.get("SAMESTEP_TEST_GPUS", 0))
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(["preload"])
 os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+
+
+def with_marks(cases, **marked):
+    """Cases for `parametrize`. `slow=[...]` gives that mark to the listed ones, and so on."""
+    cases = list(cases)
+    for mark, chosen in marked.items():
+        unknown = [case for case in chosen if case not in cases]
+        assert not unknown, f"{unknown} should be marked {mark}, but are not among the cases"
+    parameters = []
+    for case in cases:
+        values = case if isinstance(case, tuple) else (case,)
+        marks = [getattr(pytest.mark, mark) for mark, chosen in marked.items() if case in chosen]
+        parameters.append(pytest.param(*values, marks=marks))
+    return parameters
 
 
 def free_port():

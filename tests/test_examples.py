@@ -14,11 +14,13 @@ def on_one_and_two_ranks(example, *flags):
     return difference("1", "2")
 
 
+@pytest.mark.gpu
 def test_mean_teacher():
     assert on_one_and_two_ranks("mean_teacher", "--max_epochs=4", "--teacher_decay=0.8") < 1e-5
     assert series("2", "eval/teacher_accuracy")[-1] > 0.5
 
 
+@pytest.mark.gpu
 def test_gan():
     assert on_one_and_two_ranks("gan", "--max_steps=5") < 1e-5
     assert Image.open("2/logged/samples/step-00000005.png").size == (64, 64)
@@ -30,6 +32,7 @@ def test_contrastive():
     assert second < first and series("2", "eval/probe_accuracy")[-1] > 0.5
 
 
+@pytest.mark.gpu
 def test_staged_finetuning():
     run_script(
         "examples/staged_finetuning.py", "--pretrain", "--output_dir=0", "--max_steps=9"

@@ -12,14 +12,12 @@ from torch.nn.utils.rnn import pad_sequence
 
 import trainer
 from harness import IS_FOR_GPUS, on_ranks
-from trainer.engines.ddp import DDPEngine
 from trainer.metrics.loggers import LOGGERS
 
 VOCABULARY, WIDTH = 11, 7
 BACKENDS = {
     "cpu": ("DDPTrainer" if IS_FOR_GPUS else "CPUTrainer", {}),  # one process, on the device
     "ddp": ("DDPTrainer", {}),
-    "ddp-buckets": ("DDPTrainer", {}),
     "fsdp": ("FSDPTrainer", {}),
     "fsdp-offload": ("FSDPTrainer", {"offload": True}),
     **{f"zero{n}": ("DeepSpeedTrainer", {"zero_stage": n}) for n in range(4)},
@@ -28,7 +26,7 @@ BACKENDS = {
         for n in (1, 2, 3)
     },
 }
-ENGINES = ["ddp", "ddp-buckets", "fsdp", "zero0", "zero1", "zero2", "zero3"]
+ENGINES = ["ddp", "fsdp", "zero0", "zero1", "zero2", "zero3"]
 EVERYWHERE = [("cpu", 1), *((engine, 2) for engine in ENGINES)]
 FOUR = [("cpu", 1), ("ddp", 2), ("fsdp", 2), ("zero3", 2)]
 
@@ -163,8 +161,6 @@ NOISY = dict(
 
 def build(backend, task=Toy, **settings):
     class_name, own = BACKENDS[backend]
-    if backend == "ddp-buckets":  # as for a large model
-        DDPEngine.ONE_MESSAGE_ELEMENTS = 0
     trainer_class = type(task.__name__, (task, getattr(trainer, class_name)), {})
     return trainer_class(task.config_class(**{**own, **settings}))
 

@@ -74,7 +74,7 @@ class PeakBytes(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("transform", [TRANSFORMS[0], TRANSFORMS[2]])
-@pytest.mark.parametrize("use", ["sum", "mean", "evaluation"])
+@pytest.mark.parametrize("use", ["sum", pytest.param("mean", marks=pytest.mark.slow), "evaluation"])
 def test_it_holds_at_most_half_a_copy_of_the_logits(transform, use):
     inputs = layer_inputs(1024, 16, 49_152)
     with PeakBytes(inputs) as memory, torch.set_grad_enabled(use != "evaluation"):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import ROOT, free_port, run_script, shell, wait_until
+from harness import ROOT, free_port, run_script, shell, wait_until, with_marks
 from toy import build
 
 CONFIGURATIONS = json.loads((ROOT / ".vscode/launch.json").read_text())["configurations"]
@@ -30,8 +30,17 @@ def workspace():
         Path(path.name).symlink_to(path)
 
 
+BY_NAME = {each["name"]: each for each in CONFIGURATIONS}
+SWEPT = [
+    BY_NAME[f"{name}, 2 ranks"]
+    for name in ("ddp: predict", "fsdp: train", "fsdp: predict", "deepspeed: predict")
+]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("configuration", CONFIGURATIONS, ids=lambda each: each["name"])
+@pytest.mark.parametrize(
+    "configuration", with_marks(CONFIGURATIONS, sweep=SWEPT), ids=lambda each: each["name"]
+)
 def test_each_configuration_runs(configuration, workspace):
     is_prediction = "predict" in configuration["args"]
     if is_prediction:

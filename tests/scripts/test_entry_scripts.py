@@ -9,7 +9,17 @@ from pathlib import Path
 import pytest
 import yaml
 
-from harness import ROOT, difference, on_ranks, rows, run_as_main, run_script, series, shell
+from harness import (
+    ROOT,
+    difference,
+    on_ranks,
+    rows,
+    run_as_main,
+    run_script,
+    series,
+    shell,
+    with_marks,
+)
 from tiny_models import make_model, write_sums, write_text
 
 TRAINERS = {"cpu": "CPU", "ddp": "DDP", "fsdp": "FSDP", "deepspeed": "DeepSpeed"}
@@ -106,7 +116,7 @@ def test_a_copy_takes_a_model_and_data_of_ones_own():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", TRAINERS)
+@pytest.mark.parametrize("backend", with_marks(TRAINERS, sweep=["cpu", "fsdp", "deepspeed"]))
 def test_the_instructions_work_in_place_and_in_a_copy(project, backend):
     train, infer = (project / f"scripts/run_{mode}_{backend}.sh" for mode in ("train", "infer"))
     Path("my_train.py").write_text(with_own_model_and_data(backend))

@@ -141,7 +141,7 @@ def test_a_new_project_is_a_faithful_copy_named_after_its_folder(source, site, f
     samestep(site, "new", folder).refused("not an empty folder")
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_a_new_project_builds_and_sets_itself_up(site):
     demo = Path("My Démo").resolve()
     samestep(site, "new", demo).ok()

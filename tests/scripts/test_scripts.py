@@ -45,6 +45,7 @@ def test_the_four_scripts_agree_and_two_can_run_at_once():
         Path("a ddp/predictions.csv").unlink()
 
 
+@pytest.mark.slow
 def test_a_script_shows_an_error_once_and_without_the_launchers_traceback():
     outcome = train("ddp", "run", "--learning_rat", "1").refused()
     assert outcome.output.count("Did you mean") == 1
@@ -138,7 +139,7 @@ def test_an_export_is_served_on_localhost():
         server.wait()
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_an_adapter_is_scored_by_lm_eval_on_a_local_file():
     pytest.importorskip("lm_eval", reason="needs the score extra")
     export_a_model(lora_rank=2)

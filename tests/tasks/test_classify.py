@@ -47,6 +47,7 @@ def test_string_labels_from_a_file_to_predictions():
     assert "accuracy 0.5" in outcome.output and Path("run/predictions.png").exists()
 
 
+@pytest.mark.gpu
 def test_an_encoder_takes_the_same_step_on_each_backend_and_is_exported():
     settings = dict(
         pretrained_model=make_model("roberta", "roberta"),

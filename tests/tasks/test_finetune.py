@@ -60,9 +60,19 @@ def exported_loss(folder, data):
     return total / count
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "opt"])
+RECOMPUTED_LORA = {"lora_rank": 2, "lora_dropout": 0.1, "activation_checkpointing": True}
+
+
 @pytest.mark.parametrize(
-    "lora", [{}, {"lora_rank": 2, "lora_dropout": 0.1, "activation_checkpointing": True}]
+    ("lora", "kind"),
+    [
+        ({}, "llama"),
+        pytest.param({}, "gpt2", marks=pytest.mark.slow),
+        pytest.param({}, "opt", marks=pytest.mark.sweep),
+        pytest.param(RECOMPUTED_LORA, "llama", marks=pytest.mark.gpu),
+        pytest.param(RECOMPUTED_LORA, "gpt2", marks=pytest.mark.sweep),
+        pytest.param(RECOMPUTED_LORA, "opt", marks=pytest.mark.slow),
+    ],
 )
 def test_same_step_resume_across_backends_and_export(kind, lora):
     settings = settings_for(kind, global_batch_size=3, optimizer_args={"momentum": 0.5}, **lora)
@@ -110,6 +120,7 @@ def test_only_rank_0_loads_a_model_that_will_be_sharded(backend):
     assert ["holds weights: True" in output for output in outcome.outputs] == [True, False]
 
 
+@pytest.mark.slow
 def test_a_model_overfits_two_samples_and_then_stops_on_every_backend():
     records = [{"prompt": "a", "response": "=1"}, {"prompt": "bcd", "response": "longer one"}]
     data = write_records("two.jsonl", records)

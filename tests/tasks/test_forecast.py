@@ -48,6 +48,7 @@ def test_the_default_run_meets_its_target():
     assert len(list(Path("runs").iterdir())) == 2
 
 
+@pytest.mark.gpu
 @pytest.mark.quick
 @pytest.mark.slow
 def test_the_forecast_saves_the_same_weights_on_every_backend():
@@ -124,6 +125,7 @@ def test_preprocess_reports_and_training_reuses_its_cache():
     assert [path.stat().st_mtime_ns for path in Path("cache").glob("*/entry.json")] == [written]
 
 
+@pytest.mark.slow
 def test_a_moved_run_predicts_alike_on_every_backend_without_its_training_file():
     frame = write_shops()
     flags = [

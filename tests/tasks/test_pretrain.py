@@ -71,6 +71,7 @@ def test_the_loss_is_exact_per_token_and_the_run_stands_alone():
     assert written[0] == written[1] and written[0].startswith("row,prompt,prediction\n1,the,")
 
 
+@pytest.mark.gpu
 def test_mixtures_and_batch_schedules_keep_the_promises():
     sources = [
         write_text(),

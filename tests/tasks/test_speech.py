@@ -114,6 +114,7 @@ def predictions(folder):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 def test_a_run_across_backends_equals_a_plain_loop_and_its_export_transcribes_alike():
     settings = settings_for(max_new_tokens=6)
@@ -134,7 +135,7 @@ def test_a_run_across_backends_equals_a_plain_loop_and_its_export_transcribes_al
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("merge_lora", [False, True])
+@pytest.mark.parametrize("merge_lora", [False, pytest.param(True, marks=pytest.mark.sweep)])
 def test_lora_takes_the_same_step_and_its_export_loads_in_a_pipeline(merge_lora):
     settings = settings_for(lora_rank=2, merge_lora=merge_lora, max_new_tokens=6, learning_rate=0.5)
     fit("cpu", 1, "one", Speech, **settings).ok()
@@ -175,6 +176,7 @@ def test_any_format_rate_and_channel_count_sounds_the_same(name, rate, channels)
     np.testing.assert_allclose(clip["sound"][500:7500], tone(440)[500:7500], atol=0.04)
 
 
+@pytest.mark.slow
 def test_each_bad_clip_is_named_and_left_out_only_if_asked(capsys):
     noise = np.random.default_rng(0).uniform(-0.5, 0.5, 14_000)
     settings = settings_for(eval_data=None, eval_fraction=0.3, max_steps=1, output_dir="run")

@@ -139,6 +139,7 @@ class InChunks(Finetune):
             return super().training_step(model, batch)
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 def test_every_backend_takes_the_step_of_whole_logits_in_chunks():
     settings = settings_for("llama", global_batch_size=3)
@@ -189,6 +190,7 @@ class ShowsRows(Finetune):
         return model
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.oldest
 @pytest.mark.parametrize(
@@ -207,6 +209,7 @@ def test_padding_free_takes_the_same_step(backend, ranks, more):
     assert series("flat", "eval/loss") == pytest.approx(series("padded", "eval/loss"), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_padding_free_preference_training_takes_the_same_step():
     settings = preference_settings()
     fit("cpu", 1, "padded", Preference, **settings).ok()
@@ -221,8 +224,9 @@ class ShowsKernel(Finetune):
         return super().training_step(model, batch)
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
-@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.sweep)])
 def test_padding_free_in_half_precision_follows_padded_rows(is_compiled):
     """configs/gpu_lora.yaml's way."""
     settings = settings_for("llama", precision="bf16", half_weights=True, lora_rank=2)
@@ -258,6 +262,7 @@ def test_the_variable_length_kernel_gets_the_examples_edges():
         torch.testing.assert_close(target_logits(model, batch), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "changes", "words"),
     [
@@ -300,11 +305,12 @@ def fit_compiled(backend, task, **settings):
     return graphs, dict(counters["graph_break"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "ranks", "task", "more"),
     [
         ("fsdp", 2, Pretrain, {}),
-        ("cpu", 1, Finetune, {}),
+        pytest.param("cpu", 1, Finetune, {}, marks=pytest.mark.sweep),
         ("cpu", 1, Finetune, {"padding_free": True, "lora_rank": 2, "global_batch_size": 5}),
     ],
 )
@@ -330,7 +336,7 @@ def test_compiled_rotary_positions_give_the_same_logits():
     torch.testing.assert_close(real, model(tokens))
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.gpu
 def test_inductor_trains_the_decoder_as_eager_mode_does():
     settings = dict(SMALL, train_data=write_text(), eval_fraction=0)

@@ -151,6 +151,7 @@ def noting_the_end(*arguments):
     run_as_main(*arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["--max_steps 1", "--train_data absent.csv"])
 def test_the_command_line_destroys_the_process_group(flags):
     outcome = on_ranks(2, noting_the_end, ROOT / "ddp_train.py", *flags.split())

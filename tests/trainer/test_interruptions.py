@@ -105,13 +105,8 @@ def launch_and_reach(action, *before):
     return launcher
 
 
-@pytest.mark.parametrize(
-    "number",
-    [
-        signal.SIGUSR1,
-        *(pytest.param(n, marks=pytest.mark.slow) for n in (signal.SIGTERM, signal.SIGINT)),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGTERM, signal.SIGINT])
 @pytest.mark.oldest
 def test_the_script_passes_a_signal_on_and_waits_for_the_save(number):
     launcher = launch_and_reach("time.sleep(2)")

@@ -91,6 +91,7 @@ class WithBatchNorm(Toy):
         return super().training_step(model, batch) + extra
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize(("backend", "ranks"), [("cpu", 1), ("fsdp", 2), ("zero2", 2)])
 def test_the_search_leaves_no_trace_and_its_size_is_kept(backend, ranks):
@@ -104,6 +105,7 @@ def test_the_search_leaves_no_trace_and_its_size_is_kept(backend, ranks):
     assert series("run", "train/loss") == series("given", "train/loss")
 
 
+@pytest.mark.slow
 def test_the_flag_works_with_a_config_that_declares_a_number():
     flags = ["--micro_batch_size", "auto", "--output_dir", "run", "--max_steps", "1"]
     run_script("ddp_train.py", *flags).ok()

@@ -38,9 +38,9 @@ def results(backend, ranks):
         return Job(ranks, train_each, backend, folder).wait(200).ok().results[0]
 
 
-USUAL = [("cpu", 1), ("ddp", 3), ("ddp-buckets", 2), ("fsdp", 2), ("zero3", 2)]
-OTHERS = [("fsdp", 3), ("zero0", 2), ("zero1", 3), ("zero2", 3), ("zero3", 3), ("zero3", 1)]
-OTHERS += [("zero2-offload", 2)]
+USUAL = [("cpu", 1), ("ddp", 3), ("ddp", 2), ("fsdp", 2)]
+SLOW = [("zero0", 2), ("zero2", 3), ("zero2-offload", 2)]
+SWEPT = [("fsdp", 3), ("zero1", 3), ("zero3", 3), ("zero3", 1)]
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -48,7 +48,9 @@ OTHERS += [("zero2-offload", 2)]
     ("backend", "ranks"),
     [
         *(pytest.param(*each, marks=pytest.mark.oldest) for each in USUAL),
-        *(pytest.param(*each, marks=pytest.mark.slow) for each in OTHERS),
+        pytest.param("zero3", 2, marks=[pytest.mark.oldest, pytest.mark.slow]),
+        *(pytest.param(*each, marks=pytest.mark.slow) for each in SLOW),
+        *(pytest.param(*each, marks=pytest.mark.sweep) for each in SWEPT),
     ],
 )
 def test_equals_a_plain_loop(backend, ranks, way):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from harness import GPUS, difference, series, weights
+from harness import GPUS, difference, series, weights, with_marks
 from toy import BACKENDS, ENGINES, EVERYWHERE, FOUR, NOISY, Net, Toy, fit, make_samples, plain_loop
 
 IN_ORDER = dict(sampler="sequential", max_epochs=2)
@@ -20,10 +20,13 @@ HAS_FP16 = GPUS or (
 @pytest.mark.parametrize(
     ("backend", "ranks"),
     [
-        pytest.param("cpu", 1, marks=pytest.mark.quick),
-        *((engine, ranks) for engine in ENGINES for ranks in (1, 2)),
+        pytest.param("cpu", 1, marks=[pytest.mark.quick, pytest.mark.gpu]),
+        *with_marks([(engine, 1) for engine in ENGINES], gpu=[("fsdp", 1)]),
+        *(pytest.param(engine, 2, marks=pytest.mark.gpu) for engine in ENGINES),
         *(pytest.param(engine, 3, marks=pytest.mark.quick) for engine in ENGINES),
-        *((engine, 3) for engine in OFFLOADED),
+        *with_marks(
+            [(engine, 3) for engine in OFFLOADED], gpu=[("fsdp-offload", 3), ("zero3-offload", 3)]
+        ),
     ],
 )
 def test_equals_a_plain_full_batch_loop(backend, ranks):
@@ -34,7 +37,14 @@ def test_equals_a_plain_full_batch_loop(backend, ranks):
     assert series("run", "train/loss") == pytest.approx(losses, abs=1e-5)
 
 
-@pytest.mark.parametrize("engine", [*ENGINES, *OFFLOADED])
+@pytest.mark.parametrize(
+    "engine",
+    with_marks(
+        [*ENGINES, *OFFLOADED],
+        sweep=["fsdp-offload", "zero1-offload", "zero3-offload"],
+        gpu=["ddp", "fsdp", "zero2"],
+    ),
+)
 @pytest.mark.oldest
 def test_equals_one_process_with_shuffling_dropout_and_augmentation(engine):
     fit("cpu", 1, "one", **NOISY).ok()
@@ -55,9 +65,16 @@ def test_clipping_and_decay_leave_unused_parameters_at_rest(backend, ranks):
     assert difference("run", plain_loop(make_optimizer=optimizer, clip=0.2)[0]) < 1e-5
 
 
-@pytest.mark.parametrize(("backend", "ranks"), [*FOUR, ("zero2", 2)])
+RECOMPUTE = {"activation_checkpointing": True}
+COMPILE = {"compile": True, "compile_backend": "eager"}
+
+
 @pytest.mark.parametrize(
-    "option", [{"activation_checkpointing": True}, {"compile": True, "compile_backend": "eager"}]
+    ("option", "backend", "ranks"),
+    with_marks(
+        [(option, *each) for option in (RECOMPUTE, COMPILE) for each in [*FOUR, ("zero2", 2)]],
+        gpu=[(RECOMPUTE, "cpu", 1), (RECOMPUTE, "fsdp", 2)],
+    ),
 )
 @pytest.mark.oldest
 def test_recomputing_and_compiling_change_nothing(backend, ranks, option):
@@ -81,9 +98,24 @@ def test_activation_checkpointing_runs_blocks_twice():
     assert outcome.output.count("norm called") == 2
 
 
-@pytest.mark.parametrize(("backend", "ranks"), [*FOUR, ("zero0", 2), ("zero2", 2)])
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("half_weights", [False, True])
+@pytest.mark.parametrize(
+    ("half_weights", "precision", "backend", "ranks"),
+    with_marks(
+        [
+            (half_weights, precision, backend, ranks)
+            for half_weights in (False, True)
+            for precision in ("bf16", "fp16")
+            for backend, ranks in [*FOUR, ("zero0", 2), ("zero2", 2)]
+        ],
+        gpu=[
+            (False, "bf16", "cpu", 1),
+            (False, "fp16", "ddp", 2),
+            (True, "bf16", "fsdp", 2),
+            (True, "bf16", "zero3", 2),
+            (True, "fp16", "zero2", 2),
+        ],
+    ),
+)
 @pytest.mark.oldest
 def test_half_precision_stays_near_fp32(backend, ranks, precision, half_weights):
     settings = dict(precision=precision, half_weights=half_weights, micro_batch_size=2)

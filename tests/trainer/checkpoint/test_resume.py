@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from harness import ROOT, difference, on_ranks, rows, saved_steps, series, weights
+from harness import ROOT, difference, on_ranks, rows, saved_steps, series, weights, with_marks
 from toy import (
     BACKENDS,
     EVERYWHERE,
@@ -27,10 +27,13 @@ from trainer import Callback
 
 @pytest.mark.parametrize(
     ("backend", "ranks"),
-    [
-        pytest.param("cpu", 1, marks=pytest.mark.quick),
-        *((name, 3) for name in BACKENDS if name not in ("cpu", "zero1-offload")),
-    ],
+    with_marks(
+        [("cpu", 1), *((name, 3) for name in BACKENDS if name not in ("cpu", "zero1-offload"))],
+        quick=[("cpu", 1)],
+        slow=[("fsdp-offload", 3), ("zero2-offload", 3)],
+        sweep=[("zero0", 3), ("zero3-offload", 3)],
+        gpu=[("cpu", 1), ("ddp", 3), ("fsdp", 3), ("zero3", 3)],
+    ),
 )
 @pytest.mark.oldest
 def test_the_same_set_up_resumes_bit_for_bit(backend, ranks):
@@ -51,6 +54,7 @@ def test_the_same_set_up_resumes_bit_for_bit(backend, ranks):
     assert series("parts", "train/loss") == pytest.approx(series("whole", "train/loss"), abs=1e-12)
 
 
+@pytest.mark.gpu
 @pytest.mark.quick
 @pytest.mark.oldest
 def test_one_run_is_handed_from_backend_to_backend_in_mid_epoch():

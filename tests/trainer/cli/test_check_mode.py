@@ -74,6 +74,7 @@ def verdicts(task, **settings):
     return [row.verdict for row in rows(task, **settings).values()]
 
 
+@pytest.mark.slow
 def test_a_sound_trainer_passes_and_no_folder_is_written():
     flags = ["--dropout=0.2", "--augment", "--optimizer=adamw", "--precision=bf16"]
     output = check("pass", *flags).ok().output
@@ -204,7 +205,7 @@ def test_a_refusal_is_a_row():
     assert "Every run" not in output
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_a_crash_leaves_the_other_backends_their_rows():
     mistake = "def prepare_data(self): assert self.config.zero_stage != 2, 'planted'"
     outcome = check(mistake)
@@ -217,13 +218,15 @@ def test_a_crash_leaves_the_other_backends_their_rows():
     ("mistake", "words"),
     [
         ("loss_weight = trainer.Trainer.loss_weight", ["step 1, parameter", "loss_weight"]),
-        (
+        pytest.param(
             "def build_model(self): return Normed()",
             ["step 1, parameter", "Known limit: BatchNorm", "1 of 13 runs", "same weights"],
+            marks=pytest.mark.sweep,
         ),
-        (
+        pytest.param(
             "def build_dataset(self, split): return Unseeded(toy.make_samples(26))",
             ["run twice", "dataset or collator has an unseeded"],
+            marks=pytest.mark.sweep,
         ),
         (
             "def eval_loop(self, _, all): return {'ids': sum(b['id'].sum() for b in all)}",
@@ -237,7 +240,15 @@ def test_a_planted_mistake_is_caught(mistake, words):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("task", ["forecast", "classify", "pretrain", "finetune"])
+@pytest.mark.parametrize(
+    "task",
+    [
+        "forecast",
+        pytest.param("classify", marks=pytest.mark.sweep),
+        pytest.param("pretrain", marks=pytest.mark.sweep),
+        pytest.param("finetune", marks=pytest.mark.sweep),
+    ],
+)
 def test_the_shipped_tasks_pass(task):
     flags = {
         "forecast": lambda: [],

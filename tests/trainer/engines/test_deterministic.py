@@ -131,15 +131,16 @@ def results(backend, ranks):
     return launch(backend, ranks).ok().results[0]
 
 
-SLOW = [("ddp", 4), ("fsdp", 3), ("fsdp", 4), ("zero0", 2)]
-
-
 @pytest.mark.parametrize("program", PROGRAMS)
 @pytest.mark.parametrize(
     ("backend", "ranks"),
     [
-        *(pytest.param(*each, marks=pytest.mark.oldest) for each in [("ddp", 3), ("fsdp", 2)]),
-        *(pytest.param(*each, marks=pytest.mark.slow) for each in SLOW),
+        pytest.param("ddp", 3, marks=[pytest.mark.oldest, pytest.mark.slow]),
+        pytest.param("fsdp", 2, marks=pytest.mark.oldest),
+        pytest.param("ddp", 4, marks=pytest.mark.sweep),
+        pytest.param("fsdp", 3, marks=pytest.mark.sweep),
+        pytest.param("fsdp", 4, marks=pytest.mark.slow),
+        pytest.param("zero0", 2, marks=pytest.mark.slow),
     ],
 )
 def test_the_bits_are_those_of_one_process(backend, ranks, program):

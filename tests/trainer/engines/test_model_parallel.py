@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import difference, on_ranks, series
+from harness import difference, on_ranks, series, with_marks
 from tasks.finetune import Finetune
 from tasks.pretrain import Pretrain
 from tiny_models import make_model, write_sums, write_text
@@ -43,7 +43,10 @@ def decoder():
     return Pretrain, dict(train_data=write_text(), **shape, **UPDATE)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "layout",
+    with_marks(LAYOUTS, slow=["pipeline 2 x data 2", "hybrid 2 x 2"], sweep=["tensor 2 x fsdp 2"]),
+)
 def test_a_llama_equals_one_process_and_its_checkpoints_cross_over(layout):
     (backend, ranks, split), (task, settings) = LAYOUTS[layout], llama()
     fit("cpu", 1, "one", task, save_every=1, keep_last=0, **settings).ok()
@@ -65,7 +68,7 @@ def test_a_llama_equals_one_process_and_its_checkpoints_cross_over(layout):
     assert difference("one/export", "split/export") < 1e-5
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", with_marks(LAYOUTS, slow=["tensor 2 x fsdp 2"]))
 def test_the_decoder_equals_one_process(layout):
     (backend, ranks, split), (task, settings) = LAYOUTS[layout], decoder()
     fit("cpu", 1, "one", task, **settings).ok()

@@ -126,7 +126,9 @@ def test_bad_input_is_named(write, name, value, words):
         write(Path(), name, 1, value)
 
 
-@pytest.mark.parametrize(("backend", "ranks"), [("cpu", 1), ("zero3", 2)])
+@pytest.mark.parametrize(
+    ("backend", "ranks"), [("cpu", 1), pytest.param("zero3", 2, marks=pytest.mark.slow)]
+)
 def test_histograms_are_of_whole_weights_and_of_the_whole_batchs_gradients(backend, ranks):
     loggers = ["wandb", "tensorboard"] * (ranks == 1)
     settings = dict(sampler="sequential", max_steps=2, max_grad_norm=0.01, loggers=loggers)

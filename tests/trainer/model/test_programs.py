@@ -7,17 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.programs.compare import Program, in_a_plain_loop, judge
-from harness import Job
+from benchmarks.programs.compare import BACKENDS, Program, in_a_plain_loop, judge
+from harness import Job, with_marks
 from programs import PROGRAMS
-from trainer.engines.ddp import DDPEngine
 from trainer.metrics.loggers import LOGGERS
 
 
 def judge_all(backend, folder):
     LOGGERS.pop("curves")
-    if backend == "ddp-buckets":  # as for a large model
-        backend, DDPEngine.ONE_MESSAGE_ELEMENTS = "ddp", 0
     warnings.simplefilter("ignore")
     # Batches of 7 in micro-batches of 3 leave ranks with two passes, with padding and with none.
     return {
@@ -36,14 +33,12 @@ def verdicts(backend):
 @pytest.mark.parametrize("name", PROGRAMS)
 @pytest.mark.parametrize(
     "backend",
-    [
-        *(
-            pytest.param(name, marks=pytest.mark.oldest)
-            for name in ("cpu", "ddp", "ddp-buckets", "fsdp", "zero3")
-        ),
-        "zero2",
-        *(pytest.param(name, marks=pytest.mark.slow) for name in ("zero0", "zero1")),
-    ],
+    with_marks(
+        BACKENDS,
+        oldest=["cpu", "ddp", "fsdp", "zero3"],
+        slow=["zero2", "zero3"],
+        sweep=["zero0", "zero1"],
+    ),
 )
 def test_is_right_or_refused(backend, name):
     program = PROGRAMS[name]
@@ -51,7 +46,7 @@ def test_is_right_or_refused(backend, name):
         kind, detail = on_one_rank[name]
         if "safetensors>=0.7" in detail:
             pytest.skip("complex tensors need a newer safetensors")
-        if backend.removesuffix("-buckets") in getattr(program, "refused_by", ()):
+        if backend in getattr(program, "refused_by", ()):
             assert kind == "refused" and program.words in detail, detail
         else:
             assert kind == "right", detail

@@ -11,7 +11,7 @@ from torch import nn
 
 import trainer
 from benchmarks.programs.compare import Network, Program
-from harness import Job, weights
+from harness import Job, weights, with_marks
 from toy import call
 from trainer.engines.on_demand import GatherOnDemand
 
@@ -27,7 +27,6 @@ LAYOUTS = {
     "zero1 pipeline": ("zero1", dict(pipeline_parallel=2)),
     **{f"{backend} half": (backend, HALF) for backend in ("ddp", "fsdp", "zero2", "zero3")},
 }
-QUICK = ("fsdp tensor", "zero3", "zero1 pipeline", "zero2 half")
 
 
 class Wide(nn.Module):
@@ -155,7 +154,11 @@ def outcomes(layout):
 @pytest.mark.parametrize("action", [action.__name__ for action in ACTIONS])
 @pytest.mark.parametrize(
     "layout",
-    [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in LAYOUTS],
+    with_marks(
+        LAYOUTS,
+        slow=["fsdp", "fsdp tensor", "zero0 pipeline", "fsdp half", "zero2 half"],
+        sweep=["fsdp offload", "zero2 offload", "zero3 offload", "ddp half", "zero3 half"],
+    ),
 )
 def test_acts_as_in_one_process(layout, action):
     found, expected = outcomes(layout)[action], outcomes("cpu")[action]

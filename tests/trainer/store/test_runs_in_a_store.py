@@ -121,7 +121,7 @@ class SavesTwice(Toy):
         return [Shrinks()]
 
 
-@pytest.mark.parametrize("every", [7, 1])
+@pytest.mark.parametrize("every", [7, pytest.param(1, marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_a_kill_before_any_write_loses_no_checkpoint(bucket, overwrite, every):
     settings = dict(IN_ORDER, monitor="eval/loss", keep_last=1, background_save=False)
