@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from tasks.preference import Preference, PreferenceConfig
+from tests.families.tiny import save_tiny_model
 from trainer import Callback, CPUTrainer
 
-from .families.tiny import save_tiny_model
 from .processes import on_ranks
 from .report import Table
 

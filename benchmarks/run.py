@@ -30,7 +30,7 @@ BENCHMARKS = {
     "kills_across_backends": "1,000 kills of --deterministic runs, each restarted on other ranks",
     "deterministic": "what --deterministic costs in time, memory and traffic",
 }
-MODULES = {name: f"{name}.benchmark" for name in ("gpu", "programs", "families")}
+MODULES = {name: f"{name}.benchmark" for name in ("gpu", "programs")}
 RESULTS = Path(__file__).parent / "results"
 
 

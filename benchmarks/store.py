@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
+from tests.s3_server import INSTALL, WEED, S3Server
 from trainer import Callback, require_extra
 
 from .decoder_job import LARGE, decoder_job
 from .processes import cores_for, on_ranks, peak_memory_mb
 from .report import Table, alternate
-from .s3_server import INSTALL, WEED, S3Server
 
 ROUNDS = 5
 SAVES = 3

@@ -67,7 +67,7 @@ def with_every_logger():
 
 @pytest.fixture(scope="session")
 def s3_server(tmp_path_factory):
-    from benchmarks.s3_server import INSTALL, WEED, S3Server
+    from s3_server import INSTALL, WEED, S3Server
 
     if not WEED:
         pytest.skip(f"needs SeaweedFS: {INSTALL}")

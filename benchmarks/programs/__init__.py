@@ -1,1 +1,1 @@
-"""Ordinary PyTorch programs, each run in a plain loop and on every backend."""
+"""Run the programs of tests/programs/ by the thousand, or one at a time."""

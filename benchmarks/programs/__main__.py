@@ -3,8 +3,9 @@
 import argparse
 import sys
 
-from .choices import Choices, command, parse, shrink, words
-from .compare import BACKENDS, Verdict
+from tests.programs.choices import Choices, command, parse, shrink, words
+from tests.programs.compare import BACKENDS, Verdict
+
 from .launches import FAILURES, judge_in_launches
 
 

@@ -8,36 +8,20 @@ import shutil
 import sys
 import tempfile
 import time
-import warnings
 from collections.abc import Iterator
-from functools import lru_cache, partial
 from pathlib import Path
 
 import torch.distributed as dist
 
-from trainer.engines.ddp import DDPEngine
+from tests.programs.compare import Verdict
+from tests.programs.generated import judge_generated
 from trainer.metrics.loggers import LOGGERS
-
-from .choices import parse
-from .compare import Result, Verdict, in_a_plain_loop, judge
-from .generated import Generated
 
 Case = tuple[str, str]
 """A backend, and a program's choices in words."""
 
 FAILURES = ("wrong", "crashed")
 PATIENCE = 60  # seconds without a verdict
-_ONE_MESSAGE_ELEMENTS = DDPEngine.ONE_MESSAGE_ELEMENTS
-
-
-def judge_here(case: Case, folder: Path) -> Verdict:
-    """On the ranks that call this."""
-    backend, choices = case[0], parse(case[1])
-    DDPEngine.ONE_MESSAGE_ELEMENTS = 0 if "ddp" in choices else _ONE_MESSAGE_ELEMENTS
-    LOGGERS.pop("curves", None)  # drawing would take most of the time
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return judge(partial(Generated, choices), backend, folder, _expected(case[1]))
 
 
 def judge_in_launches(cases: list[Case], core: int | None = None) -> Iterator[tuple[Case, Verdict]]:
@@ -47,11 +31,6 @@ def judge_in_launches(cases: list[Case], core: int | None = None) -> Iterator[tu
         while waiting:
             for verdict in _launch(waiting, ranks, core):
                 yield waiting.pop(0), verdict
-
-
-@lru_cache(maxsize=1)
-def _expected(choices: str) -> Result:
-    return in_a_plain_loop(Generated(parse(choices)))
 
 
 def _launch(cases: list[Case], ranks: int, core: int | None) -> Iterator[Verdict]:
@@ -103,9 +82,10 @@ def _rank_main(cases: list[Case], core: int | None) -> None:
         # Tiny ranks mostly wait for each other, and gloo spins while a woken thread has its lock.
         os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[core]})
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    LOGGERS.pop("curves")  # drawing would take most of the time
     for number, case in enumerate(cases):
         if number % 10 == 0:
             gc.freeze()  # DeepSpeed collects garbage as it starts
         draft = Path(f"draft-{os.getpid()}")
-        draft.write_text(json.dumps(judge_here(case, Path(str(number)))))
+        draft.write_text(json.dumps(judge_generated(*case, Path(str(number)))))
         draft.rename(f"verdict-{number}-{dist.get_rank() if dist.is_initialized() else 0}")

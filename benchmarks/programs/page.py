@@ -3,20 +3,25 @@
 import re
 from collections import Counter
 
+from tests.programs.choices import LATE, LONG, OPTIONS, parse
+from tests.programs.compare import BACKENDS, TOLERANCE, Verdict
+from tests.programs.generated import Generated
+
 from ..report import Table, format_table
-from .choices import OPTIONS
-from .compare import BACKENDS, TOLERANCE, Verdict
 from .launches import Case
 
 _KINDS = ("right", "refused", "wrong", "crashed")
 _METHOD = """# What each backend supports
 
-`sh scripts/benchmark.sh programs` writes this page. Do not edit it.
+`sh scripts/benchmark.sh programs` writes this page. Do not edit it.{commit}
 
 A program either trains as it would in a plain PyTorch loop, or is refused with a remedy. To test
 that, a seeded generator combines the choices in the table below into {count:,} programs. Each takes
 4 steps over an epoch's end, with two evaluations: once in a plain loop that uses nothing of the
 library, and once on every backend. `cpu` is one process, and the others are 2 ranks on the CPU.
+A program has only the callbacks that it needs, and {plain} have none.
+{long} take {steps} steps, and {late} of those have `when={when}`, which delays their writes,
+freezes and hooks until that step, except `table=max_norm`, `extra=teacher` and `freeze=alternate`.
 
 | Verdict | Meaning |
 |---|---|
@@ -41,7 +46,7 @@ def count_verdicts(programs: list[str], verdicts: dict[Case, Verdict]) -> Table:
     return {"title": "Generated programs", "rows": [["Backend", *_KINDS], *rows]}
 
 
-def render_page(programs: list[str], verdicts: dict[Case, Verdict]) -> str:
+def render_page(programs: list[str], verdicts: dict[Case, Verdict], version: str | None) -> str:
     refusals: dict[str, Counter[str]] = {}
 
     def number_of(message: str) -> int:
@@ -72,7 +77,7 @@ def render_page(programs: list[str], verdicts: dict[Case, Verdict]) -> str:
         {
             "title": "## Features\n\nEach option alone, in a small residual network under SGD. "
             "The numbers are those of the refusals below.\n"
-            "[benchmarks/programs/](../benchmarks/programs/) defines the options.",
+            "[tests/programs/](../tests/programs/) defines the options.",
             "rows": features,
         },
         {
@@ -80,7 +85,20 @@ def render_page(programs: list[str], verdicts: dict[Case, Verdict]) -> str:
             "rows": [["", "Message and remedy", "Programs"], *remedies],
         },
     ]
-    method = _METHOD.format(count=len(programs), tolerance=TOLERANCE, loss=10 * TOLERANCE)
+    generated = [Generated(parse(program)) for program in programs]
+    method = _METHOD.format(
+        commit=f" All verdicts are of commit {version}." if version else "",
+        count=len(programs),
+        plain=sum(
+            not (each.needs_before_update() or each.needs_after_step()) for each in generated
+        ),
+        long=sum(each.steps == int(LONG) for each in generated),
+        late=sum(each.is_late for each in generated),
+        steps=LONG,
+        when=LATE,
+        tolerance=TOLERANCE,
+        loss=10 * TOLERANCE,
+    )
     return "\n".join([method, *map(format_table, tables)])
 
 

@@ -1,4 +1,4 @@
-"""Unlike model families beside their own loss. `benchmarks/families` has all the others."""
+"""Unlike model families beside their own loss. `benchmarks/families.py` has all the others."""
 
 import json
 from pathlib import Path
@@ -8,8 +8,8 @@ import torch
 import transformers
 from transformers.modeling_flash_attention_utils import _is_packed_sequence
 
-from benchmarks.families.checks import TOLERANCE, Checks, outcome_of
-from benchmarks.families.tiny import save_tiny_model
+from families.checks import TOLERANCE, Checks, outcome_of
+from families.tiny import save_tiny_model
 from harness import difference, series
 from networks.causal_lm import target_logits
 from tasks.finetune import Finetune

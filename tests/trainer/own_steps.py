@@ -6,7 +6,7 @@ from torch.nn import functional as F
 from torch.utils.data import default_collate
 
 import trainer
-from benchmarks.programs.compare import Block
+from programs.compare import Block
 
 SAMPLES, BATCH, STEPS, CLIP = 16, 7, 6, 0.8
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 from torch import nn
 
-from benchmarks.programs.compare import Network, Program, as_a_trainer, in_a_plain_loop, judge
 from harness import Job, on_ranks
+from programs.compare import Network, Program, as_a_trainer, in_a_plain_loop, judge
 from trainer import TrainConfig, TrainerError
 from trainer.distributed.world import World
 from trainer.engines.deepspeed.keys import ALIASES, KEYS

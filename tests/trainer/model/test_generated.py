@@ -5,17 +5,18 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.programs.choices import command, draw, parse, shrink, words
-from benchmarks.programs.compare import BACKENDS, in_a_plain_loop, judge
-from benchmarks.programs.generated import Generated
-from benchmarks.programs.launches import judge_here
 from harness import on_ranks
+from programs.choices import LATE, PROGRAM_COUNT, command, draw, parse, shrink, words
+from programs.compare import BACKENDS, as_a_trainer, in_a_plain_loop, judge
+from programs.generated import Generated, judge_generated
+from programs.stability import is_stable
 from trainer.engines.base import Engine
 from trainer.metrics.loggers import LOGGERS
 
 
 def judge_each(cases):
-    return [judge_here(case, Path(str(number))) for number, case in enumerate(cases)]
+    LOGGERS.pop("curves")  # drawing would take most of the time
+    return [judge_generated(*case, Path(str(number))) for number, case in enumerate(cases)]
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -42,6 +43,35 @@ def test_the_small_cases_of_faults_that_the_generator_found():
     for *verdicts, last in on_ranks(2, judge_each, cases).ok().results:
         assert verdicts == [("right", "")] * len(ONCE_WRONG)
         assert last.kind == "refused" and "called different blocks" in last.detail
+
+
+def test_changes_that_begin_late_are_right():
+    programs = ["write=in_forward", "hook=gradient", "freeze=block optimizer=fused_adamw"]
+    cases = [("ddp", f"{each} micro_batch=2 when={LATE} steps=13") for each in programs]
+    for verdicts in on_ranks(2, judge_each, cases).ok().results:
+        assert verdicts == [("right", "")] * len(cases)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_every_long_program_is_stable_in_plain_pytorch():
+    long = [choices for choices in map(draw, range(PROGRAM_COUNT)) if "steps" in choices]
+    assert len(long) > 100
+    assert [words(choices) for choices in long if not is_stable(choices)] == []
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("program", "expected"),
+    [
+        ("write=in_forward hook=gradient", []),
+        ("write=clamp", ["AfterStep"]),
+        ("gradient=mask", ["BeforeUpdate"]),
+    ],
+)
+def test_a_program_has_only_the_callbacks_that_it_needs(program, expected):
+    callbacks = as_a_trainer(Generated(parse(program)), "cpu").build_callbacks()
+    assert [type(callback).__name__ for callback in callbacks] == expected
 
 
 def test_shrinking_finds_the_small_case_of_a_planted_fault(monkeypatch, tmp_path):

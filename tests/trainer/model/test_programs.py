@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.programs.compare import BACKENDS, Program, in_a_plain_loop, judge
+from handwritten_programs import PROGRAMS
 from harness import Job, with_marks
-from programs import PROGRAMS
+from programs.compare import BACKENDS, Program, in_a_plain_loop, judge
 from trainer.metrics.loggers import LOGGERS
 
 

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 import trainer
-from benchmarks.programs.compare import Network, Program
 from harness import Job, weights, with_marks
+from programs.compare import Network, Program
 from toy import call
 from trainer.engines.on_demand import GatherOnDemand
 

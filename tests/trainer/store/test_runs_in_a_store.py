@@ -11,9 +11,9 @@ import pytest
 import torch
 
 import trainer
-from benchmarks.s3_server import KEY, SECRET
 from bucket import launch, machines, start
 from harness import ROOT, difference, free_port, on_ranks, run_script, series, wait_until
+from s3_server import KEY, SECRET
 from toy import Toy, call, fit, plain_loop
 from trainer.store import lease
 from trainer.store.path import StorePath, locate

@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
-from benchmarks.programs.compare import BACKENDS, Block, Network, Program
-from benchmarks.programs.optimizers import OPTIMIZERS
+from programs.compare import BACKENDS, Block, Network, Program
+from programs.optimizers import OPTIMIZERS
 from trainer import TrainConfig, named_scheduler
 
 GATHERING = ("fsdp", "zero3")

@@ -1,5 +1,8 @@
 """The program that a dict of choices stands for: its data, its loss, and what it does mid-run."""
 
+import warnings
+from functools import lru_cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -7,20 +10,23 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torch.nn.utils.rnn import pad_sequence
 
-from .choices import Choices
-from .compare import Program
-from .networks import TOKENS, build_network
-from .optimizers import OPTIMIZERS, SCHEDULERS
+from .choices import LATE, Choices, parse
+from .compare import Program, Result, Verdict, in_a_plain_loop, judge
+from .networks import TOKENS, add_hook, build_network
+from .optimizers import OPTIMIZERS, build_scheduler
 
 
 class Generated(Program):
-    """Three batches make an epoch, so the last step follows an evaluation."""
+    """Three batches make an epoch, so the last step follows an evaluation.
 
-    steps = 4
+    A late program also adds its hook, and begins to edit its gradients, only at step `when`.
+    """
 
     def __init__(self, choices: Choices) -> None:
         self.choices, self.chose = choices, choices.get
+        self.steps = int(choices.get("steps", 4))
         self.when = int(choices.get("when", 2))
+        self.is_late = self.chose("when") == LATE
         self.stop_at = int(choices.get("stop", 0)) or None
         self.clip = {"tight": 0.1, "loose": 1.0}.get(choices.get("clip", ""), 0.0)
         self.flags = {
@@ -66,13 +72,13 @@ class Generated(Program):
         if self.chose("table") == "sparse":  # SGD can apply neither to a sparse gradient
             for group in (optimizer.defaults, *optimizer.param_groups):
                 group.update(weight_decay=0.0, momentum=0.0)
-        if self.chose("hook") == "optimizer":
+        if self.chose("hook") == "optimizer" and not self.is_late:
             optimizer.register_step_post_hook(_limit_norms)
         return optimizer
 
     def scheduler(self, optimizer: Any) -> Any:
         name = self.chose("scheduler")
-        return name and SCHEDULERS[name](optimizer)
+        return name and build_scheduler(name, optimizer, self.steps)
 
     def errors(self, model: Any, batch: Any) -> torch.Tensor:
         return self._token_losses(model, batch, 0).sum(1)
@@ -92,8 +98,25 @@ class Generated(Program):
                 return loss + 0.1 * (model.blocks[0].out.weight @ model.side.bias).square().sum()
         return loss
 
+    def needs_before_update(self) -> bool:
+        return "gradient" in self.choices
+
+    def needs_after_step(self) -> bool:
+        reasons = [
+            self.chose("buffer") in ("late", "replaced", "growing", "counter"),
+            self.chose("write") not in (None, "in_forward"),
+            self.chose("extra") == "teacher",
+            self.chose("mode") in ("eval_block", "eval_all"),
+            "freeze" in self.choices,
+            "setting" in self.choices,
+            "hook" in self.choices and self.is_late,
+        ]
+        return any(reasons)
+
     def before_update(self, model: Any, step: int) -> None:
         if "gradient" not in self.choices:
+            return
+        if self.is_late and step < self.when:
             return
         chosen = (model.blocks[0].out.weight, model.last.weight, model.side.bias)
         with_gradients = [p for p in chosen if p.grad is not None]
@@ -125,6 +148,10 @@ class Generated(Program):
                 slow.data.lerp_(fast.data, 0.4)
         if self.chose("freeze") == "alternate":
             model.blocks[0].requires_grad_(step % 2 == 0)
+        if step == self.when and self.is_late:
+            add_hook(model, self.chose("hook"))
+            if self.chose("hook") == "optimizer":
+                optimizer.register_step_post_hook(_limit_norms)
         if step == self.when:
             self._change_once(model, optimizer)
 
@@ -210,6 +237,18 @@ class Generated(Program):
                 optimizer.param_groups[-1]["weight_decay"] = 0.3
             case "reset_state" if self.chose("optimizer") != "adagrad":  # it needs its first state
                 optimizer.state.clear()
+
+
+def judge_generated(backend: str, words: str, folder: Path) -> Verdict:
+    """Judge the program that these words stand for. Every rank must call this."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return judge(partial(Generated, parse(words)), backend, folder, _expected(words))
+
+
+@lru_cache(maxsize=1)  # a program goes through all the backends before the next one begins
+def _expected(words: str) -> Result:
+    return in_a_plain_loop(Generated(parse(words)))
 
 
 @torch.no_grad()

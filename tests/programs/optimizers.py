@@ -66,19 +66,23 @@ OPTIMIZERS: dict[str | None, Any] = {
     "group_state": Anchored,
     "elementwise": Elementwise,
 }
-SCHEDULERS: dict[str, Any] = {
-    "step": partial(lr_scheduler.StepLR, step_size=2, gamma=0.5),
-    "cosine": partial(lr_scheduler.CosineAnnealingLR, T_max=5),
-    "lambda": partial(lr_scheduler.LambdaLR, lr_lambda=lambda step: 1 / (1 + step)),
-    "one_cycle": lambda optimizer: lr_scheduler.OneCycleLR(
-        optimizer,
-        optimizer.defaults["lr"],
-        total_steps=8,
-        cycle_momentum=bool({"momentum", "betas"} & optimizer.defaults.keys()),
-    ),
-    "sequential": lambda optimizer: lr_scheduler.SequentialLR(
-        optimizer,
-        [lr_scheduler.LinearLR(optimizer, 0.5), lr_scheduler.ExponentialLR(optimizer, 0.8)],
-        milestones=[2],
-    ),
-}
+
+
+def build_scheduler(name: str, optimizer: optim.Optimizer, steps: int) -> lr_scheduler.LRScheduler:
+    match name:
+        case "step":
+            return lr_scheduler.StepLR(optimizer, step_size=2, gamma=0.5)
+        case "cosine":
+            return lr_scheduler.CosineAnnealingLR(optimizer, T_max=steps + 1)
+        case "lambda":
+            return lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
+        case "one_cycle":
+            has_momentum = bool({"momentum", "betas"} & optimizer.defaults.keys())
+            return lr_scheduler.OneCycleLR(
+                optimizer, optimizer.defaults["lr"], 2 * steps, cycle_momentum=has_momentum
+            )
+        case "sequential":
+            warmup = lr_scheduler.LinearLR(optimizer, 0.5)
+            decay = lr_scheduler.ExponentialLR(optimizer, 0.8)
+            return lr_scheduler.SequentialLR(optimizer, [warmup, decay], milestones=[2])
+    raise ValueError(f"There is no scheduler {name}.")

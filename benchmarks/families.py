@@ -10,12 +10,13 @@ import peft
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from ..processes import on_ranks
-from ..report import Table, format_table
-from .checks import TOLERANCE, Checks, outcome_of
-from .tiny import save_tiny_model
+from tests.families.checks import TOLERANCE, Checks, outcome_of
+from tests.families.tiny import save_tiny_model
 
-PAGE = Path(__file__).resolve().parents[2] / "docs" / "model-families.md"
+from .processes import on_ranks
+from .report import Table, format_table
+
+PAGE = Path(__file__).resolve().parents[1] / "docs" / "model-families.md"
 TYPES_PER_LAUNCH = 16
 """Each run leaves its process groups behind, whose threads slow the next ones down."""
 Outcomes = dict[str, dict[str, float | str]]

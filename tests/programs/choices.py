@@ -36,9 +36,13 @@ _TABLE = {  # for each name: the share of programs that make this choice, and it
     "data": (0.5, "ragged some_without_targets"),
     "micro_batch": (0.6, "2 3 7"),
     "stop": (0.25, "1 2 3"),
-    "ddp": (0.5, "buckets"),
 }
+LONG, LATE = "13", "11"
+"""The `steps` of a long program, and a `when` that lies after a launch's audited first steps."""
 OPTIONS = {name: options.split() for name, (_, options) in _TABLE.items()}
+OPTIONS["when"].append(LATE)
+OPTIONS["steps"] = [LONG]
+PROGRAM_COUNT = 1000
 _CLASHES = [  # what PyTorch itself cannot run
     ("table=sparse", "optimizer clip gradient tie=head penalty=all_weights extra=teacher"),
     ("freeze=add_group", "scheduler optimizer=adagrad"),
@@ -53,16 +57,31 @@ _CLASHES = [  # what PyTorch itself cannot run
 
 
 def draw(seed: int) -> Choices:
+    """One program in seven is long, and half of those begin their changes late."""
+    choices = _draw_from_table(seed)
+    chance = random.Random(f"length {seed}")  # its own, so that no other choice depends on it
+    if chance.random() < 1 / 7:
+        if chance.random() < 0.5:
+            choices["when"] = LATE
+        choices["steps"] = LONG
+    return choices
+
+
+def _draw_from_table(seed: int) -> Choices:
     chance = random.Random(seed)
     while True:
         choices = {
-            name: chance.choice(OPTIONS[name])
-            for name, (share, _) in _TABLE.items()
+            name: chance.choice(options.split())
+            for name, (share, options) in _TABLE.items()
             if chance.random() < share
         }
         made = {*choices, *words(choices).split()}
         if not any(one in made and made & set(others.split()) for one, others in _CLASHES):
             return choices
+        # These draws decide nothing. Without them some seeds would give other programs, and the
+        # counts of different releases could not be compared.
+        if chance.random() < 0.5:
+            chance.randrange(1)
 
 
 def shrink(choices: Choices, fails: Callable[[Choices], bool]) -> Choices:

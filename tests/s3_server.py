@@ -1,4 +1,4 @@
-"""A real S3 server, SeaweedFS, on the loopback interface. The tests use it too."""
+"""A real S3 server, SeaweedFS, on the loopback interface."""
 
 import json
 import os

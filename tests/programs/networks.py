@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 from torch.utils.checkpoint import checkpoint
 
-from .choices import Choices
+from .choices import LATE, Choices
 
 WIDTH, TOKENS = 5, 7  # so that nothing divides evenly among the ranks
 
@@ -209,14 +209,15 @@ def build_network(choices: Choices) -> Network:
             *([] if kind in ("symmetric", "low_rank") else [model.first]),
         ):
             PARAMETRIZATIONS[kind](layer)
-    _add_hook(model, choices.get("hook"))
+    if choices.get("when") != LATE:
+        add_hook(model, choices.get("hook"))
     for name, parameter in model.named_parameters():
         if "frozen" in choices and FROZEN[choices["frozen"]](name):
             parameter.requires_grad_(False)
     return model
 
 
-def _add_hook(model: Network, kind: str | None) -> None:
+def add_hook(model: Network, kind: str | None) -> None:
     def centre(parameter: Any) -> None:
         parameter.grad.sub_(parameter.grad.mean())
 
@@ -225,6 +226,7 @@ def _add_hook(model: Network, kind: str | None) -> None:
             output.register_hook(lambda gradient: gradient / 2)
 
     block = model.blocks[0]
+    trained = [weight for weight in (block.out.weight, model.last.bias) if weight.requires_grad]
     match kind:
         case "forward":
             block.out.register_forward_hook(lambda layer, _, output: output * (1 + layer.bias))
@@ -235,8 +237,8 @@ def _add_hook(model: Network, kind: str | None) -> None:
         case "activation":
             block.out.register_forward_hook(halve_gradient)
         case "gradient":
-            for weight in (block.out.weight, model.last.bias):
+            for weight in trained:
                 weight.register_hook(lambda gradient: gradient.clamp(-0.02, 0.02))
         case "accumulated":
-            for weight in (block.out.weight, model.last.bias):
+            for weight in trained:
                 weight.register_post_accumulate_grad_hook(centre)

@@ -84,6 +84,15 @@ class Program:
     def after_step(self, model: Any, optimizer: Any, step: int) -> None:
         pass
 
+    # The plain loop always calls both hooks. A trainer gets a callback only for a hook that is
+    # needed, so that other programs take the path of a trainer that has no callback.
+
+    def needs_before_update(self) -> bool:
+        return type(self).before_update is not Program.before_update
+
+    def needs_after_step(self) -> bool:
+        return type(self).after_step is not Program.after_step
+
 
 class Result(NamedTuple):
     weights: dict[str, torch.Tensor]
@@ -127,14 +136,23 @@ def in_a_plain_loop(program: Program) -> Result:
     return Result({k: v.to_dense() for k, v in model.state_dict().items()}, errors.mean().item())
 
 
+class BeforeUpdate(trainer.Callback):
+    def __init__(self, program: Program) -> None:
+        self.program = program
+
+    def before_update(self, trainer: Any) -> None:
+        self.program.before_update(trainer.model, trainer.step)
+
+
+class AfterStep(trainer.Callback):
+    def __init__(self, program: Program) -> None:
+        self.program = program
+
+    def on_step_end(self, trainer: Any, updated: bool) -> None:
+        self.program.after_step(trainer.model, trainer.optimizer, trainer.step)
+
+
 def as_a_trainer(program: Program, backend: str, **flags: Any) -> trainer.Trainer:
-    class Hooks(trainer.Callback):
-        def before_update(self, trainer: Any) -> None:
-            program.before_update(trainer.model, trainer.step)
-
-        def on_step_end(self, trainer: Any, updated: bool) -> None:
-            program.after_step(trainer.model, trainer.optimizer, trainer.step)
-
     class_name, own_flags = BACKENDS[backend]
 
     class Ported(getattr(trainer, class_name)):  # type: ignore[misc]
@@ -155,7 +173,12 @@ def as_a_trainer(program: Program, backend: str, **flags: Any) -> trainer.Traine
             return scheduler and {"scheduler": scheduler}
 
         def build_callbacks(self) -> list[trainer.Callback]:
-            return [*super().build_callbacks(), Hooks()]
+            callbacks = super().build_callbacks()
+            if program.needs_before_update():
+                callbacks.append(BeforeUpdate(program))
+            if program.needs_after_step():
+                callbacks.append(AfterStep(program))
+            return callbacks
 
         def loss_weight(self, batch: Any) -> Any:
             return program.loss_weight(batch)
