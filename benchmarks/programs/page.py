@@ -86,12 +86,11 @@ def render_page(programs: list[str], verdicts: dict[Case, Verdict], version: str
         },
     ]
     generated = [Generated(parse(program)) for program in programs]
+    with_callbacks = [p for p in generated if p.needs_before_update() or p.needs_after_step()]
     method = _METHOD.format(
         commit=f" All verdicts are of commit {version}." if version else "",
         count=len(programs),
-        plain=sum(
-            not (each.needs_before_update() or each.needs_after_step()) for each in generated
-        ),
+        plain=len(generated) - len(with_callbacks),
         long=sum(each.steps == int(LONG) for each in generated),
         late=sum(each.is_late for each in generated),
         steps=LONG,
