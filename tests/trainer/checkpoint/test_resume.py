@@ -347,6 +347,22 @@ def test_a_checkpoint_is_safetensors_and_json_by_plain_names():
     assert difference(parts[0] | parts[1], final) == 0
 
 
+class ZerosForRareLayers(Callback):
+    """Format 1's release gave a zero gradient to each parameter that a step had left unused."""
+
+    def before_update(self, trainer):
+        for name, parameter in trainer.model.named_parameters():
+            if "rare." in name and parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+
+
+class AsInFormat1(Toy):
+    """Keeps the old rule for the layers that affect the others, so the stored result applies."""
+
+    def build_callbacks(self):
+        return [*super().build_callbacks(), ZerosForRareLayers()]
+
+
 @pytest.mark.parametrize(
     ("backend", "ranks"), [pytest.param("cpu", 1, marks=pytest.mark.quick), ("zero3", 2)]
 )
@@ -354,8 +370,16 @@ def test_a_checkpoint_is_safetensors_and_json_by_plain_names():
 def test_a_run_in_format_1_still_opens(backend, ranks):
     stored = ROOT / "tests/data/format-1"
     shutil.copytree(stored / "run", "run")
-    fit(backend, ranks, "run", **json.loads((stored / "settings.json").read_text())).ok()
-    assert difference("run", load_file(stored / "expected.safetensors")) < 1e-5
+    settings = json.loads((stored / "settings.json").read_text())
+    assert "zero gradient" in fit(backend, ranks, "run", AsInFormat1, **settings).ok().output
+
+    at_the_stop = {}
+    for file in stored.glob("run/checkpoints/step-00000003/model-*.safetensors"):
+        at_the_stop |= load_file(file)
+    unused = {name: at_the_stop[name] for name in ("unused.weight", "unused.bias")}
+    final = weights("run")
+    assert difference({name: final[name] for name in unused}, unused) == 0
+    assert difference(final, load_file(stored / "expected.safetensors") | unused) < 1e-5
     assert [row["step"] for row in rows("run", "train/loss")] == [2, 4, 6, 8]
 
 
