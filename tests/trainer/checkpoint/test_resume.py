@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from harness import ROOT, difference, on_ranks, rows, saved_steps, series, weights
+from harness import ROOT, difference, on_ranks, rows, saved_steps, series, weights, with_marks
 from toy import (
     BACKENDS,
     EVERYWHERE,
@@ -27,10 +27,13 @@ from trainer import Callback
 
 @pytest.mark.parametrize(
     ("backend", "ranks"),
-    [
-        pytest.param("cpu", 1, marks=pytest.mark.quick),
-        *((name, 3) for name in BACKENDS if name not in ("cpu", "zero1-offload")),
-    ],
+    with_marks(
+        [("cpu", 1), *((name, 3) for name in BACKENDS if name not in ("cpu", "zero1-offload"))],
+        quick=[("cpu", 1)],
+        slow=[("fsdp-offload", 3), ("zero2-offload", 3)],
+        sweep=[("zero0", 3), ("zero3-offload", 3)],
+        gpu=[("cpu", 1), ("ddp", 3), ("fsdp", 3), ("zero3", 3)],
+    ),
 )
 @pytest.mark.oldest
 def test_the_same_set_up_resumes_bit_for_bit(backend, ranks):
@@ -51,6 +54,7 @@ def test_the_same_set_up_resumes_bit_for_bit(backend, ranks):
     assert series("parts", "train/loss") == pytest.approx(series("whole", "train/loss"), abs=1e-12)
 
 
+@pytest.mark.gpu
 @pytest.mark.quick
 @pytest.mark.oldest
 def test_one_run_is_handed_from_backend_to_backend_in_mid_epoch():
@@ -343,6 +347,22 @@ def test_a_checkpoint_is_safetensors_and_json_by_plain_names():
     assert difference(parts[0] | parts[1], final) == 0
 
 
+class ZerosForRareLayers(Callback):
+    """Format 1's release gave a zero gradient to each parameter that a step had left unused."""
+
+    def before_update(self, trainer):
+        for name, parameter in trainer.model.named_parameters():
+            if "rare." in name and parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+
+
+class AsInFormat1(Toy):
+    """Keeps the old rule for the layers that affect the others, so the stored result applies."""
+
+    def build_callbacks(self):
+        return [*super().build_callbacks(), ZerosForRareLayers()]
+
+
 @pytest.mark.parametrize(
     ("backend", "ranks"), [pytest.param("cpu", 1, marks=pytest.mark.quick), ("zero3", 2)]
 )
@@ -350,8 +370,16 @@ def test_a_checkpoint_is_safetensors_and_json_by_plain_names():
 def test_a_run_in_format_1_still_opens(backend, ranks):
     stored = ROOT / "tests/data/format-1"
     shutil.copytree(stored / "run", "run")
-    fit(backend, ranks, "run", **json.loads((stored / "settings.json").read_text())).ok()
-    assert difference("run", load_file(stored / "expected.safetensors")) < 1e-5
+    settings = json.loads((stored / "settings.json").read_text())
+    assert "zero gradient" in fit(backend, ranks, "run", AsInFormat1, **settings).ok().output
+
+    at_the_stop = {}
+    for file in stored.glob("run/checkpoints/step-00000003/model-*.safetensors"):
+        at_the_stop |= load_file(file)
+    unused = {name: at_the_stop[name] for name in ("unused.weight", "unused.bias")}
+    final = weights("run")
+    assert difference({name: final[name] for name in unused}, unused) == 0
+    assert difference(final, load_file(stored / "expected.safetensors") | unused) < 1e-5
     assert [row["step"] for row in rows("run", "train/loss")] == [2, 4, 6, 8]
 
 

@@ -11,9 +11,9 @@ import pytest
 import torch
 
 import trainer
-from benchmarks.s3_server import KEY, SECRET
 from bucket import launch, machines, start
 from harness import ROOT, difference, free_port, on_ranks, run_script, series, wait_until
+from s3_server import KEY, SECRET
 from toy import Toy, call, fit, plain_loop
 from trainer.store import lease
 from trainer.store.path import StorePath, locate
@@ -121,7 +121,7 @@ class SavesTwice(Toy):
         return [Shrinks()]
 
 
-@pytest.mark.parametrize("every", [7, 1])
+@pytest.mark.parametrize("every", [7, pytest.param(1, marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_a_kill_before_any_write_loses_no_checkpoint(bucket, overwrite, every):
     settings = dict(IN_ORDER, monitor="eval/loss", keep_last=1, background_save=False)
