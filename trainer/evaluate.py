@@ -3,7 +3,7 @@
 import copy
 import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sized
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -64,6 +64,28 @@ class Evaluator:
             result = self._pass_over(dataset, "eval", work, config)
             metrics.update(as_metrics(result, f"eval/{name}/" if name else "eval/"))
         return metrics
+
+    def run_over(
+        self, dataset: Any, step: Callable[[Any, Any], Mapping[str, Any]], batch_size: int | None
+    ) -> Outputs:
+        if batch_size is not None and batch_size < 1:
+            raise TrainerError(f"run_over needs a batch_size of at least 1, not {batch_size}.")
+        if isinstance(dataset, Sized) and not len(dataset):
+            raise TrainerError("run_over was given an empty dataset.")
+        run, config = self.run, copy.copy(self.run.config)
+        config.max_eval_batches = None
+        config.eval_batch_size = batch_size or config.eval_batch_size
+        world = run.engine.evaluation_world()
+        batches = EvalBatches(dataset, run.collator, config, world, "eval", self._stop_if_signalled)
+
+        def work() -> Outputs:
+            return batches.gather((step(run.model, batch) for batch in batches), on_cpu=True)
+
+        outer_batches, self._batches = self._batches, batches  # `is_padding` reads them
+        try:
+            return self.call(work)
+        finally:
+            self._batches = outer_batches
 
     def report(self, metrics: dict[str, float], is_the_runs: bool) -> None:
         """eval.json is for the evaluation data that the settings name, and no other."""

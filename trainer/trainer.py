@@ -180,6 +180,19 @@ class Trainer(Task):
         """`function(model)`, as an evaluation would run it. Every rank must make the same calls."""
         return self.__evaluator.call(partial(function, self.__run.model))
 
+    def run_over(
+        self,
+        dataset: Any,
+        step: Callable[[Any, Any], Mapping[str, Any]],
+        batch_size: int | None = None,
+    ) -> Outputs:
+        """The per-sample values of `step(model, batch)` for all of `dataset`, in its order.
+
+        It runs as an evaluation does, with the trainer's collator and by default its evaluation's
+        batch size. Every rank must make the same call, and every rank gets all the values.
+        """
+        return self.__evaluator.run_over(dataset, step, batch_size)
+
     def run_evaluation(self) -> dict[str, float]:
         """Run `eval_loop` over each evaluation set, with the weights as they are now."""
         return self.__evaluator.evaluate()

@@ -185,3 +185,28 @@ def test_a_frozen_part_stays_in_eval_mode():
 def test_the_best_accuracy_is_the_highest():
     output = fit("cpu", 1, "run", OneWrong, monitor="eval/accuracy").ok().output
     assert "best by  max eval/accuracy" in output
+
+
+class RunsOverOtherSamples(trainer.Callback):
+    def on_start(self, trainer):
+        def step(model, batch):
+            assert not model.training and not torch.is_grad_enabled()
+            model(batch)
+            return {"id": batch["id"], "batch_size": [len(batch["id"])] * len(batch["id"])}
+
+        outputs = trainer.run_over(Augmented(make_samples(11)), step, batch_size=4)
+        assert outputs["id"].tolist() == list(range(11))
+        assert sorted(outputs["batch_size"]) == [3] * 3 + [4] * 8
+        assert trainer.model.training and trainer.config.max_eval_batches == 1
+        print("ran over all")
+
+
+class WithOtherSamples(Toy):
+    def build_callbacks(self):
+        return [RunsOverOtherSamples()]
+
+
+@pytest.mark.parametrize(("backend", "ranks"), [("cpu", 1), ("fsdp", 2)])
+def test_run_over_gives_every_rank_all_samples_in_order(backend, ranks):
+    outcome = fit(backend, ranks, "run", WithOtherSamples, max_steps=1, max_eval_batches=1).ok()
+    assert all("ran over all" in output for output in outcome.outputs)
