@@ -10,9 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from trainer import TrainConfig, Trainer, TrainerError, local_copy, notify, replacing, require_extra
+from trainer import TrainConfig, Trainer, TrainerError, local_copy, replacing, require_extra
 from utils.data.options import DataError, ReadOptions
 from utils.data.sources import needs_datasets, resolve
+
+from .data_report import print_report
 
 
 @dataclass
@@ -57,7 +59,7 @@ class FileTask(Trainer):
 
     def report_data(self, split: str, lines: list[str]) -> None:
         named = getattr(self.config, f"{split}_data") or ", ".join(self.sources(split))
-        notify("\n  ".join([f"{split} data: {named}", *lines]))
+        print_report(f"{split} data", named, lines)
 
     def overlap(self) -> list[str]:
         """Lines about what --eval_data shares with the training data."""

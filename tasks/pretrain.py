@@ -28,6 +28,7 @@ from utils.data.corpus import Tokens, characters_in, shared_lines, tokenize
 from utils.data.labelled_text import find_text_column
 from utils.data.mixture import Mixture, TiledWindows, TokenWindows
 from utils.data.options import DataError
+from utils.data.report import LeftOut
 from utils.data.sources import resolve
 from utils.data.tables import Table, read_table
 from utils.data.tokenizers import Bytes, Characters, Pretrained, Tokenizer
@@ -172,7 +173,8 @@ class Pretrain(LanguageModel):
             )
             report += counts["notes"]
             if counts["unknown"]:
-                report.append(f"left out {counts['unknown']:,} characters that training never saw")
+                unknown = f"left out {counts['unknown']:,} characters that training never saw"
+                report.append(LeftOut(unknown))
         return Path(), {"report": self.prompt_table().notes if split == "predict" else report}
 
     def overlap(self) -> list[str]:

@@ -24,6 +24,7 @@ from utils.data.leaks import shared_rows
 from utils.data.mixture import IGNORED
 from utils.data.options import DataError
 from utils.data.ragged import pad
+from utils.data.report import LeftOut
 from utils.data.tables import Table
 from utils.pretrained import load_generation_config, loading
 
@@ -207,7 +208,7 @@ class Speech(AdaptedTask):
                 f"{len(listed)} clips of {table.source} cannot be used. Mend or split them, or add "
                 "--skip_bad_clips.\n  " + "\n  ".join(listed[:20] + ["..."] * (len(listed) > 20))
             )
-        table.notes += [f"left out: {fault}" for fault in listed]
+        table.notes += [LeftOut(f"left out: {fault}") for fault in listed]
         table.drop(table.frame.index.isin(list(faults)), "with those clips")
         return total
 

@@ -3,12 +3,13 @@
 import itertools
 from typing import Any
 
-from trainer import Callback, notify
+from trainer import Callback
 from utils.data.labelled_text import find_text_column
 from utils.data.options import ReadOptions
 from utils.data.tables import read_table
 from utils.token_html import Piece, Reading, read_page, render
 
+from .data_report import print_report
 from .text_scores import Score, score, tokens_of, windows_over
 
 NAME = "eval/tokens"
@@ -49,9 +50,7 @@ class TokenPage(Callback):
         table = read_table(self.source, ReadOptions(cache_dir=config.cache_dir), ["text"])
         column = find_text_column(table, None)
         table.drop(table.text(column) == "", "without a text")
-        notify(
-            "\n  ".join([f"token page: {len(table.frame)} texts of {self.source}", *table.notes])
-        )
+        print_report("token page", f"{len(table.frame)} texts of {self.source}", table.notes)
         return [str(text) for text in table.frame[column]]
 
     def _other(self, trainer: Any) -> Reading | None:

@@ -155,3 +155,13 @@ def test_leaks_are_reported_and_predictions_read_back(capsys):
     table = pd.read_csv("run/predictions.csv", dtype=str)
     assert list(zip(table["text"], table["actual"], strict=True)) == rows
     assert Path("run/predictions.csv").read_bytes().startswith(b"\xef\xbb\xbfrow,")
+
+
+def test_quiet_shows_what_was_left_out_and_the_leaks_also_from_the_cache(capsys):
+    rows = [f"{label} number {n},{label}" for n in range(10) for label in ("good", "bad")]
+    Path("leaky.csv").write_text("\n".join(["text,label", *rows, "unlabelled,"]))
+    for _ in ("read", "cached"):
+        build("cpu", Classify, train_data="leaky.csv", eval_fraction=0, quiet=True).preprocess()
+        left_out, leak = capsys.readouterr().out.splitlines()
+        assert left_out.startswith("Notice: train data: left out 1 rows without a label")
+        assert leak.startswith("Warning: the text gives the label away")

@@ -14,6 +14,7 @@ import pytest
 from harness import on_ranks
 from utils.data import tables
 from utils.data.options import DataError, ReadOptions
+from utils.data.report import Problem
 from utils.data.series import assign_roles, tidy
 from utils.data.sources import resolve
 from utils.data.tables import read_table
@@ -191,6 +192,9 @@ def test_a_url_is_cached_and_follows_its_file():
             read(url + "x")
         server.shutdown()
     assert read(url)[0][1] == 7.5
+    notes = []
+    resolve(url, ReadOptions(), refresh=True, notes=notes)
+    assert isinstance(notes[0], Problem) and "Using the copy" in notes[0]
 
 
 def read_from_datasets():

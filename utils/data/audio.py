@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from .options import DataError, ReadOptions
+from .report import LeftOut
 from .sources import unpack
 from .tables import Table, read_table
 
@@ -38,7 +39,9 @@ def list_clips(
         if split != "predict":
             raise DataError(f"{source} has no transcript. Give a folder with a metadata.csv.")
         if others := sorted(set(filter(Path.is_file, place.rglob("[!.]*"))) - set(files)):
-            notes.append(f"left out {len(others)} files of other kinds, such as {others[0].name}")
+            notes.append(
+                LeftOut(f"left out {len(others)} files of other kinds, such as {others[0].name}")
+            )
         names = [str(file.relative_to(place)) if place.is_dir() else file.name for file in files]
         columns = {"file_name": names, "path": [str(file.absolute()) for file in files], "text": ""}
         index = pd.MultiIndex.from_product([[source], range(1, len(files) + 1)])
@@ -55,7 +58,9 @@ def list_clips(
     table.frame = pd.DataFrame({"file_name": names, "path": paths, "text": texts}, names.index)
     table.frame["text"] = [" ".join(text.split()) for text in table.frame["text"]]
     if unlisted := sorted({str(file.absolute()) for file in files} - set(paths)):
-        table.note(f"left out {len(unlisted)} clips that it does not list, such as {unlisted[0]}")
+        table.note(
+            LeftOut(f"left out {len(unlisted)} clips that it does not list, such as {unlisted[0]}")
+        )
     if split != "predict":
         table.drop(table.frame["text"] == "", "without a transcript")
     return table

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from .options import DataError, ReadOptions
+from .report import line_from_json, lines_to_json
 
 
 def cache_root(options: ReadOptions) -> Path:
@@ -66,7 +67,8 @@ def cached(
                 writer += f"-{secrets.token_hex(4)}"
             if not _is_whole(folder):
                 _fill(folder, folder.with_suffix(f".partial-{writer}"), build)
-    return folder, json.loads((folder / "entry.json").read_bytes())["result"]
+    entry = json.loads((folder / "entry.json").read_bytes(), object_hook=line_from_json)
+    return folder, entry["result"]
 
 
 def _fill(folder: Path, unfinished: Path, build: Callable[[Path], dict[str, Any]]) -> None:
@@ -74,7 +76,7 @@ def _fill(folder: Path, unfinished: Path, build: Callable[[Path], dict[str, Any]
     _delete(unfinished)  # a killed process may have left it
     try:
         unfinished.mkdir()
-        result = build(unfinished)
+        result = lines_to_json(build(unfinished))
         files = (path for path in unfinished.rglob("*") if path.is_file())
         sizes = {str(path.relative_to(unfinished)): path.stat().st_size for path in files}
         (unfinished / "entry.json").write_text(json.dumps({"sizes": sizes, "result": result}))

@@ -13,6 +13,7 @@ import pandas as pd
 from .grid import is_value
 from .limits import MAX_CELLS, MAX_LINE, require_shape, require_within
 from .options import DataError, ReadOptions
+from .report import LeftOut
 
 _DELIMITERS = "\t;|,"  # of two that fit equally the first wins, as a comma may be a decimal sign
 _ONE_COLUMN = "\x1f"
@@ -198,7 +199,9 @@ def _leave_out(rows: Rows, comments: list[int], notes: list[str]) -> None:
     for line in comments:
         rows.pop(line, None)
     if comments:
-        notes.append(f"left out {len(comments)} comment lines, the first on line {comments[0]}")
+        notes.append(
+            LeftOut(f"left out {len(comments)} comment lines, the first on line {comments[0]}")
+        )
 
 
 def _as_grid(path: Path, rows: Rows) -> pd.DataFrame:

@@ -12,6 +12,7 @@ from .messages import Conversation
 from .mixture import IGNORED
 from .options import DataError
 from .ragged import Ragged, describe_lengths
+from .report import LeftOut
 from .tables import Table
 
 Group = tuple[int, str, list[Conversation]]
@@ -50,7 +51,10 @@ def write_examples(
             continue
         left_out.setdefault(reason, []).append(place)
 
-    notes = [f"left out {len(v)} examples {k}, the first at {v[0]}" for k, v in left_out.items()]
+    notes: list[str] = [
+        LeftOut(f"left out {len(places)} examples {reason}, the first at {places[0]}")
+        for reason, places in left_out.items()
+    ]
     if not inputs:
         raise DataError(f"No example has a response to learn: {'; '.join(notes)}.")
     if not (closing := template.renderer.closing()):

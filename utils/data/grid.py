@@ -11,6 +11,7 @@ import pandas as pd
 
 from .dates import match_date
 from .options import DataError, ReadOptions
+from .report import LeftOut
 
 GAPS = {
     *("", "na", "n/a", "n.a.", "nan", "nat", "null", "none", "nil", "missing", "<na>", "\\n"),
@@ -70,17 +71,18 @@ def find_table(
     else:
         notes.append("no header, so the columns are called 0, 1, 2 ... (--header)")
     if above:
-        notes.append(f"left out {above} rows above the table (--skip_rows)")
+        notes.append(LeftOut(f"left out {above} rows above the table (--skip_rows)"))
     if options.skip_footer is None:
         is_input = [plain_name(name) in expected for name in names]
         end = _find_end(grid, start, is_input, np.diff(lines, prepend=0) > 1)
     else:
         end = max(start, len(grid) - max(0, options.skip_footer))
     if end < len(grid):
-        notes.append(
+        footer = (
             f"left out {len(grid) - end} rows of totals or notes, from line {lines[end]} "
             f'("{"".join(grid[end]):.30}"; --skip_footer)'
         )
+        notes.append(LeftOut(footer))
 
     width = widths[first]
     if (too_long := (grid[start:end, width:] != "").any(axis=1)).any():
@@ -103,7 +105,7 @@ def find_table(
 
     is_repeat = (grid[start:end] == grid[first]).all(axis=1) & has_header
     if is_repeat.any():
-        notes.append(f"left out {is_repeat.sum()} repeats of the header")
+        notes.append(LeftOut(f"left out {is_repeat.sum()} repeats of the header"))
     kept = start + np.flatnonzero(~is_repeat)
     frame = pd.DataFrame(grid[np.ix_(kept, used)], lines[kept], names, dtype=str)
     labels = frame.iloc[:, 0]
@@ -119,7 +121,7 @@ def find_table(
             blank[~is_gap],
         )
     if len(blank):
-        notes.append(f"left out {len(blank)} blank rows")
+        notes.append(LeftOut(f"left out {len(blank)} blank rows"))
     return frame
 
 

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
+from .report import Problem
+
 
 def shared_rows(training: pd.DataFrame, evaluation: pd.DataFrame, what: str) -> list[str]:
     """How many of the evaluation's rows the training data has too, column for column."""
@@ -14,8 +16,8 @@ def shared_rows(training: pd.DataFrame, evaluation: pd.DataFrame, what: str) -> 
 
 
 def warn_of_shared(count: int, total: int, what: str) -> list[str]:
-    warning = (
-        f"Warning: {count} of {total} {what} are also in the training data, so the scores will "
+    warning = Problem(
+        f"{count} of {total} {what} are also in the training data, so the scores will "
         "be too good. Remove these duplicates."
     )
     return [warning] if count else []
@@ -25,7 +27,8 @@ def revealing_features(rows: pd.DataFrame, names: list[str]) -> list[str]:
     """Features that move exactly as the target does, in their own row or a row ahead of it."""
     changes = rows.groupby("series")[[f"n{number}" for number in range(len(names))]].diff()
     ahead = changes["n0"].groupby(rows["series"]).shift(-1).to_numpy()
-    now, notes = changes["n0"].to_numpy(), []
+    now = changes["n0"].to_numpy()
+    notes: list[str] = []
     for number, name in enumerate(names[1:], 1):
         change = changes[f"n{number}"].to_numpy()
         if _agree(change, now):
@@ -34,7 +37,7 @@ def revealing_features(rows: pd.DataFrame, names: list[str]) -> list[str]:
             problem = f"gives away the next {names[0]}, so the scores will be too good"
         else:
             continue
-        notes.append(f"Warning: {name} {problem}. Leave it out with --feature_columns.")
+        notes.append(Problem(f"{name} {problem}. Leave it out with --feature_columns."))
     return notes
 
 
@@ -65,5 +68,5 @@ def revealing_words(texts: Iterable[str], labels: Iterable[str]) -> list[str]:
     if len(telling) < 2:
         return []
     return [
-        f"Warning: the text gives the label away: {', '.join(telling[:4])}. Check --text_column."
+        Problem(f"the text gives the label away: {', '.join(telling[:4])}. Check --text_column.")
     ]

@@ -17,6 +17,7 @@ from urllib.parse import urlparse
 from .cache import cache_root, cached, digest, file_digest, write_then_rename
 from .limits import MAX_BYTES, require_within
 from .options import DataError, ReadOptions, reading_settings
+from .report import LeftOut, Problem
 
 SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".txt")
 
@@ -41,7 +42,7 @@ def resolve(
     """The source's files, in order. `refresh` asks a URL's server whether its file has changed."""
     path, notes = Path(source).expanduser(), [] if notes is None else notes
     if urlparse(source).scheme in ("http", "https"):
-        files = [_download(source, options, refresh)]
+        files = [_download(source, options, refresh, notes)]
     elif needs_datasets(source):
         files = [_from_datasets(source, options)]
     elif path.is_file():
@@ -73,7 +74,7 @@ def _listed(folder: Path, paths: set[Path]) -> str:
 
 def _left_out(folder: Path, paths: set[Path], remedy: str = "") -> list[str]:
     note = f"left out {len(paths)} files or folders: {_listed(folder, paths)}{remedy}"
-    return [note] if paths else []
+    return [LeftOut(note)] if paths else []
 
 
 def _unzipped(path: Path, options: ReadOptions, notes: list[str]) -> list[Path]:
@@ -125,7 +126,7 @@ def _is_hub_name(source: str) -> bool:
     )
 
 
-def _download(url: str, options: ReadOptions, refresh: bool) -> Path:
+def _download(url: str, options: ReadOptions, refresh: bool, notes: list[str]) -> Path:
     path = (
         cache_root(options) / f"download-{digest(url)}" / (Path(urlparse(url).path).name or "data")
     )
@@ -155,7 +156,8 @@ def _download(url: str, options: ReadOptions, refresh: bool) -> Path:
         if not path.exists():
             raise DataError(f"Cannot download {shown}: {error}.") from None
         if not (isinstance(error, urllib.error.HTTPError) and error.code == 304):
-            print(f"Warning: cannot download {shown} ({error}). Using the copy in {path.parent}.")
+            problem = f"cannot download {shown} ({error}). Using the copy in {path.parent}."
+            notes.append(Problem(problem))
     return path
 
 

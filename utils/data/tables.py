@@ -16,6 +16,7 @@ from .limits import MAX_BYTES, MAX_LINE, MAX_ROWS, require_shape, require_within
 from .limits import MAX_WORKBOOK_BYTES as MAX_WORKBOOK_BYTES  # version 1.0 had it here
 from .options import DataError, ReadOptions
 from .records import read_json, read_parquet
+from .report import LeftOut
 from .sources import resolve, suffix_of
 from .text_files import open_bytes, open_text
 from .workbooks import read_workbook
@@ -100,7 +101,9 @@ class Table:
         where = pd.Series(where).to_numpy(dtype=bool)
         if where.any():
             line = self.frame.index[where.argmax()][1]
-            self.notes.append(f"left out {where.sum()} rows {reason}, the first on line {line}")
+            self.notes.append(
+                LeftOut(f"left out {where.sum()} rows {reason}, the first on line {line}")
+            )
             self.frame = self.frame[~where]
         if self.frame.empty:
             raise DataError(f"{self.source} has no usable rows: {'; '.join(self.notes)}.")
