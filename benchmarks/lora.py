@@ -10,7 +10,7 @@ import torch
 
 from tasks.finetune import Finetune, FinetuneConfig
 from trainer import CPUTrainer, DDPTrainer
-from utils.data.conversations import encode_example
+from utils.data.chat_template import ChatTemplate
 
 from .processes import Clock, cores_for, on_ranks, peak_memory_mb
 from .report import Table, alternate
@@ -26,7 +26,7 @@ def _examples(lines: list[str]) -> tuple[Any, list[dict[str, list[int]]]]:
     for record in map(json.loads, lines):
         turns = {"user": record["question"], "assistant": record["answer"]}
         conversation = [{"role": role, "content": text} for role, text in turns.items()]
-        tokens, is_response = encode_example(tokenizer, conversation, "")
+        tokens, is_response = ChatTemplate(tokenizer).encode_example(conversation, "")
         labels = [token if keep else -100 for token, keep in zip(tokens, is_response, strict=True)]
         examples.append({"input_ids": tokens, "labels": labels})
     return tokenizer, examples
