@@ -24,6 +24,7 @@ from utils.data.sources import content_key
 from utils.data.tables import Table, read_table
 from utils.data.tokenizers import Pretrained, Tokenizer, fingerprint_of
 
+from . import migrate
 from .adapted import AdaptedTask
 from .language_model import LanguageModel, LanguageModelConfig
 from .lora import LoraFlags
@@ -93,11 +94,8 @@ class ChatTask(AdaptedTask, LanguageModel):
         return ChatTemplate(self.tokenizer, self.date)
 
     def first_day(self) -> datetime.date:
-        """A run of release 1.0.0 stored no date, but kept its tokenizer on that day."""
-        kept = Path(self.config.output_dir or "", "task", "tokenizer").expanduser()
-        if self.config.output_dir and kept.exists():
-            return datetime.date.fromtimestamp(kept.stat().st_mtime)
-        return datetime.date.today()
+        """The date for a run whose state has none."""
+        return migrate.chat_date(self.config.output_dir) or datetime.date.today()
 
     def task_state(self) -> dict[str, Any]:
         return {"date": self.date} if self.date else {}

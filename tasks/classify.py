@@ -1,6 +1,7 @@
 """Classify texts, with a small bag of words or with any Hugging Face encoder."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -37,6 +38,7 @@ from utils.data.tables import read_table
 from utils.data.tokenizers import fingerprint_of
 from utils.plots import plot_confusion
 
+from . import migrate
 from .hugging_face import HuggingFaceConfig, HuggingFaceTask
 
 
@@ -72,7 +74,8 @@ class ClassifyConfig(HuggingFaceConfig):
 class Classify(HuggingFaceTask):
     config_class = ClassifyConfig
     auto_class_name = "AutoModelForSequenceClassification"
-    labels: list[str]
+    labels: Sequence[str] = ()
+    """Those of the stored weights, or else of the training data."""
     columns: tuple[str | None, str | None] = (None, None)
     separator = SINGLE
     """What stands between the labels in a cell."""
@@ -171,7 +174,7 @@ class Classify(HuggingFaceTask):
         )
         if split == "train":
             self.columns, self.separator = tuple(found["columns"]), found["separator"]
-            self.labels = getattr(self, "labels", found["labels"])
+            self.labels = self.labels or found["labels"]
             if len(self.labels) < 2:
                 raise DataError(
                     f"{source} has only the label {''.join(self.labels)}. Check --label_column."
@@ -311,8 +314,9 @@ class Classify(HuggingFaceTask):
         return {"labels": self.labels, "columns": list(self.columns), "separator": self.separator}
 
     def load_task_state(self, state: dict[str, Any]) -> None:
+        state = migrate.classify_state(state)
         self.labels, self.columns = state["labels"], tuple(state["columns"])
-        self.separator = self.saved_separator = state.get("separator", SINGLE)
+        self.separator = self.saved_separator = state["separator"]
 
     def export(self, weights: Path, folder: Path) -> None:
         if self.tokenizer:

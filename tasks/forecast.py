@@ -30,6 +30,7 @@ from utils.data.tables import read_table
 from utils.data.windows import Scaler, Windows, following_labels
 from utils.plots import plot_forecast
 
+from . import migrate
 from .file_task import FileConfig, FileTask
 
 WEATHER = str(Path(__file__).resolve().parent.parent / "raw_data" / "jfk_weather.csv")
@@ -89,11 +90,13 @@ class ForecastData(FileTask):
 
     config_class: ClassVar[type[TrainConfig]] = ForecastDataConfig
     held_out_name = "held_out.parquet"
-    roles: Roles
-    scaler: Scaler
+    roles: Roles = None  # type: ignore[assignment]
+    """None until the training data has been prepared, or a stored state has been loaded."""
+    scaler: Scaler = None  # type: ignore[assignment]
+    """None until it has been fitted to the training rows, or a stored state has been loaded."""
     future_windows: Windows | None = None
     splits_future_rows = False
-    """Whether the rows after the last target count in the split, as in the runs of version 1.0."""
+    """Whether the rows after the last target count in the split. A stored run says so."""
 
     def source(self, split: str) -> str:
         return WEATHER if split == "train" and not self.config.train_data else super().source(split)
@@ -104,7 +107,7 @@ class ForecastData(FileTask):
             return Path(source), {"report": []}
         target = config.target_column or ("temp" if source == WEATHER else None)
         named = (config.feature_columns, config.time_column, config.series_column)
-        known = getattr(self, "roles", None) if split != "train" or config.init_from else None
+        known = self.roles if split != "train" or config.init_from else None
 
         if split == "train" and known and any(named):
             notice("with --init_from, the columns keep the roles that they had there.")
@@ -152,7 +155,7 @@ class ForecastData(FileTask):
             first_held = np.floor(by_series.transform("sum") * (1 - config.eval_fraction))
             is_held = (by_series.cumcount() >= first_held).to_numpy()
             scored = is_held if split == "eval" else ~is_held
-        if split == "train" and not hasattr(self, "scaler"):
+        if split == "train" and self.scaler is None:
             self.scaler = Scaler.fit(rows[scored], self.roles)
         if self.is_held_out_split(split):
             self.keep_with_run(self.held_out_path, rows.assign(scored=scored).to_parquet)
@@ -165,8 +168,9 @@ class ForecastData(FileTask):
                 f"The {split} data is too short: {scored.sum()} rows give no window of "
                 f"{config.window} rows with a known {self.roles.target}. Lower --window."
             )
-        for line in () if self.is_held_out_split(split) else self.scaler.unseen(rows, self.roles):
-            notify(f"  {line}")
+        if not self.is_held_out_split(split):
+            for line in self.scaler.unseen(rows, self.roles):
+                notify(f"  {line}")
         if short := sorted(set(rows["series"]) - set(rows["series"].iloc[windows.ends])):
             notify(f"  {split}: {len(short)} series give no window, such as {short[0]} (--window)")
         if split == "predict":
@@ -233,9 +237,10 @@ class ForecastData(FileTask):
         }
 
     def load_task_state(self, state: dict[str, Any]) -> None:
+        state = migrate.forecast_state(state)
         self.roles, self.scaler = Roles(**state["roles"]), Scaler(**state["scaler"])
         if not self.config.init_from:
-            self.splits_future_rows = state.get("splits_future_rows", True)
+            self.splits_future_rows = state["splits_future_rows"]
         asked = self.config.target_column
         if asked and plain_name(asked) != plain_name(self.roles.target):
             raise TrainerError(

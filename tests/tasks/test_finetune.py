@@ -15,7 +15,8 @@ from networks.causal_lm import target_logits
 from tasks.finetune import Finetune, answers_match
 from tiny_models import TEMPLATE, make_model, write_records, write_sums
 from toy import build, call, fit
-from utils.data.conversations import encode_example, read_conversations
+from utils.data.chat_template import ChatTemplate
+from utils.data.conversations import read_conversations
 from utils.data.options import ReadOptions
 from utils.data.packing import PadExamples
 from utils.data.ragged import Ragged
@@ -203,7 +204,7 @@ def test_the_loss_is_on_the_responses_and_their_closing_token(kind, record, lear
     tokenizer = transformers.AutoTokenizer.from_pretrained(make_model(kind, kind))
     table = read_table(write_records("one.jsonl", [record]), ReadOptions())
     ((_, place, conversation),) = read_conversations(table, None, None, needs_response=True)
-    tokens, is_response = encode_example(tokenizer, conversation, place)
+    tokens, is_response = ChatTemplate(tokenizer).encode_example(conversation, place)
     assert (
         tokenizer.decode([t for t, keep in zip(tokens, is_response, strict=True) if keep])
         == learned

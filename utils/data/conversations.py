@@ -1,10 +1,9 @@
 """Records as conversations: chats, instructions, two columns, or pairs with a preference."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
-from .chat_template import ChatTemplate
 from .messages import Conversation, Message, as_context, holds_messages, parsed, read_messages
 from .options import DataError
 from .sources import resolve, suffix_of
@@ -238,13 +237,3 @@ def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
-
-
-def encode_prompt(tokenizer: Any, conversation: Sequence[Message]) -> list[int]:
-    return ChatTemplate(tokenizer).encode_prompt(conversation)
-
-
-def encode_example(
-    tokenizer: Any, conversation: Sequence[Message], place: str
-) -> tuple[list[int], list[bool]]:
-    return ChatTemplate(tokenizer).encode_example(conversation, place)

@@ -13,7 +13,6 @@ import pandas as pd
 from .delimited import read_aligned, read_cells
 from .grid import GAPS, find_table, plain_name
 from .limits import MAX_BYTES, MAX_LINE, MAX_ROWS, require_shape, require_within
-from .limits import MAX_WORKBOOK_BYTES as MAX_WORKBOOK_BYTES  # version 1.0 had it here
 from .options import DataError, ReadOptions
 from .records import read_json, read_parquet
 from .report import LeftOut

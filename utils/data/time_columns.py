@@ -189,8 +189,10 @@ def _has_simpler_key(table: Table, columns: list[str], part: str) -> bool:
 
 def _choose(table: Table, candidates: list[list[str]]) -> list[str]:
     """The rows' own time runs in order and in even steps. That of an edit or a birth does not."""
+    if len(candidates) == 1:
+        return candidates[0]
     times = {}
-    for columns in candidates if len(candidates) > 1 else ():
+    for columns in candidates:
         try:
             times[tuple(columns)] = read_time(table.scratch_copy(), columns)
         except DataError as error:

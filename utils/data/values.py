@@ -4,7 +4,6 @@ import numpy as np
 import pandas as pd
 
 from .tables import Table, is_gap
-from .times import looks_like, read_times  # noqa: F401 (version 1.0 had them here)
 
 DECIMAL = ""
 """The key of the decimal sign among a table's formats. No column has this name."""
