@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
-from trainer import TrainerError, notice, require_at_least, require_extra
-from trainer.config import SchedulerName
-from utils.data.cache import cached
+from trainer import TrainerError, notice, require_at_least, require_extra, setting
+from trainer.config import SchedulerName, chosen_names
 from utils.data.chat_template import ChatTemplate
 from utils.data.conversations import read_conversations
 from utils.data.examples import Group, write_examples
@@ -25,9 +25,10 @@ from utils.data.tables import Table, read_table
 from utils.data.tokenizers import Pretrained, Tokenizer, fingerprint_of
 
 from . import migrate
-from .adapted import AdaptedTask
+from .causal_model import CausalModel
+from .data_cache import Entry
 from .language_model import LanguageModel, LanguageModelConfig
-from .lora import LoraFlags
+from .lora import Lora, LoraFlags
 
 
 @dataclass
@@ -40,7 +41,7 @@ class ChatConfig(LoraFlags, LanguageModelConfig):
     """New tokens. The embeddings grow to fit them, and are then trained under LoRA too."""
     max_length: int = 1024
     """Tokens to keep of each example."""
-    padding_free: bool = field(default=False, kw_only=True)
+    padding_free: bool = setting(False, changes_result=False, kw_only=True)
     """Run each micro-batch as one row without padding. The gradient stays the same."""
 
     eval_fraction: float = 0.05
@@ -63,9 +64,38 @@ def _read_template(path: str) -> str:
         ) from None
 
 
-class ChatTask(AdaptedTask, LanguageModel):
+def advise_on_padding(config: ChatConfig, device: torch.device) -> None:
+    """Padding costs a GPU much of its speed. A user who has chosen either way is told nothing."""
+    if device.type != "cuda" or config.mode != "train":
+        return
+    if config.padding_free or getattr(config, "packing", False):
+        return
+    if "padding_free" not in chosen_names(config):
+        notice("this run spends some of the GPU's time on padding. Try --padding_free.", once=True)
+
+
+class ChatTask(LanguageModel):
     date: str | None = None
     """Today, for a template that writes it: the day on which the run began."""
+
+    @property
+    def lora(self) -> Lora:
+        return Lora(self.config, peft_task_type="CAUSAL_LM")
+
+    @property
+    def pretrained(self) -> CausalModel:
+        return CausalModel(
+            config=self.config,
+            files=self.model_files,
+            auto_class_name=self.auto_class_name,
+            tokenizer=self.tokenizer,
+            is_frozen=self.lora.is_on,
+            stop_tokens=self.stop_tokens(),
+        )
+
+    @property
+    def base_model_name(self) -> str:
+        return self.lora.base_model_name
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -73,7 +103,7 @@ class ChatTask(AdaptedTask, LanguageModel):
         if not config.pretrained_model:
             raise TrainerError("Fine-tuning needs a --pretrained_model.")
         has_own = any(Path(config.pretrained_model).glob("tokenizer*"))  # an adapter may have none
-        tokenizer = self.load_tokenizer(
+        tokenizer = self.model_files.load_tokenizer(
             config.pretrained_model if has_own else self.base_model_name
         )
         if tokenizer.eos_token is None:
@@ -84,7 +114,7 @@ class ChatTask(AdaptedTask, LanguageModel):
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token  # masks go by position
         if config.chat_template == "none":
             tokenizer.chat_template = None
-        elif config.chat_template and not self.kept("tokenizer"):
+        elif config.chat_template and not self.model_files.kept("tokenizer"):
             tokenizer.chat_template = _read_template(config.chat_template)
         return tokenizer
 
@@ -106,7 +136,7 @@ class ChatTask(AdaptedTask, LanguageModel):
     # Data
 
     def prepare_data(self) -> None:
-        if self.config.lora_rank:  # asked for now, and not after the model has been downloaded
+        if self.lora.is_on:  # asked for now, and not after the model has been downloaded
             require_extra("hf", "peft")
         super().prepare_data()
 
@@ -122,14 +152,14 @@ class ChatTask(AdaptedTask, LanguageModel):
         """The settings that `read_groups` depends on."""
         raise NotImplementedError
 
-    def prepare(self, split: str) -> tuple[Path, dict[str, Any]]:
+    def prepare(self, split: str) -> Entry:
         config, template = self.config, self.new_template()
         if split == "predict":
             table = self.read(split)
             for _, place, chat, _ in self.prompts_in(table):
                 template.note_dropped(chat, place)
             return Path(), {"report": [*table.notes, *template.notes()]}
-        fraction = self.fraction_to_hold_out(split)
+        fraction = self.data_cache.fraction_to_hold_out(split)
 
         def build(folder: Path) -> dict[str, Any]:
             table = self.read(split)
@@ -141,17 +171,17 @@ class ChatTask(AdaptedTask, LanguageModel):
 
         data = [content_key(self.source(split), config), self.reading_settings(), fraction]
         tokens = [fingerprint_of(self.tokenizer), config.max_length, self.date]
-        return cached(config, "chats", [data, tokens], build)
+        return self.data_cache.entry("chats", [data, tokens], build)
 
     def build_dataset(self, split: str) -> Any:
         self.date = self.world.on_main(lambda: self.date)  # the ranks may straddle midnight
         if split == "predict":
             return self.read_prompts()
-        if self.skips_split(split):
+        if self.data_cache.skips(split):
             return None
         folder = self.prepared_path(split)
         chosen = self.select_split_rows(split, np.load(folder / "is_held.npy"), folder)
-        if self.is_held_out_split(split) and not len(chosen):
+        if self.data_cache.is_held_out(split) and not len(chosen):
             notice("there are too few examples to hold any out, so none is evaluated.")
             return None
         return self.open_examples(folder, chosen)
@@ -189,7 +219,7 @@ class ChatTask(AdaptedTask, LanguageModel):
     def decode(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(tokens, skip_special_tokens=True)
 
-    def stop_tokens(self, model: Any) -> list[int]:
+    def stop_tokens(self) -> list[int]:
         """The end of the text, and the tokens with which the chat template closes a response."""
         return sorted({self.tokenizer.eos_token_id, *self.new_template().closing_tokens()})
 
@@ -198,7 +228,9 @@ class ChatTask(AdaptedTask, LanguageModel):
         return Pretrained(self.tokenizer)
 
     def longest_input(self) -> int:
-        positions = getattr(self.model_config.get_text_config(), "max_position_embeddings", None)
+        positions = getattr(
+            self.model_files.config.get_text_config(), "max_position_embeddings", None
+        )
         return min(
             self.config.max_length, positions if positions and positions > 0 else sys.maxsize
         )
@@ -209,4 +241,18 @@ class ChatTask(AdaptedTask, LanguageModel):
     # Model
 
     def build_model(self) -> nn.Module:
-        return self.build_pretrained(self.tokenizer, self.needs_pretrained_weights())
+        advise_on_padding(self.config, self.device)
+        return self.build_pretrained(self.pretrained, self.needs_pretrained_weights())
+
+    def needs_pretrained_weights(self) -> bool:
+        """Inference needs none where the checkpoint holds the whole model."""
+        return self.config.mode == "train" or self.lora.is_on
+
+    def adapt(self, model: Any) -> Any:
+        return self.lora.adapt(model, self.world.is_main)
+
+    def base_parameters(self, model: nn.Module) -> list[str]:
+        return self.lora.base_parameters(model)
+
+    def export(self, weights: Path, folder: Path) -> None:
+        self.lora.export(self.pretrained, weights, folder)

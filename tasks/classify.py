@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from networks.bag_of_words import BagOfWords
 from trainer import TrainerError, require_at_least
 from trainer.config import SamplerName, SchedulerName
-from utils.data.cache import cached, digest, file_digest
+from utils.data.cache import digest, file_digest
 from utils.data.label_sets import SINGLE, find_separator, read_label_sets, split_labels
 from utils.data.labelled_text import (
     UNKNOWN,
@@ -39,7 +39,9 @@ from utils.data.tokenizers import fingerprint_of
 from utils.plots import plot_confusion
 
 from . import migrate
-from .hugging_face import HuggingFaceConfig, HuggingFaceTask
+from .data_cache import Entry
+from .file_task import FileTask
+from .hugging_face import HuggingFaceConfig, ModelFiles, PretrainedModel
 
 
 @dataclass
@@ -71,7 +73,7 @@ class ClassifyConfig(HuggingFaceConfig):
             self.learning_rate = 5e-5 if self.pretrained_model else 0.02
 
 
-class Classify(HuggingFaceTask):
+class Classify(FileTask):
     config_class = ClassifyConfig
     auto_class_name = "AutoModelForSequenceClassification"
     labels: Sequence[str] = ()
@@ -87,21 +89,43 @@ class Classify(HuggingFaceTask):
         return self.separator != SINGLE
 
     @cached_property
+    def model_files(self) -> ModelFiles:
+        config = self.config
+        return ModelFiles(config.pretrained_model, config.model_config, self.kept_folder)
+
+    @property
+    def pretrained(self) -> PretrainedModel:
+        changes = {
+            "id2label": dict(enumerate(self.labels)),
+            "label2id": {label: number for number, label in enumerate(self.labels)},
+            "pad_token_id": self.tokenizer.pad_token_id,
+        }
+        if self.is_multi_label:
+            changes["problem_type"] = "multi_label_classification"
+        return PretrainedModel(
+            config=self.config,
+            files=self.model_files,
+            auto_class_name=self.auto_class_name,
+            tokenizer=self.tokenizer,
+            changes=changes,
+        )
+
+    @cached_property
     def tokenizer(self) -> Any:
         if not self.config.pretrained_model:
             return None
-        tokenizer = self.load_tokenizer(self.config.pretrained_model)
+        tokenizer = self.model_files.load_tokenizer(self.config.pretrained_model)
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         return tokenizer
 
-    def prepare(self, split: str) -> tuple[Path, dict[str, Any]]:
+    def prepare(self, split: str) -> Entry:
         config, source, tokenizer = self.config, self.source(split), self.tokenizer
         known = (None, None) if split == "train" else self.columns
         text_name, label_name = config.text_column or known[0], config.label_column or known[1]
         limit = (
             min(config.max_length, tokenizer.model_max_length) if tokenizer else config.max_length
         )
-        fraction = self.fraction_to_hold_out(split)
+        fraction = self.data_cache.fraction_to_hold_out(split)
         known_separator = config.label_separator or (
             self.saved_separator if split == "train" else self.separator
         )
@@ -169,8 +193,8 @@ class Classify(HuggingFaceTask):
             fraction,
             limit,
         ]
-        folder, found = cached(
-            config, "classify", [key, tokenizer and fingerprint_of(tokenizer)], build
+        folder, found = self.data_cache.entry(
+            "classify", [key, tokenizer and fingerprint_of(tokenizer)], build
         )
         if split == "train":
             self.columns, self.separator = tuple(found["columns"]), found["separator"]
@@ -206,13 +230,13 @@ class Classify(HuggingFaceTask):
         return has_label[:, :-1]
 
     def build_dataset(self, split: str) -> LabelledTexts | None:
-        if self.skips_split(split):
+        if self.data_cache.skips(split):
             return None
         folder = self.prepared_path(split)
         rows, tokens = pd.read_parquet(folder / "rows.parquet"), Ragged(folder, "tokens")
         classes = self.classes_of(rows["label"])
         chosen = self.select_split_rows(split, rows["is_held"].to_numpy(), folder)
-        if self.is_held_out_split(split) and not len(chosen):
+        if self.data_cache.is_held_out(split) and not len(chosen):
             raise DataError("There are too few rows to hold any out. Set --eval_fraction 0.")
         if split == "predict":
             self.predicted_rows = rows
@@ -231,13 +255,9 @@ class Classify(HuggingFaceTask):
             if self.config.mode == "train":
                 model.weigh_terms(DataLoader(self.train_texts, 64, collate_fn=PadToLongest(0)))
             return model
-        return self.build_pretrained(
-            self.tokenizer,
-            with_weights=self.config.mode == "train",
-            id2label=dict(enumerate(self.labels)),
-            label2id={label: number for number, label in enumerate(self.labels)},
-            pad_token_id=self.tokenizer.pad_token_id,
-            **({"problem_type": "multi_label_classification"} if self.is_multi_label else {}),
+        with_weights = self.config.mode == "train"
+        return self.pretrained.build(
+            self.run_files, self.world.size, self.needs_initial_weights, with_weights
         )
 
     def logits(self, model: nn.Module, batch: dict[str, torch.Tensor]) -> torch.Tensor:
@@ -320,4 +340,4 @@ class Classify(HuggingFaceTask):
 
     def export(self, weights: Path, folder: Path) -> None:
         if self.tokenizer:
-            self.export_pretrained(self.tokenizer, weights, folder)
+            self.pretrained.export(weights, folder)

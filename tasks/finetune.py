@@ -71,7 +71,7 @@ class Finetune(ChatTask):
         )
         longest = examples.lengths.max(initial=0)
         self.check_fits(longest, "--max_length")
-        chunk = getattr(self.model_config.get_text_config(), "attention_chunk_size", None)
+        chunk = getattr(self.model_files.config.get_text_config(), "attention_chunk_size", None)
         if capacity and chunk and longest > chunk:  # a probe is too short to meet a chunk's end
             raise TrainerError(
                 f"The model attends within chunks of {chunk} tokens of a row, which would cut "

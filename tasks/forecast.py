@@ -20,7 +20,7 @@ from trainer import (
 )
 from trainer.config import SchedulerName
 from trainer.config.limits import require_at_most
-from utils.data.cache import cached, digest
+from utils.data.cache import digest
 from utils.data.grid import plain_name
 from utils.data.leaks import revealing_features, shared_rows
 from utils.data.options import DataError
@@ -31,7 +31,8 @@ from utils.data.windows import Scaler, Windows, following_labels
 from utils.plots import plot_forecast
 
 from . import migrate
-from .file_task import FileConfig, FileTask
+from .data_cache import Entry, FileConfig
+from .file_task import FileTask
 
 WEATHER = str(Path(__file__).resolve().parent.parent / "raw_data" / "jfk_weather.csv")
 
@@ -101,7 +102,7 @@ class ForecastData(FileTask):
     def source(self, split: str) -> str:
         return WEATHER if split == "train" and not self.config.train_data else super().source(split)
 
-    def prepare(self, split: str) -> tuple[Path, dict[str, Any]]:
+    def prepare(self, split: str) -> Entry:
         config, source = self.config, self.source(split)
         if split == "eval" and not config.eval_data:
             return Path(source), {"report": []}
@@ -124,7 +125,7 @@ class ForecastData(FileTask):
             return {"roles": asdict(roles), "report": describe(rows, roles) + table.notes + leaks}
 
         key = [content_key(source, config), asdict(known) if known else [target, named]]
-        folder, found = cached(config, "forecast", key, build)
+        folder, found = self.data_cache.entry("forecast", key, build)
         if split == "train":
             self.roles = Roles(**found["roles"])
         return folder / "rows.parquet", found
@@ -145,11 +146,11 @@ class ForecastData(FileTask):
     def read_windows(self, split: str) -> Windows | None:
         """A batch has "history", the scaled "change" to predict, and "last" and "actual" values."""
         config = self.config
-        if self.skips_split(split):
+        if self.data_cache.skips(split):
             return None
         rows = pd.read_parquet(self.prepared_path(split))
         scored = rows.pop("scored").to_numpy() if "scored" in rows else np.ones(len(rows), bool)
-        if split != "predict" and self.holds_out:
+        if split != "predict" and self.data_cache.holds_out:
             is_counted = pd.Series(~is_future(rows) | self.splits_future_rows)
             by_series = is_counted.groupby(rows["series"])
             first_held = np.floor(by_series.transform("sum") * (1 - config.eval_fraction))
@@ -157,8 +158,8 @@ class ForecastData(FileTask):
             scored = is_held if split == "eval" else ~is_held
         if split == "train" and self.scaler is None:
             self.scaler = Scaler.fit(rows[scored], self.roles)
-        if self.is_held_out_split(split):
-            self.keep_with_run(self.held_out_path, rows.assign(scored=scored).to_parquet)
+        if self.data_cache.is_held_out(split):
+            self.run_files.keep(self.held_out_name, rows.assign(scored=scored).to_parquet)
 
         windows = Windows(
             rows, self.scaler, config.window, config.horizon, None if split == "predict" else scored
@@ -168,7 +169,7 @@ class ForecastData(FileTask):
                 f"The {split} data is too short: {scored.sum()} rows give no window of "
                 f"{config.window} rows with a known {self.roles.target}. Lower --window."
             )
-        if not self.is_held_out_split(split):
+        if not self.data_cache.is_held_out(split):
             for line in self.scaler.unseen(rows, self.roles):
                 notify(f"  {line}")
         if short := sorted(set(rows["series"]) - set(rows["series"].iloc[windows.ends])):

@@ -1,14 +1,20 @@
-"""Generate with a Hugging Face model: its own settings, under those of the flags."""
+"""Generate text: with a model's own settings, under those of the flags."""
 
+import itertools
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from networks.causal_lm import balances_experts
+from networks.decoder import Decoder
 from trainer import TrainerError, notice
 from utils.data.ragged import pad
+
+if TYPE_CHECKING:
+    from transformers import GenerationConfig, PretrainedConfig, PreTrainedTokenizerBase
 
 _FOR_SAMPLING = {"top_p", "top_k", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"}
 _SET_BY_FLAGS = {
@@ -34,35 +40,83 @@ def check_options(config: Any) -> None:
             raise TrainerError(f"{name} has no effect without sampling. Set --temperature above 0.")
 
 
-def settings_from_flags(config: Any, stops: list[int]) -> dict[str, Any]:
-    sampling = {"temperature": config.temperature, "top_k": 0, "top_p": 1.0}
-    return {
-        "max_new_tokens": config.max_new_tokens,
-        "do_sample": config.temperature > 0,
-        "num_return_sequences": 1,
-        "eos_token_id": stops or None,
-        "pad_token_id": stops[0] if stops else 0,
-        **(sampling if config.temperature > 0 else {}),
-        **config.generation_options,
-    }
+@dataclass(frozen=True, kw_only=True)
+class TextGenerator:
+    """Continues prompts. For other settings than the flags', use `dataclasses.replace`."""
+
+    max_new_tokens: int
+    temperature: float
+    options: dict[str, Any]
+    """More of Hugging Face's GenerationConfig."""
+    stop_tokens: list[int]
+    """The task's. A Hugging Face model adds its own."""
+    tokenizer: "PreTrainedTokenizerBase | None"
+    """The option `stop_strings` needs it."""
+    device: torch.device
+    has_other_ranks: bool
+    """If so, a rank that has finished keeps calling the model, as a sharded one needs them all."""
+
+    def generate(self, model: Any, prompts: list[list[int]]) -> list[list[int]]:
+        """The tokens that follow each prompt, up to the first stop token and without it."""
+        if isinstance(model, Decoder):
+            if self.options:
+                raise TrainerError("--generation_options is for a --pretrained_model. Drop it.")
+            stops = self.stop_tokens
+            rows = model.generate(prompts, self.max_new_tokens, self.temperature)
+        else:
+            stops = all_stop_tokens(model.generation_config, model.config, self.stop_tokens)
+            rows = self._continue_prompts(model, prompts, self._settings(stops))
+        return [list(itertools.takewhile(lambda token: token not in stops, row)) for row in rows]
+
+    def report_inherited(self, own: "GenerationConfig") -> None:
+        """Say which of the model's own settings change what is generated."""
+        given = {*self._settings([]), *_SET_BY_FLAGS}
+        idle = {"transformers_version", "use_cache", "cache_implementation", "bos_token_id"}
+        if not self.temperature:
+            idle |= _FOR_SAMPLING
+        inherited = [
+            f"{name} {value}"
+            for name, value in own.to_diff_dict().items()
+            if name not in given | idle and not name.startswith(("_", "output_"))
+        ]
+        if inherited:
+            notice(
+                f"the model's generation_config.json sets {', '.join(inherited)}. "
+                "--generation_options overrides each."
+            )
+
+    def _settings(self, stops: list[int]) -> dict[str, Any]:
+        settings: dict[str, Any] = {
+            "max_new_tokens": self.max_new_tokens,
+            "do_sample": self.temperature > 0,
+            "num_return_sequences": 1,
+            "eos_token_id": stops or None,
+            "pad_token_id": stops[0] if stops else 0,
+        }
+        if self.temperature > 0:
+            settings |= {"temperature": self.temperature, "top_k": 0, "top_p": 1.0}
+        return settings | self.options
+
+    def _continue_prompts(
+        self, model: Any, prompts: list[list[int]], settings: dict[str, Any]
+    ) -> list[list[int]]:
+        options = {"synced_gpus": self.has_other_ranks, "tokenizer": self.tokenizer}
+        try:
+            tokens = call_generate(model, prompts, settings, self.device, **options)
+        except (ValueError, TypeError) as error:
+            raise TrainerError(f"The model cannot generate with {settings}: {error}") from None
+        return tokens[:, max(map(len, prompts)) :].tolist()
 
 
-def continue_prompts(
-    model: Any,
-    prompts: list[list[int]],
-    settings: dict[str, Any],
-    device: torch.device,
-    is_shared: bool,
-    tokenizer: Any = None,
-) -> list[list[int]]:
-    """`is_shared`: a rank that has finished keeps calling the model, for the others' sake."""
-    try:
-        tokens = call_generate(
-            model, prompts, settings, device, synced_gpus=is_shared, tokenizer=tokenizer
-        )
-    except (ValueError, TypeError) as error:
-        raise TrainerError(f"The model cannot generate with {settings}: {error}") from None
-    return tokens[:, max(map(len, prompts)) :].tolist()
+def all_stop_tokens(
+    settings: "GenerationConfig | None", model_config: "PretrainedConfig", of_task: list[int]
+) -> list[int]:
+    """The model's own, from the first of its configs that names any, and then the task's."""
+    owners = (settings, model_config, model_config.get_text_config())
+    named = (getattr(owner, "eos_token_id", None) for owner in owners)
+    own: int | list[int] = next((tokens for tokens in named if tokens is not None), [])
+    listed = [own] if isinstance(own, int) else own
+    return list(dict.fromkeys([*listed, *of_task]))
 
 
 def call_generate(
@@ -79,23 +133,6 @@ def call_generate(
         generation_config=GenerationConfig(**settings),
         **options,
     )
-
-
-def report_inherited(own: Any, config: Any) -> None:
-    """Say which of the model's own settings change what is generated."""
-    given = {*settings_from_flags(config, []), *_SET_BY_FLAGS}
-    idle = {"transformers_version", "use_cache", "cache_implementation", "bos_token_id"}
-    idle |= set() if config.temperature else _FOR_SAMPLING
-    inherited = [
-        f"{name} {value}"
-        for name, value in own.to_diff_dict().items()
-        if name not in given | idle and not name.startswith(("_", "output_"))
-    ]
-    if inherited:
-        notice(
-            f"the model's generation_config.json sets {', '.join(inherited)}. "
-            "--generation_options overrides each."
-        )
 
 
 def adds_nothing(settings: Any, model_config: Any) -> bool:

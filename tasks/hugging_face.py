@@ -1,4 +1,4 @@
-"""What the tasks that can start from a Hugging Face model share."""
+"""A Hugging Face model as a part of a task: where its files are, and building and exporting it."""
 
 import copy
 import shutil
@@ -6,20 +6,29 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from safetensors.torch import load_file
 
-from trainer import (
-    TrainerError,
-    check_layout,
-    empty_parameters,
-    notice,
-    require_extra,
+from trainer import TrainerError, check_layout, empty_parameters, notice, require_extra
+from utils.pretrained import (
+    find_file,
+    load_config,
+    load_generation_config,
+    load_model,
+    load_tokenizer,
 )
-from utils.pretrained import find_file, load_config, load_model, load_tokenizer
 
-from .file_task import FileConfig, FileTask
+from .data_cache import FileConfig
+from .run_files import RunFiles
+
+if TYPE_CHECKING:
+    from transformers import (
+        GenerationConfig,
+        PretrainedConfig,
+        PreTrainedModel,
+        PreTrainedTokenizerBase,
+    )
 
 _PROCESSOR_FILES = ("processor", "preprocessor", "video_preprocessor")
 
@@ -39,24 +48,46 @@ class HuggingFaceConfig(FileConfig):
             raise TrainerError("--model_config and --attention need a --pretrained_model.")
 
 
-class HuggingFaceTask(FileTask):
-    auto_class_name: str
+@dataclass
+class ModelFiles:
+    """A model's small files, which a task reads before it builds the model."""
+
+    name: str
+    """The model on the hub, or its folder."""
+    config_changes: dict[str, Any]
+    """From --model_config."""
+    kept_folder: Path | None
+    """The run's own copies, with which inference needs neither the hub nor the original."""
+    _generation_configs: dict[str, "GenerationConfig | None"] = field(
+        default_factory=dict, init=False
+    )
+
+    def kept(self, name: str) -> str | None:
+        """The run's copy of "tokenizer" or "model_config", if that is to be used."""
+        if self.kept_folder and (self.kept_folder / name).is_dir():
+            return str(self.kept_folder / name)
+        return None
 
     @property
-    def base_model_name(self) -> str:
-        """Where the config and the weights come from."""
-        return self.config.pretrained_model
+    def config_source(self) -> str:
+        return self.kept("model_config") or self.name
 
-    def load_tokenizer(self, name: str) -> Any:
+    def load_tokenizer(self, name: str) -> "PreTrainedTokenizerBase":
         require_extra("hf", "transformers")
         return load_tokenizer(self.kept("tokenizer") or name)
 
+    def load_generation_config(self, name: str) -> "GenerationConfig | None":
+        """It is read only once, because the original may be gone by the time of the export."""
+        if name not in self._generation_configs:
+            self._generation_configs[name] = load_generation_config(name)
+        return self._generation_configs[name]
+
     @cached_property
-    def model_config(self) -> Any:
+    def config(self) -> "PretrainedConfig":
         require_extra("hf", "transformers")
-        described = load_config(self.kept("model_config") or self.base_model_name)
+        described = load_config(self.config_source)
         parts = (described, described.get_text_config())  # two, in a multimodal model
-        for name, value in self.config.model_config.items():
+        for name, value in self.config_changes.items():
             if not any(hasattr(part, name) for part in parts):
                 known = ", ".join({key: None for part in parts for key in part.to_diff_dict()})
                 raise TrainerError(f"--model_config has {name}, but the model's are: {known}.")
@@ -69,70 +100,84 @@ class HuggingFaceTask(FileTask):
                 raise TrainerError(f"--model_config cannot set {name}: {cause}") from None
         return described
 
-    def kept(self, name: str) -> str | None:
-        """For inference, the run's own copy, which needs neither the hub nor the original."""
-        if self.config.mode in ("eval", "predict") and (self.output_dir / "task" / name).is_dir():
-            return str(self.output_dir / "task" / name)
-        return None
 
-    def build_pretrained(self, tokenizer: Any, with_weights: bool = True, **changes: Any) -> Any:
-        """On a sharded backend only rank 0 loads it, and hands it out a block at a time."""
-        config, described = self.config, self.model_config.get_text_config()
-        if config.tensor_parallel > 1 or config.pipeline_parallel > 1:
-            heads = getattr(described, "num_attention_heads", 1)
-            key_heads = getattr(described, "num_key_value_heads", None) or heads
-            layers = getattr(described, "num_hidden_layers", 1)
-            check_layout(config, self.world.size, layers, [heads, key_heads])
-        if config.mode == "train":
-            self.keep_with_run(self.output_dir / "task" / "tokenizer", tokenizer.save_pretrained)
-            self.keep_with_run(self.output_dir / "task" / "model_config", self.save_model_config)
-        self.config_changes = changes
-        with nullcontext() if self.needs_initial_weights else empty_parameters():
-            return self.new_pretrained(tokenizer, with_weights and self.needs_initial_weights)
+@dataclass(kw_only=True)
+class PretrainedModel:
+    """Makes a task's model, in the same way for the run and for its export."""
 
-    def freezes_base(self) -> bool:
-        return False
+    config: HuggingFaceConfig
+    files: ModelFiles
+    auto_class_name: str
+    """The class of transformers that picks the architecture, such as AutoModelForCausalLM."""
+    tokenizer: "PreTrainedTokenizerBase"
+    changes: dict[str, Any] = field(default_factory=dict)
+    """What the task sets in the model's config, such as its labels."""
+    is_frozen: bool = False
+    """Whether only adapters are trained, so that a weight which is missing would stay random."""
 
-    def save_model_config(self, folder: Path) -> None:
-        self.model_config.save_pretrained(folder)
+    def build(
+        self, run_files: RunFiles, world_size: int, needs_initial_weights: bool, with_weights: bool
+    ) -> "PreTrainedModel":
+        """The run's model. On a sharded backend only rank 0 `needs_initial_weights`."""
+        self._check_layout(world_size)
+        if self.config.mode == "train":
+            run_files.keep("tokenizer", self.tokenizer.save_pretrained)
+            run_files.keep("model_config", self.save_config)
+        with nullcontext() if needs_initial_weights else empty_parameters():
+            return self.new(with_weights and needs_initial_weights)
 
-    def new_pretrained(self, tokenizer: Any, with_weights: bool) -> Any:
+    def new(self, with_weights: bool) -> "PreTrainedModel":
+        """With the pretrained weights, or else with random ones."""
         import transformers
 
-        described = copy.deepcopy(self.model_config)
-        described.update(self.config_changes)
+        described = copy.deepcopy(self.files.config)
+        described.update(self.changes)
         text = described.get_text_config()
         if not getattr(text, "vocab_size", None):
             raise TrainerError(f"A {described.model_type} model has no vocabulary of text.")
-        vocabulary = max(text.vocab_size, len(tokenizer))
+        vocabulary = max(text.vocab_size, len(self.tokenizer))
         if not with_weights:
-            text.vocab_size = self.config_changes.get("vocab_size", vocabulary)
+            text.vocab_size = self.changes.get("vocab_size", vocabulary)
         options: dict[str, Any] = {"attn_implementation": self.config.attention}
-        if with_weights and "id2label" in self.config_changes:  # its head may have other classes
+        if with_weights and "id2label" in self.changes:  # its head may have other classes
             options["ignore_mismatched_sizes"] = True
-        options["is_frozen"] = self.config.mode == "train" and self.freezes_base()
-        name = self.base_model_name if with_weights else None
+        options["is_frozen"] = self.config.mode == "train" and self.is_frozen
+        name = self.files.name if with_weights else None
         model = load_model(getattr(transformers, self.auto_class_name), name, described, **options)
         if with_weights and vocabulary > model.config.get_text_config().vocab_size:
             model.resize_token_embeddings(vocabulary)
         return model
 
-    def export_pretrained(self, tokenizer: Any, weights: Path, folder: Path) -> None:
+    def export(self, weights: Path, folder: Path) -> None:
+        """From a file with all the model's weights to a folder that transformers loads."""
         with empty_parameters():
-            model = self.new_pretrained(tokenizer, with_weights=False)
+            model = self.new(with_weights=False)
         model.load_state_dict(load_file(weights), assign=True)
         model.tie_weights()
-        self.save_whole_model(model, folder)
-        tokenizer.save_pretrained(folder)
+        self.save(model, folder)
+        self.tokenizer.save_pretrained(folder)
 
-    def save_whole_model(self, model: Any, folder: Path) -> None:
+    def save(self, model: "PreTrainedModel", folder: Path) -> None:
         model.save_pretrained(folder)
-        if type(model.config) is not type(self.model_config):
+        if type(model.config) is not type(self.files.config):
             notice(
                 f"the export is a {type(model).__name__}: the language model of this "
-                f"{self.model_config.model_type} model, without its other parts."
+                f"{self.files.config.model_type} model, without its other parts."
             )
         elif model.config.get_text_config() is not model.config:
             for kind in _PROCESSOR_FILES:  # for the images or sound that it still takes
-                if path := find_file(self.base_model_name, f"{kind}_config.json"):
+                if path := find_file(self.files.name, f"{kind}_config.json"):
                     shutil.copyfile(path, folder / f"{kind}_config.json")
+
+    def save_config(self, folder: Path) -> None:
+        """Write what `ModelFiles` reads back for inference, apart from the tokenizer."""
+        self.files.config.save_pretrained(folder)
+
+    def _check_layout(self, world_size: int) -> None:
+        if self.config.tensor_parallel == 1 and self.config.pipeline_parallel == 1:
+            return
+        described = self.files.config.get_text_config()
+        heads = getattr(described, "num_attention_heads", 1)
+        key_heads = getattr(described, "num_key_value_heads", None) or heads
+        layers = getattr(described, "num_hidden_layers", 1)
+        check_layout(self.config, world_size, layers, [heads, key_heads])

@@ -1,9 +1,9 @@
 """The flags for looking inside a language model's run, and the callbacks that they ask for."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from trainer import Callback, TrainerError, notice, require_at_least
+from trainer import Callback, TrainerError, notice, require_at_least, setting
 from trainer.config import chosen_names
 
 from .lm_eval_scores import LmEvalScores
@@ -14,19 +14,19 @@ from .token_page import TokenPage
 class InspectionFlags:
     """To go before a `TrainConfig` among a config's bases."""
 
-    token_page: str | None = None
+    token_page: str | None = setting(None, changes_result=False)
     """A file of texts. Each evaluation writes a page that colours their tokens."""
-    token_page_baseline: str | None = None
+    token_page_baseline: str | None = setting(None, changes_result=False)
     """Another checkpoint's page of the same texts, to compare with. Unset: the run's last page."""
-    lm_eval_tasks: list[str] = field(default_factory=list)
+    lm_eval_tasks: list[str] = setting(default_factory=list, changes_result=False)
     """Tasks of lm-eval to score during training, such as hellaswag."""
-    lm_eval_every: int | None = None
+    lm_eval_every: int | None = setting(None, changes_result=False)
     """Steps between those scores, a multiple of `eval_every`. Unset: at each evaluation."""
-    lm_eval_limit: int | None = None
+    lm_eval_limit: int | None = setting(None, changes_result=False)
     """Score only so many documents of each task."""
-    lm_eval_fewshot: int | None = None
+    lm_eval_fewshot: int | None = setting(None, changes_result=False)
     """Examples in each prompt. Unset: the task's own number."""
-    lm_eval_include_path: str | None = None
+    lm_eval_include_path: str | None = setting(None, changes_result=False)
     """A folder with YAML files of tasks of your own."""
 
     def __post_init__(self: Any) -> None:

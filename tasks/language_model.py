@@ -1,13 +1,10 @@
 """What pre-training and fine-tuning share: the loss, generating, and splitting the model."""
 
-import copy
-import itertools
 import math
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -40,10 +37,12 @@ from trainer import (
     notice,
     require_at_least,
 )
-from utils.pretrained import load_generation_config
 
 from . import generation, probes
-from .hugging_face import HuggingFaceConfig, HuggingFaceTask
+from .causal_model import CausalModel
+from .file_task import FileTask
+from .generation import TextGenerator
+from .hugging_face import HuggingFaceConfig, ModelFiles
 from .inspection import InspectionFlags, callbacks_for
 
 LARGE_VOCABULARY = 10_000
@@ -66,7 +65,7 @@ class LanguageModelConfig(InspectionFlags, HuggingFaceConfig):
         require_at_least(self, 0, "temperature")
 
 
-class LanguageModel(HuggingFaceTask):
+class LanguageModel(FileTask):
     auto_class_name = "AutoModelForCausalLM"
     sums_token_losses = True
     """Whether `combine_losses` takes their `sum()`, which the chunked loss does fastest."""
@@ -77,6 +76,27 @@ class LanguageModel(HuggingFaceTask):
 
     text_tokenizer: Any = None
     """One of utils.data.tokenizers, for bits per byte and for scoring texts."""
+
+    @cached_property
+    def model_files(self) -> ModelFiles:
+        return ModelFiles(self.base_model_name, self.config.model_config, self.kept_folder)
+
+    @property
+    def base_model_name(self) -> str:
+        """Where the config and the weights come from."""
+        return self.config.pretrained_model
+
+    @property
+    def text_generator(self) -> TextGenerator:
+        return TextGenerator(
+            max_new_tokens=self.config.max_new_tokens,
+            temperature=self.config.temperature,
+            options=self.config.generation_options,
+            stop_tokens=self.stop_tokens(),
+            tokenizer=self.stop_string_tokenizer(),
+            device=self.device,
+            has_other_ranks=self.world.size > 1,
+        )
 
     def longest_input(self) -> int:
         """The most tokens that the model is given at once when it scores a text."""
@@ -167,9 +187,10 @@ class LanguageModel(HuggingFaceTask):
 
     def run_evaluation(self) -> dict[str, float]:
         metrics = super().run_evaluation()
-        for callback in callbacks_for(self) if self.config.mode == "eval" else ():
-            callback.on_start(self)  # only a training has callbacks
-            callback.on_evaluate(self, metrics)
+        if self.config.mode == "eval":  # only a training has callbacks that the trainer calls
+            for callback in callbacks_for(self):
+                callback.on_start(self)
+                callback.on_evaluate(self, metrics)
         return metrics
 
     def flops_per_token(self, model: Any) -> float:
@@ -194,67 +215,39 @@ class LanguageModel(HuggingFaceTask):
         return {**copied, "prediction": [self.decode(tokens) for tokens in generated]}
 
     def generate(self, model: Any, prompts: list[list[int]]) -> list[list[int]]:
-        config, stops = self.config, self.stop_tokens(model)
-        if isinstance(model, Decoder):
-            if config.generation_options:
-                raise TrainerError("--generation_options is for a --pretrained_model. Drop it.")
-            generated = model.generate(prompts, config.max_new_tokens, config.temperature)
-        else:
-            stops = self.all_stop_tokens(model)
-            settings = generation.settings_from_flags(config, stops)
-            generated = generation.continue_prompts(
-                model,
-                prompts,
-                settings,
-                self.device,
-                is_shared=self.world.size > 1,
-                tokenizer=self.stop_string_tokenizer(),
-            )
-        return [
-            list(itertools.takewhile(lambda token: token not in stops, row)) for row in generated
-        ]
+        return self.text_generator.generate(model, prompts)
 
-    def stop_tokens(self, model: Any) -> list[int]:
+    def stop_tokens(self) -> list[int]:
+        """The tokens that end a generated text, besides the model's own."""
         return []
 
     def stop_string_tokenizer(self) -> Any:
         """The Hugging Face tokenizer, if there is one, which `stop_strings` needs."""
         return None
 
-    def all_stop_tokens(self, model: Any) -> list[int]:
-        """The model's own, and then the task's."""
-        owners = (self.generation_config, model.config, model.config.get_text_config())
-        named = (getattr(owner, "eos_token_id", None) for owner in owners)
-        own = next((tokens for tokens in named if tokens is not None), None)
-        listed = [own] if isinstance(own, int) else own or []
-        return list(dict.fromkeys([*listed, *self.stop_tokens(model)]))
-
-    @cached_property
-    def generation_config(self) -> Any:
-        """Read by every rank, and not only by those that load the weights. It may be None."""
-        if "vocab_size" in self.config_changes:  # its tokens are another tokenizer's
-            return None
-        if kept := self.kept("model_config"):
-            return load_generation_config(kept)
-        names = dict.fromkeys([self.config.pretrained_model, self.base_model_name])
-        found = next(filter(None, map(load_generation_config, names)), None)
-        return None if generation.adds_nothing(found, self.model_config) else found
-
     # A Hugging Face model
 
-    def build_pretrained(self, tokenizer: Any, with_weights: bool = True, **changes: Any) -> Any:
+    def build_pretrained(self, pretrained: CausalModel, with_weights: bool) -> Any:
+        """Load and adapt the model, and probe that it works as the task assumes."""
+        config = self.config
         self.check_can_split()
-        self.config_changes = changes
-        generation.check_options(self.config)
-        model = self.adapt(super().build_pretrained(tokenizer, with_weights, **changes))
-        if self.world.is_main and self.config.mode == "train":
-            probes.check_training(model, is_packed=getattr(self.config, "packing", False))
-            self.report_router_loss(model)
-        elif self.world.is_main and self.config.mode == "predict":
-            probes.check_generation(model, self.config)
-            generation.report_inherited(model.generation_config, self.config)
-        if self.config.mode != "predict":
+        generation.check_options(config)
+        model = pretrained.build(
+            self.run_files, self.world.size, self.needs_initial_weights, with_weights
+        )
+        model = self.adapt(model)
+        if self.world.is_main and config.mode == "train":
+            probes.check_training(model, is_packed=getattr(config, "packing", False))
+            _report_router_loss(model)
+        elif self.world.is_main and config.mode == "predict":
+            probes.check_generation(model, config)
+            self.text_generator.report_inherited(model.generation_config)
+        if config.mode != "predict":
             self.prepare_for_speed(model)
+        return model
+
+    def adapt(self, model: Any) -> Any:
+        """Change the model that was loaded, before it is probed."""
         return model
 
     def prepare_for_speed(self, model: Any) -> None:
@@ -288,51 +281,8 @@ class LanguageModel(HuggingFaceTask):
             probes.check_padding_free(model)
         use_attention(model, PADDING_FREE)
 
-    def adapt(self, model: Any) -> Any:
-        """Change the model that was loaded, before it is probed."""
-        return model
-
-    def new_pretrained(self, tokenizer: Any, with_weights: bool) -> Any:
-        model = super().new_pretrained(tokenizer, with_weights)
-        model.generation_config = self.final_generation_config(model)
-        return model
-
-    def final_generation_config(self, model: Any) -> Any:
-        from transformers import GenerationConfig
-
-        settings = copy.deepcopy(self.generation_config)
-        settings = settings or GenerationConfig.from_model_config(model.config)
-        if stops := self.all_stop_tokens(model):
-            settings.eos_token_id = stops if len(stops) > 1 else stops[0]
-        settings._from_model_config = False  # or loading would make it anew from config.json
-        return settings
-
-    def save_model_config(self, folder: Path) -> None:
-        super().save_model_config(folder)
-        if self.generation_config:
-            generation.save(self.generation_config, folder)
-
-    def save_whole_model(self, model: Any, folder: Path) -> None:
-        settings, model.generation_config = model.generation_config, type(model.generation_config)()
-        super().save_whole_model(model, folder)
-        generation.save(settings, folder)
-
-    def report_router_loss(self, model: Any) -> None:
-        if not (weight := router_loss_weight(model)):
-            return
-        if balances_experts(model.config):
-            notice(
-                f"the router's balancing loss is added, times {weight}. It is taken over "
-                "each micro-batch, so the update depends on their size, but not on the ranks."
-            )
-        else:
-            notice(
-                "the model's config leaves the router's balancing loss off. To add it: "
-                "--model_config '{output_router_logits: true}'"
-            )
-
     def check_fits(self, tokens: int, flag: str) -> None:
-        described = self.model_config.get_text_config()
+        described = self.model_files.config.get_text_config()
         positions = getattr(described, "max_position_embeddings", None) or math.inf
         if 0 < positions < tokens:
             raise TrainerError(f"The model takes {positions} tokens, not {tokens}. Lower {flag}.")
@@ -346,13 +296,13 @@ class LanguageModel(HuggingFaceTask):
     # Splitting the model
 
     def check_can_split(self) -> None:
-        kind = self.model_config.model_type
+        kind = self.model_files.config.model_type
         if self.config.tensor_parallel > 1 and kind in WRONG_TENSOR_PLANS:
             raise TrainerError(
                 f"Splitting a {kind} model by its own plan changes its update. The nearest layout "
                 "that works is --tensor_parallel 1."
             )
-        styles = set((self.model_config.base_model_tp_plan or {}).values())
+        styles = set((self.model_files.config.base_model_tp_plan or {}).values())
         can_split = {
             "pipeline_parallel": kind in LLAMA_FAMILY,
             "tensor_parallel": {"colwise", "rowwise"} <= styles <= TENSOR_STYLES.keys(),
@@ -369,3 +319,18 @@ class LanguageModel(HuggingFaceTask):
 
     def pipeline_layers(self, model: Any) -> list[PipelineLayer]:
         return [PipelineLayer(function, *modules) for function, modules in split_into_layers(model)]
+
+
+def _report_router_loss(model: Any) -> None:
+    if not (weight := router_loss_weight(model)):
+        return
+    if balances_experts(model.config):
+        notice(
+            f"the router's balancing loss is added, times {weight}. It is taken over "
+            "each micro-batch, so the update depends on their size, but not on the ranks."
+        )
+    else:
+        notice(
+            "the model's config leaves the router's balancing loss off. To add it: "
+            "--model_config '{output_router_logits: true}'"
+        )

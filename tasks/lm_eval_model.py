@@ -1,13 +1,13 @@
 """A trainer's model as lm-eval wants one. Every rank is asked the same, and they share the work."""
 
 import itertools
+from dataclasses import replace
 from typing import Any
 
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
 
 from trainer import TrainerError
-from trainer.config import with_setting
 
 from .text_scores import on_all_ranks, score, tokens_of, windows_over
 
@@ -76,10 +76,5 @@ class TrainedModel(TemplateLM):
     def _generate(self, prompts: list[str], options: Any) -> list[str]:
         trainer, count = self.trainer, options["max_gen_toks"]
         texts = [self.tok_encode(p)[count - self.longest :] or [self.eot_token_id] for p in prompts]
-        config = trainer.config
-        greedy = with_setting(with_setting(config, "temperature", 0.0), "generation_options", {})
-        trainer.config = with_setting(greedy, "max_new_tokens", count)
-        try:
-            return list(map(trainer.decode, on_all_ranks(trainer, trainer.generate, texts)))
-        finally:
-            trainer.config = config
+        greedy = replace(trainer.text_generator, max_new_tokens=count, temperature=0.0, options={})
+        return list(map(trainer.decode, on_all_ranks(trainer, greedy.generate, texts)))

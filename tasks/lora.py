@@ -1,8 +1,9 @@
-"""LoRA through peft: its settings, the layers to adapt, and starting from an adapter's folder."""
+"""LoRA through peft: its settings, the layers to adapt, an adapter's folder, and the export."""
 
 import dataclasses
 import json
 import warnings
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,11 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from trainer import TrainerError, notice, require_at_least
+from networks.lean import make_lora_lean
+from trainer import TrainerError, empty_parameters, notice, require_at_least, require_extra, setting
+
+from . import generation
+from .hugging_face import PretrainedModel
 
 _WEIGHTS = "adapter_model.safetensors"
 _FLAGS = {
@@ -38,7 +43,7 @@ class LoraFlags:
     """Names of the layers to adapt, such as q_proj. Unset: every linear layer but the output."""
     lora_options: dict[str, Any] = field(default_factory=dict)
     """More of peft's LoraConfig, such as '{use_dora: true}' or '{use_rslora: true}'."""
-    merge_lora: bool = False
+    merge_lora: bool = setting(False, shapes_export=True)
     """Export a whole model with the adapters merged in, not the adapters alone."""
 
     def __post_init__(self: Any) -> None:
@@ -53,6 +58,71 @@ class LoraFlags:
             raise TrainerError(
                 "A model's tensor-parallel plan does not cover LoRA's adapters. The nearest layout "
                 "that works is --tensor_parallel 1, where FSDP shards the base."
+            )
+
+
+@dataclass
+class Lora:
+    """A task's adapters. Without a --lora_rank there are none, and the whole model is trained."""
+
+    config: Any
+    """A `HuggingFaceConfig` with `LoraFlags`."""
+    peft_task_type: str | None
+
+    @property
+    def is_on(self) -> bool:
+        return self.config.lora_rank > 0
+
+    @property
+    def base_model_name(self) -> str:
+        """--pretrained_model or, if that is an adapter's folder, the adapter's base."""
+        adapter = read_adapter(self.config.pretrained_model)
+        return adapter["base_model_name_or_path"] if adapter else self.config.pretrained_model
+
+    def adapt(self, model: Any, is_main_rank: bool) -> Any:
+        """The model to train: frozen, and with its adapters."""
+        if not self.is_on:
+            return model
+        require_extra("hf", "peft")
+        model = _add_adapters(model, self.config, self.peft_task_type)
+        exports_adapter = self.config.mode == "train" and not self.config.merge_lora
+        if is_main_rank and exports_adapter:
+            _check_export_reloads(model)
+        make_lora_lean(model)
+        return model
+
+    def base_parameters(self, model: nn.Module) -> list[str]:
+        """The frozen ones, which come from the base and so are in no checkpoint."""
+        if not self.is_on:
+            return []
+        return [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
+
+    def export(self, pretrained: PretrainedModel, weights: Path, folder: Path) -> None:
+        """Write the adapter, or a whole model if it is merged or there is no adapter."""
+        if not self.is_on:
+            pretrained.export(weights, folder)
+            return
+        merges = self.config.merge_lora
+        with nullcontext() if merges else empty_parameters():  # an adapter needs no base in memory
+            model = _add_adapters(pretrained.new(merges), self.config, self.peft_task_type)
+        model.load_state_dict(load_file(weights), strict=False, assign=not merges)
+        if merges:
+            pretrained.save(model.merge_and_unload(), folder)
+        else:
+            self._export_adapter(model, pretrained.files.name, folder)
+        pretrained.tokenizer.save_pretrained(folder)
+
+    def _export_adapter(self, model: Any, base_name: str, folder: Path) -> None:
+        if Path(base_name).is_dir():
+            base_name = str(Path(base_name).resolve())
+        model.peft_config["default"].base_model_name_or_path = base_name
+        _save_adapter(model, folder, _trains_embeddings(self.config))
+        generation.save(model.generation_config, folder)
+        changes = [f"{name} {value}" for name, value in self.config.model_config.items()]
+        if changes:
+            notice(
+                f"an adapter cannot hold --model_config. Set {', '.join(changes)} again wherever "
+                "the export is loaded, or add --merge_lora for a whole model with its config."
             )
 
 
@@ -72,11 +142,12 @@ def read_adapter(name: str | None) -> dict[str, Any] | None:
     return adapter
 
 
-def add_adapters(model: Any, config: Any, with_weights: bool, task_type: str | None) -> Any:
+def _add_adapters(model: Any, config: Any, task_type: str | None) -> Any:
     """New ones, or those in the folder `config.pretrained_model`."""
     from peft import LoraConfig, get_peft_model
 
     adapter = read_adapter(config.pretrained_model)
+    has_weights = not any(parameter.is_meta for parameter in model.parameters())
     try:
         if adapter:
             _check_flags_agree(adapter, config)
@@ -109,10 +180,10 @@ def add_adapters(model: Any, config: Any, with_weights: bool, task_type: str | N
         ) from None
     if config.merge_lora:
         _check_can_merge(model, described)
-    if trains_embeddings(config):
+    if _trains_embeddings(config):
         model.get_input_embeddings().requires_grad_(True)
         model.get_output_embeddings().requires_grad_(True)
-    if adapter and with_weights:
+    if adapter and has_weights:
         _load_adapter(model, Path(config.pretrained_model, _WEIGHTS))
     return model
 
@@ -135,7 +206,7 @@ def _check_can_merge(model: Any, described: Any) -> None:
         )
 
 
-def trains_embeddings(config: Any) -> bool:
+def _trains_embeddings(config: Any) -> bool:
     """With added tokens, or from an adapter that has whole embeddings of its own."""
     adapter = read_adapter(config.pretrained_model)
     if (added := getattr(config, "added_tokens", None)) or not adapter:
@@ -159,10 +230,10 @@ def _options(model: Any, config: Any) -> dict[str, Any]:
     whole = config.lora_options.get("modules_to_save") or ()
     wanted = [("--lora_targets", target, f".{target}") for target in config.lora_targets]
     wanted += [("modules_to_save", name, str(name)) for name in whole]
-    for setting, target, ending in wanted:  # peft passes over those that match nothing
+    for flag, target, ending in wanted:  # peft passes over those that match nothing
         if not any(path.endswith(ending) for path in paths):
             names = sorted({path.rpartition(".")[2] for path in paths if not path[-1].isdigit()})
-            raise TrainerError(f"{setting} {target} is no layer. There are:{', '.join(names)[1:]}.")
+            raise TrainerError(f"{flag} {target} is no layer. There are:{', '.join(names)[1:]}.")
     return {
         "r": config.lora_rank,
         "lora_alpha": config.lora_alpha or 2 * config.lora_rank,
@@ -233,7 +304,7 @@ def _check_flags_agree(adapter: dict[str, Any], config: Any) -> None:
             )
 
 
-def save_adapter(model: Any, folder: Path, with_embeddings: bool) -> None:
+def _save_adapter(model: Any, folder: Path, with_embeddings: bool) -> None:
     model.save_pretrained(folder, save_embedding_layers=with_embeddings)
     # If just one of the embeddings and the output layer has an adapter, peft drops the other.
     layers = (model.get_input_embeddings(), model.get_output_embeddings())
@@ -244,7 +315,7 @@ def save_adapter(model: Any, folder: Path, with_embeddings: bool) -> None:
         save_file(whole | load_file(folder / _WEIGHTS), folder / _WEIGHTS, {"format": "pt"})
 
 
-def check_export_reloads(model: Any) -> None:
+def _check_export_reloads(model: Any) -> None:
     """In some families peft renames an adapter as it saves or loads it, and then loses it."""
     from peft import get_peft_model_state_dict
 

@@ -5,7 +5,6 @@ first step, and the scores are stored with the run, so there is never a second m
 """
 
 import base64
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -65,8 +64,6 @@ class Preference(ChatTask):
 
     config_class = PreferenceConfig
     sums_token_losses = False
-    is_scoring = False
-    """Whether an evaluation is the reference model's pass over the data."""
     reference_is_pretrained = True
     """Otherwise it had the weights of an --init_from."""
 
@@ -124,8 +121,6 @@ class Preference(ChatTask):
 
     def eval_step(self, model: Any, batch: Batch) -> dict[str, torch.Tensor]:
         losses, _ = self.target_losses(model, batch)
-        if self.is_scoring:
-            return {"reference": self.log_probabilities(losses, batch)}
         return self.pair_metrics(losses, batch)
 
     def compute_metrics(self, outputs: dict[str, torch.Tensor]) -> dict[str, float]:
@@ -155,22 +150,17 @@ class Preference(ChatTask):
         return [ScoreWithReference(), *super().build_callbacks()]
 
     def score_with_reference(self) -> None:
-        """As an evaluation of all the data, so that the ranks share the work and the model."""
-        config, eval_sets = self.config, self.eval_sets
-        self.references, self.reference_is_pretrained = {}, not config.init_from
-        limit, config.max_eval_batches, self.is_scoring = config.max_eval_batches, None, True
-        for pairs in (self.train_fetcher.dataset, *eval_sets.values()):
+        """Before the first step, the model in training is the reference."""
+        self.references = {}
+        self.reference_is_pretrained = not self.config.init_from
+        for pairs in (self.train_fetcher.dataset, *self.eval_sets.values()):
             notify(f"Scoring {len(pairs)} pairs with the starting model, which is the reference.")
-            self.eval_sets = {"": pairs}
-            self.run_evaluation()
-        self.eval_sets, config.max_eval_batches, self.is_scoring = eval_sets, limit, False
+            outputs = self.run_over(pairs, self.reference_step)
+            self.keep_reference(pairs, outputs["reference"])
 
-    def eval_loop(self, model: Any, batches: Iterable[Any]) -> Any:
-        if not self.is_scoring:
-            return super().eval_loop(model, batches)
-        outputs = self.gather(self.eval_step(model, batch) for batch in batches)
-        self.keep_reference(self.eval_sets[""], outputs["reference"])
-        return {}
+    def reference_step(self, model: Any, batch: Batch) -> dict[str, torch.Tensor]:
+        losses, _ = self.target_losses(model, batch)
+        return {"reference": self.log_probabilities(losses, batch)}
 
     def unscored_eval_sets(self) -> list[Pairs]:
         """Data that is new to a run whose weights have moved on from the reference."""

@@ -1,7 +1,7 @@
 """Pre-train a language model on one source of text or a weighted mixture."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -18,7 +18,6 @@ from trainer import (
     TrainerError,
     already_collated,
     check_layout,
-    local_copy,
     require_at_least,
 )
 from trainer.config import SchedulerName
@@ -33,6 +32,8 @@ from utils.data.sources import resolve
 from utils.data.tables import Table, read_table
 from utils.data.tokenizers import Bytes, Characters, Pretrained, Tokenizer
 
+from .causal_model import CausalModel
+from .data_cache import Entry
 from .language_model import LanguageModel, LanguageModelConfig
 
 
@@ -134,7 +135,7 @@ class Pretrain(LanguageModel):
     config_class = PretrainConfig
     held_out_name = "held_out"
     characters = ""
-    names: list[str] = []
+    names: Sequence[str] = ()
     """Of the sources, for their losses."""
 
     @cached_property
@@ -144,7 +145,7 @@ class Pretrain(LanguageModel):
         if name == "bytes":
             return Bytes()
         if name != "characters":
-            return Pretrained(self.load_tokenizer(name))
+            return Pretrained(self.model_files.load_tokenizer(name))
         if not self.characters:
             found = [
                 characters_in(each, config, config.text_column) for each in self.sources("train")
@@ -156,17 +157,18 @@ class Pretrain(LanguageModel):
 
     def sources(self, split: str) -> list[str]:
         mixed = self.config.sources if split == "train" else []
-        return [local_copy(each, self.config.cache_dir) for each in mixed] or [self.source(split)]
+        return [self.data_cache.local_copy(each) for each in mixed] or [self.source(split)]
 
     def prepare_data(self) -> None:
-        if (
-            self.config.mode != "eval" or self.config.eval_data
-        ):  # what is held out is tokens already
+        # What a run has held out is tokens already.
+        if self.config.mode != "eval" or self.config.eval_data:
             super().prepare_data()
 
-    def prepare(self, split: str) -> tuple[Path, dict[str, Any]]:
+    def prepare(self, split: str) -> Entry:
+        if split == "predict":
+            return Path(), {"report": self.prompt_table().notes}
         report = []
-        for source in self.sources(split) if split != "predict" else ():
+        for source in self.sources(split):
             counts = tokenize(source, self.config, self.config.text_column, self.tokenizer)[1]
             report.append(
                 f"{source}: {counts['tokens']:,} tokens, of {len(self.tokenizer):,} kinds"
@@ -175,7 +177,7 @@ class Pretrain(LanguageModel):
             if counts["unknown"]:
                 unknown = f"left out {counts['unknown']:,} characters that training never saw"
                 report.append(LeftOut(unknown))
-        return Path(), {"report": self.prompt_table().notes if split == "predict" else report}
+        return Path(), {"report": report}
 
     def overlap(self) -> list[str]:
         config = self.config
@@ -185,7 +187,7 @@ class Pretrain(LanguageModel):
         config = self.config
         if split == "predict":
             return self.read_prompts()
-        if self.skips_split(split):
+        if self.data_cache.skips(split):
             return None
         if split == "eval" and not config.eval_data:
             return TiledWindows(self.held_out(), config.context)
@@ -197,7 +199,7 @@ class Pretrain(LanguageModel):
 
         stems = [Path(source).name.partition(".")[0] for source in self.sources(split)]
         self.names = [f"{s}-{n}" if stems.count(s) > 1 else s for n, s in enumerate(stems, 1)]
-        if fraction := self.fraction_to_hold_out(split):
+        if fraction := self.data_cache.fraction_to_hold_out(split):
             sizes = [min(config.max_held_out_tokens, math.ceil(len(p) * fraction)) for p in parts]
             parts, self.tails = map(list, zip(*map(Tokens.split, parts, sizes), strict=True))
         for name, part in zip(self.names, parts, strict=True):
@@ -212,7 +214,7 @@ class Pretrain(LanguageModel):
 
     def held_out(self) -> list[Tokens]:
         if self.config.mode == "train":
-            self.keep_with_run(self.held_out_path, self.write_held_out)
+            self.run_files.keep(self.held_out_name, self.write_held_out)
             return self.tails
         files = sorted(Path(self.source("eval")).iterdir())
         return [Tokens(file, "uint32", 0, file.stat().st_size // 4) for file in files]
@@ -255,15 +257,37 @@ class Pretrain(LanguageModel):
 
     # Model
 
+    @property
+    def has_other_tokenizer(self) -> bool:
+        """Whether the tokenizer is not that of --pretrained_model."""
+        return self.config.tokenizer not in (None, self.config.pretrained_model)
+
+    @property
+    def pretrained(self) -> CausalModel:
+        tokenizer = self.tokenizer.as_pretrained()
+        changes = {}
+        if self.has_other_tokenizer:
+            changes = {
+                "vocab_size": len(self.tokenizer),
+                "bos_token_id": tokenizer.bos_token_id,
+                "eos_token_id": tokenizer.eos_token_id,
+                "pad_token_id": tokenizer.pad_token_id,
+            }
+        return CausalModel(
+            config=self.config,
+            files=self.model_files,
+            auto_class_name=self.auto_class_name,
+            tokenizer=tokenizer,
+            changes=changes,
+            stop_tokens=self.stop_tokens(),
+        )
+
     def build_model(self) -> nn.Module:
         config, vocabulary = self.config, len(self.tokenizer)
         if not config.pretrained_model:
             check_layout(config, self.world.size, config.layers, [config.heads])
             if config.mode == "train" and isinstance(self.tokenizer, Pretrained):
-                self.keep_with_run(
-                    self.output_dir / "task" / "tokenizer",
-                    self.tokenizer.as_pretrained().save_pretrained,
-                )
+                self.run_files.keep("tokenizer", self.tokenizer.as_pretrained().save_pretrained)
             return Decoder(
                 vocabulary,
                 config.context,
@@ -273,25 +297,17 @@ class Pretrain(LanguageModel):
                 config.dropout,
             )
         self.check_fits(config.context, "--context")
-        tokenizer, changes = self.tokenizer.as_pretrained(), {}
-        if config.tokenizer not in (None, config.pretrained_model):
-            if not config.from_scratch:
-                raise TrainerError(
-                    "Pretrained weights need their own --tokenizer. Add --from_scratch."
-                )
-            special = ("bos_token_id", "eos_token_id", "pad_token_id")
-            changes = {
-                "vocab_size": vocabulary,
-                **{name: getattr(tokenizer, name) for name in special},
-            }
-        return self.build_pretrained(
-            tokenizer, config.mode == "train" and not config.from_scratch, **changes
-        )
+        if self.has_other_tokenizer and not config.from_scratch:
+            raise TrainerError("Pretrained weights need their own --tokenizer. Add --from_scratch.")
+        with_weights = config.mode == "train" and not config.from_scratch
+        return self.build_pretrained(self.pretrained, with_weights)
 
     def combine_losses(self, losses: torch.Tensor, batch: Batch) -> dict[str, Any]:
         windows = len(batch["source"])
         scalars: dict[str, Any] = {"loss": losses.sum() / (len(losses) // windows) / windows}
-        for number, name in enumerate(self.names if len(self.names) > 1 else ()):
+        if len(self.names) < 2:
+            return scalars
+        for number, name in enumerate(self.names):
             by_window = losses.detach().view(windows, -1).mean(1)
             is_own = batch["source"] == number
             scalars[f"loss/{name}"] = Ratio((by_window * is_own).sum(), is_own.sum())
@@ -302,9 +318,11 @@ class Pretrain(LanguageModel):
 
     def compute_metrics(self, outputs: dict[str, torch.Tensor]) -> dict[str, float]:
         metrics = super().compute_metrics(outputs)
-        for number, name in enumerate(self.names if len(self.names) > 1 else ()):
+        if len(self.names) < 2 or self.config.eval_data:
+            return metrics
+        for number, name in enumerate(self.names):
             is_own = outputs["source"] == number
-            if is_own.any() and not self.config.eval_data:
+            if is_own.any():
                 own = {key: value[is_own] for key, value in outputs.items()}
                 metrics[f"loss/{name}"] = super().compute_metrics(own)["loss"]
         return metrics
@@ -319,18 +337,18 @@ class Pretrain(LanguageModel):
     def longest_input(self) -> int:
         return self.config.context
 
-    def stop_tokens(self, model: Any) -> list[int]:
+    def stop_tokens(self) -> list[int]:
         return self.tokenizer.separator if isinstance(self.tokenizer, Pretrained) else []
 
     def stop_string_tokenizer(self) -> Any:
         return self.tokenizer.tokenizer if isinstance(self.tokenizer, Pretrained) else None
 
     def task_state(self) -> dict[str, Any]:
-        return {"characters": self.characters, "sources": self.names}
+        return {"characters": self.characters, "sources": list(self.names)}
 
     def load_task_state(self, state: dict[str, Any]) -> None:
         self.characters, self.names = state.get("characters", ""), state.get("sources", [])
 
     def export(self, weights: Path, folder: Path) -> None:
         if self.config.pretrained_model:
-            self.export_pretrained(self.tokenizer.as_pretrained(), weights, folder)
+            self.pretrained.export(weights, folder)

@@ -6,7 +6,7 @@ import unicodedata
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -18,7 +18,7 @@ from networks.whisper import transcribe
 from trainer import TrainerError, notice, require_at_least, require_extra
 from trainer.config import SchedulerName
 from utils.data.audio import Clips, list_clips, read_clip
-from utils.data.cache import cached, digest, file_digest
+from utils.data.cache import digest, file_digest
 from utils.data.labelled_text import hold_out
 from utils.data.leaks import shared_rows
 from utils.data.mixture import IGNORED
@@ -29,9 +29,13 @@ from utils.data.tables import Table
 from utils.pretrained import load_generation_config, loading
 
 from . import generation
-from .adapted import AdaptedTask
-from .hugging_face import HuggingFaceConfig
-from .lora import LoraFlags
+from .data_cache import Entry
+from .file_task import FileTask
+from .hugging_face import HuggingFaceConfig, ModelFiles, PretrainedModel
+from .lora import Lora, LoraFlags
+
+if TYPE_CHECKING:
+    from transformers import GenerationConfig, WhisperFeatureExtractor
 
 
 @dataclass
@@ -101,23 +105,59 @@ def normalized(text: str) -> str:
     return " ".join("".join(" " if unicodedata.category(c)[0] == "P" else c for c in text).split())
 
 
-class Speech(AdaptedTask):
+@dataclass(kw_only=True)
+class WhisperModel(PretrainedModel):
+    extractor: "WhisperFeatureExtractor"
+    generation_config: "GenerationConfig"
+
+    def new(self, with_weights: bool) -> Any:
+        model: Any = super().new(with_weights)
+        model.get_encoder().embed_positions.requires_grad_(False)  # sines, which loading unfreezes
+        model.generation_config = copy.deepcopy(self.generation_config)
+        return model
+
+    def save_config(self, folder: Path) -> None:
+        super().save_config(folder)
+        self.extractor.save_pretrained(folder)
+        generation.save(self.generation_config, folder)
+
+
+class Speech(FileTask):
     config_class = SpeechConfig
     auto_class_name = "AutoModelForSpeechSeq2Seq"
-    peft_task_type = None
+
+    @property
+    def lora(self) -> Lora:
+        return Lora(self.config, peft_task_type=None)
+
+    @cached_property
+    def model_files(self) -> ModelFiles:
+        return ModelFiles(self.lora.base_model_name, self.config.model_config, self.kept_folder)
+
+    @property
+    def pretrained(self) -> WhisperModel:
+        return WhisperModel(
+            config=self.config,
+            files=self.model_files,
+            auto_class_name=self.auto_class_name,
+            tokenizer=self.tokenizer,
+            is_frozen=self.lora.is_on,
+            extractor=self.extractor,
+            generation_config=self.generation_config,
+        )
 
     @cached_property
     def tokenizer(self) -> Any:
         require_extra("speech")
-        if (kind := self.model_config.model_type) != "whisper":
+        if (kind := self.model_files.config.model_type) != "whisper":
             raise TrainerError(f"--task speech trains Whisper models, and this is a {kind} model.")
-        return self.load_tokenizer(self.base_model_name)
+        return self.model_files.load_tokenizer(self.model_files.name)
 
     @cached_property
     def extractor(self) -> Any:
         from transformers import WhisperFeatureExtractor
 
-        name = self.kept("model_config") or self.base_model_name
+        name = self.model_files.config_source
         with loading(name):
             return WhisperFeatureExtractor.from_pretrained(name)
 
@@ -127,8 +167,8 @@ class Speech(AdaptedTask):
         from transformers import GenerationConfig
         from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
-        settings = load_generation_config(self.kept("model_config") or self.base_model_name)
-        settings = settings or GenerationConfig.from_model_config(self.model_config)
+        settings = load_generation_config(self.model_files.config_source)
+        settings = settings or GenerationConfig.from_model_config(self.model_files.config)
         settings.eos_token_id, settings._from_model_config = self.tokenizer.eos_token_id, False
         given = self.config.language or getattr(settings, "language", None) or "en"
         given, known = given.lower().strip("<|>"), getattr(settings, "lang_to_id", None) or {}
@@ -144,7 +184,7 @@ class Speech(AdaptedTask):
 
     def build_collator(self) -> ClipBatches:
         settings = self.generation_config
-        prompt = [self.model_config.decoder_start_token_id]
+        prompt = [self.model_files.config.decoder_start_token_id]
         if language := getattr(settings, "language", None):
             prompt += [settings.lang_to_id[f"<|{language}|>"], settings.task_to_id["transcribe"]]
         if (no_timestamps := getattr(settings, "no_timestamps_token_id", None)) is not None:
@@ -153,23 +193,18 @@ class Speech(AdaptedTask):
 
     # Data
 
-    def prepare_data(self) -> None:
-        config = self.config
-        splits = ["train", "eval"] if config.eval_data else ["train"]
-        for split in splits if config.mode == "train" else [config.mode]:
-            report = self.prepare(split)[1]["report"]
-            if split == "eval" and config.mode == "train":
-                report += self.overlap()
-            self.report_data(split, report)
+    def refresh_sources(self, split: str) -> list[str]:
+        """Clips are never downloaded, and `list_clips` reports on their files."""
+        return []
 
-    def prepare(self, split: str) -> tuple[Path, dict[str, Any]]:
+    def prepare(self, split: str) -> Entry:
         config, collator = self.config, self.build_collator()
         columns = (config.audio_column, config.text_column)
         if self.source(split) == str(self.held_out_path):
             columns = (None, None)
         table = list_clips(self.source(split), split, config, *columns)
-        fraction, seconds = self.fraction_to_hold_out(split), self.extractor.chunk_length
-        room = self.model_config.max_target_positions - len(collator.prompt)
+        fraction, seconds = self.data_cache.fraction_to_hold_out(split), self.extractor.chunk_length
+        room = self.model_files.config.max_target_positions - len(collator.prompt)
         language = getattr(self.generation_config, "language", None) or "en"
 
         def build(folder: Path) -> dict[str, Any]:
@@ -186,8 +221,14 @@ class Speech(AdaptedTask):
         files = (Path(path).stat() if Path(path).exists() else None for path in table.frame["path"])
         stamps = [status and (status.st_size, status.st_mtime_ns) for status in files]
         settings = [split, fraction, seconds, room, config.skip_bad_clips, language]
-        key = [table.frame.to_numpy().tolist(), stamps, table.notes, settings, self.base_model_name]
-        return cached(config, "clips", key, build)
+        key = [
+            table.frame.to_numpy().tolist(),
+            stamps,
+            table.notes,
+            settings,
+            self.model_files.name,
+        ]
+        return self.data_cache.entry("clips", key, build)
 
     def check_clips(self, table: Table, collator: ClipBatches, room: float) -> float:
         """Read each once, so that none fails in mid-run. Returns the seconds of the good ones."""
@@ -218,7 +259,7 @@ class Speech(AdaptedTask):
         return shared_rows(training, evaluation, "evaluation clips")
 
     def build_dataset(self, split: str) -> Clips | None:
-        if self.skips_split(split):
+        if self.data_cache.skips(split):
             return None
         folder = self.prepared_path(split)
         rows = pd.read_parquet(folder / "rows.parquet")
@@ -234,13 +275,14 @@ class Speech(AdaptedTask):
     # Model
 
     def build_model(self) -> nn.Module:
-        return self.adapt(self.build_pretrained(self.tokenizer, self.needs_pretrained_weights()))
+        with_weights = self.config.mode == "train" or self.lora.is_on
+        model = self.pretrained.build(
+            self.run_files, self.world.size, self.needs_initial_weights, with_weights
+        )
+        return self.lora.adapt(model, self.world.is_main)
 
-    def new_pretrained(self, tokenizer: Any, with_weights: bool) -> Any:
-        model = super().new_pretrained(tokenizer, with_weights)
-        model.get_encoder().embed_positions.requires_grad_(False)  # sines, which loading unfreezes
-        model.generation_config = copy.deepcopy(self.generation_config)
-        return model
+    def base_parameters(self, model: nn.Module) -> list[str]:
+        return self.lora.base_parameters(model)
 
     def loss_weight(self, batch: dict[str, Any]) -> torch.Tensor:
         return (batch["targets"] != IGNORED).sum()
@@ -272,7 +314,7 @@ class Speech(AdaptedTask):
 
     def transcripts(self, model: Any, encoded: Any) -> dict[str, list[Any]]:
         prompt, settings = self.collator.prompt, self.generation_config
-        room = self.model_config.max_target_positions - len(prompt)
+        room = self.model_files.config.max_target_positions - len(prompt)
         limit = min(room, self.config.max_new_tokens or room)
         rows = transcribe(
             model, encoded, prompt, settings, limit, lambda x: any(self.world.max([x]))
@@ -313,13 +355,8 @@ class Speech(AdaptedTask):
 
     # What is stored
 
-    def save_model_config(self, folder: Path) -> None:
-        super().save_model_config(folder)
-        self.extractor.save_pretrained(folder)
-        generation.save(self.generation_config, folder)
-
     def export(self, weights: Path, folder: Path) -> None:
-        super().export(weights, folder)
+        self.lora.export(self.pretrained, weights, folder)
         self.extractor.save_pretrained(folder)
         language = getattr(self.generation_config, "language", None)
         if language and self.config.lora_rank and not self.config.merge_lora:

@@ -162,6 +162,6 @@ def test_quiet_shows_what_was_left_out_and_the_leaks_also_from_the_cache(capsys)
     Path("leaky.csv").write_text("\n".join(["text,label", *rows, "unlabelled,"]))
     for _ in ("read", "cached"):
         build("cpu", Classify, train_data="leaky.csv", eval_fraction=0, quiet=True).preprocess()
-        left_out, leak = capsys.readouterr().out.splitlines()
+        leak, left_out = capsys.readouterr().out.splitlines()
         assert left_out.startswith("Notice: train data: left out 1 rows without a label")
         assert leak.startswith("Warning: the text gives the label away")

@@ -285,6 +285,20 @@ def test_generation_settings_reach_every_rank_and_the_export():
         predicted(generation_options={"top_p": 0.5})
 
 
+class LosesItsOriginal(Finetune):
+    def export(self, weights, folder):
+        shutil.rmtree("llama")
+        super().export(weights, folder)
+
+
+def test_the_export_keeps_the_generation_settings_of_an_original_that_is_gone():
+    settings = settings_for("llama", max_steps=1)
+    Path("llama/generation_config.json").write_text(json.dumps({"repetition_penalty": 5.0}))
+    build("cpu", LosesItsOriginal, output_dir="run", **settings).fit()
+    exported = json.loads(Path("run/export/generation_config.json").read_text())
+    assert exported["repetition_penalty"] == 5.0
+
+
 def test_training_goes_on_from_an_adapters_folder():
     options = {"lora_options": {"use_dora": True, "use_rslora": True}, "added_tokens": ["####"]}
     build("cpu", Finetune, output_dir="a", **settings_for("llama", lora_rank=2, **options)).fit()

@@ -17,6 +17,7 @@ from networks.decoder import Decoder
 from networks.output_loss import LogitTransform, OutputLoss
 from networks.token_batch import TokenBatch, present_targets
 from tasks import TASKS, probes
+from tasks.chat import advise_on_padding
 from tasks.finetune import Finetune
 from tasks.preference import Preference
 from tasks.pretrain import Pretrain
@@ -338,3 +339,19 @@ def test_inductor_trains_the_decoder_as_eager_mode_does():
     fit("cpu", 1, "run", Pretrain, compile=True, compile_mode="default", **settings).ok()
     assert difference("eager", "run") < 1e-5
     assert "compile_mode: default" in Path("run/config.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("device", "settings", "is_advised"),
+    [
+        ("cuda", {}, True),
+        ("cpu", {}, False),
+        ("cuda", {"padding_free": False}, False),
+        ("cuda", {"padding_free": True}, False),
+        ("cuda", {"packing": True}, False),
+        ("cuda", {"mode": "eval"}, False),
+    ],
+)
+def test_a_gpu_run_on_padded_rows_is_told_of_padding_free(device, settings, is_advised, capsys):
+    advise_on_padding(Finetune.config_class(**settings), torch.device(device))
+    assert ("--padding_free" in capsys.readouterr().out) == is_advised
