@@ -3,10 +3,11 @@
 import errno
 import fcntl
 import os
+import shutil
 
 import pytest
 
-from utils.data.cache import cached
+from utils.data.cache import cached, file_digest
 from utils.data.options import ReadOptions
 
 
@@ -32,3 +33,13 @@ def test_without_locks_the_first_of_two_builders_is_kept(monkeypatch):
 
     (folder / "data").write_text("damaged")
     assert (cached(ReadOptions(), "kind", "key", fast)[0] / "data").read_text() == "fast"
+
+
+def test_a_file_that_is_replaced_with_its_size_and_date_kept_is_read_again(tmp_path):
+    data, newer = tmp_path / "data.txt", tmp_path / "newer.txt"
+    data.write_text("old")
+    newer.write_text("new")
+    shutil.copystat(data, newer)
+    before = file_digest(data)
+    newer.replace(data)
+    assert file_digest(data) != before

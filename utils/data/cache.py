@@ -30,11 +30,14 @@ def digest(*parts: Any) -> str:
 
 def file_digest(path: Path) -> str:
     status = path.stat()
-    return _file_digest(path.resolve(), status.st_size, status.st_mtime_ns)
+    # A copy can keep a file's size and date, but not its inode and its time of change.
+    version = (status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns)
+    return _file_digest(path.resolve(), version)
 
 
 @cache
-def _file_digest(path: Path, size: int, modified: int) -> str:
+def _file_digest(path: Path, version: tuple[int, ...]) -> str:
+    """Remembered, because a run asks several times and a corpus takes minutes to read."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
