@@ -20,7 +20,7 @@ from trainer import (
 )
 from trainer.config import SchedulerName
 from trainer.config.limits import require_at_most
-from utils.data.cache import cached, digest
+from utils.data.cache import digest
 from utils.data.grid import plain_name
 from utils.data.leaks import revealing_features, shared_rows
 from utils.data.options import DataError
@@ -30,7 +30,9 @@ from utils.data.tables import read_table
 from utils.data.windows import Scaler, Windows, following_labels
 from utils.plots import plot_forecast
 
-from .file_task import FileConfig, FileTask
+from . import migrate
+from .data_cache import Entry, FileConfig
+from .file_task import FileTask
 
 WEATHER = str(Path(__file__).resolve().parent.parent / "raw_data" / "jfk_weather.csv")
 
@@ -89,22 +91,24 @@ class ForecastData(FileTask):
 
     config_class: ClassVar[type[TrainConfig]] = ForecastDataConfig
     held_out_name = "held_out.parquet"
-    roles: Roles
-    scaler: Scaler
+    roles: Roles = None  # type: ignore[assignment]
+    """None until the training data has been prepared, or a stored state has been loaded."""
+    scaler: Scaler = None  # type: ignore[assignment]
+    """None until it has been fitted to the training rows, or a stored state has been loaded."""
     future_windows: Windows | None = None
     splits_future_rows = False
-    """Whether the rows after the last target count in the split, as in the runs of version 1.0."""
+    """Whether the rows after the last target count in the split. A stored run says so."""
 
     def source(self, split: str) -> str:
         return WEATHER if split == "train" and not self.config.train_data else super().source(split)
 
-    def prepare(self, split: str) -> tuple[Path, dict[str, Any]]:
+    def prepare(self, split: str) -> Entry:
         config, source = self.config, self.source(split)
         if split == "eval" and not config.eval_data:
             return Path(source), {"report": []}
         target = config.target_column or ("temp" if source == WEATHER else None)
         named = (config.feature_columns, config.time_column, config.series_column)
-        known = getattr(self, "roles", None) if split != "train" or config.init_from else None
+        known = self.roles if split != "train" or config.init_from else None
 
         if split == "train" and known and any(named):
             notice("with --init_from, the columns keep the roles that they had there.")
@@ -121,7 +125,7 @@ class ForecastData(FileTask):
             return {"roles": asdict(roles), "report": describe(rows, roles) + table.notes + leaks}
 
         key = [content_key(source, config), asdict(known) if known else [target, named]]
-        folder, found = cached(config, "forecast", key, build)
+        folder, found = self.data_cache.entry("forecast", key, build)
         if split == "train":
             self.roles = Roles(**found["roles"])
         return folder / "rows.parquet", found
@@ -142,20 +146,20 @@ class ForecastData(FileTask):
     def read_windows(self, split: str) -> Windows | None:
         """A batch has "history", the scaled "change" to predict, and "last" and "actual" values."""
         config = self.config
-        if self.skips_split(split):
+        if self.data_cache.skips(split):
             return None
         rows = pd.read_parquet(self.prepared_path(split))
         scored = rows.pop("scored").to_numpy() if "scored" in rows else np.ones(len(rows), bool)
-        if split != "predict" and self.holds_out:
+        if split != "predict" and self.data_cache.holds_out:
             is_counted = pd.Series(~is_future(rows) | self.splits_future_rows)
             by_series = is_counted.groupby(rows["series"])
             first_held = np.floor(by_series.transform("sum") * (1 - config.eval_fraction))
             is_held = (by_series.cumcount() >= first_held).to_numpy()
             scored = is_held if split == "eval" else ~is_held
-        if split == "train" and not hasattr(self, "scaler"):
+        if split == "train" and self.scaler is None:
             self.scaler = Scaler.fit(rows[scored], self.roles)
-        if self.is_held_out_split(split):
-            self.keep_with_run(self.held_out_path, rows.assign(scored=scored).to_parquet)
+        if self.data_cache.is_held_out(split):
+            self.run_files.keep(self.held_out_name, rows.assign(scored=scored).to_parquet)
 
         windows = Windows(
             rows, self.scaler, config.window, config.horizon, None if split == "predict" else scored
@@ -165,8 +169,9 @@ class ForecastData(FileTask):
                 f"The {split} data is too short: {scored.sum()} rows give no window of "
                 f"{config.window} rows with a known {self.roles.target}. Lower --window."
             )
-        for line in () if self.is_held_out_split(split) else self.scaler.unseen(rows, self.roles):
-            notify(f"  {line}")
+        if not self.data_cache.is_held_out(split):
+            for line in self.scaler.unseen(rows, self.roles):
+                notify(f"  {line}")
         if short := sorted(set(rows["series"]) - set(rows["series"].iloc[windows.ends])):
             notify(f"  {split}: {len(short)} series give no window, such as {short[0]} (--window)")
         if split == "predict":
@@ -233,9 +238,10 @@ class ForecastData(FileTask):
         }
 
     def load_task_state(self, state: dict[str, Any]) -> None:
+        state = migrate.forecast_state(state)
         self.roles, self.scaler = Roles(**state["roles"]), Scaler(**state["scaler"])
         if not self.config.init_from:
-            self.splits_future_rows = state.get("splits_future_rows", True)
+            self.splits_future_rows = state["splits_future_rows"]
         asked = self.config.target_column
         if asked and plain_name(asked) != plain_name(self.roles.target):
             raise TrainerError(

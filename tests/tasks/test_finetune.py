@@ -15,7 +15,8 @@ from networks.causal_lm import target_logits
 from tasks.finetune import Finetune, answers_match
 from tiny_models import TEMPLATE, make_model, write_records, write_sums
 from toy import build, call, fit
-from utils.data.conversations import encode_example, read_conversations
+from utils.data.chat_template import ChatTemplate
+from utils.data.conversations import read_conversations
 from utils.data.options import ReadOptions
 from utils.data.packing import PadExamples
 from utils.data.ragged import Ragged
@@ -214,7 +215,7 @@ def test_the_loss_is_on_the_responses_and_their_closing_token(kind, record, lear
     tokenizer = transformers.AutoTokenizer.from_pretrained(make_model(kind, kind))
     table = read_table(write_records("one.jsonl", [record]), ReadOptions())
     ((_, place, conversation),) = read_conversations(table, None, None, needs_response=True)
-    tokens, is_response = encode_example(tokenizer, conversation, place)
+    tokens, is_response = ChatTemplate(tokenizer).encode_example(conversation, place)
     assert (
         tokenizer.decode([t for t, keep in zip(tokens, is_response, strict=True) if keep])
         == learned
@@ -293,6 +294,20 @@ def test_generation_settings_reach_every_rank_and_the_export():
     assert narrow == greedy != predicted(temperature=2.0)
     with pytest.raises(ValueError, match="Set --temperature"):
         predicted(generation_options={"top_p": 0.5})
+
+
+class LosesItsOriginal(Finetune):
+    def export(self, weights, folder):
+        shutil.rmtree("llama")
+        super().export(weights, folder)
+
+
+def test_the_export_keeps_the_generation_settings_of_an_original_that_is_gone():
+    settings = settings_for("llama", max_steps=1)
+    Path("llama/generation_config.json").write_text(json.dumps({"repetition_penalty": 5.0}))
+    build("cpu", LosesItsOriginal, output_dir="run", **settings).fit()
+    exported = json.loads(Path("run/export/generation_config.json").read_text())
+    assert exported["repetition_penalty"] == 5.0
 
 
 def test_training_goes_on_from_an_adapters_folder():
