@@ -163,11 +163,42 @@ def test_deepspeed_json_that_disagrees_is_refused(content, words):
     fit("zero2", 1, "run", deepspeed_config="ds.json").refused(words)
 
 
+def train_with_preset(preset):
+    """The stage and the offloads that DeepSpeed's own engine says it runs with."""
+    import deepspeed
+
+    engines = []
+    initialize = deepspeed.initialize
+
+    def recording(*args, **kwargs):
+        result = initialize(*args, **kwargs)
+        engines.append(result[0])
+        return result
+
+    deepspeed.initialize = recording
+    call("fit", "zero2", zero_stage=None, deepspeed_config=str(preset), max_steps=1)
+    (engine,) = engines
+    offloads = [engine.zero_offload_optimizer(), engine.zero_offload_param()]
+    devices = [offload.device.value if offload else "none" for offload in offloads]
+    return int(engine.zero_optimization_stage()), *devices
+
+
+PRESETS = {
+    "zero0": (0, "none", "none"),
+    "zero1": (1, "none", "none"),
+    "zero2": (2, "none", "none"),
+    "zero2_offload": (2, "cpu", "none"),
+    "zero3": (3, "none", "none"),
+    "zero3_offload": (3, "cpu", "cpu"),
+}
+"""The stage, and where the optimizer and the parameters are offloaded to."""
+
+
 @pytest.mark.parametrize(
     "preset", sorted((ROOT / "configs/deepspeed").glob("*.json")), ids=lambda path: path.stem
 )
 def test_each_deepspeed_preset_trains(preset):
-    fit("zero2", 1, "run", zero_stage=None, deepspeed_config=str(preset), max_steps=1).ok()
+    assert on_ranks(1, train_with_preset, preset).ok().results == [PRESETS[preset.stem]]
 
 
 def without_deepspeed():

@@ -12,8 +12,13 @@ from torch import nn
 from benchmarks.programs.compare import Network, Program, as_a_trainer, in_a_plain_loop, judge
 from harness import Job, on_ranks
 from trainer import TrainConfig, TrainerError
-from trainer.distributed.world import World
-from trainer.engines.deepspeed.keys import ALIASES, KEYS
+from trainer.engines.deepspeed.keys import (
+    ACTING,
+    FLAG_FOR_SECTION,
+    IGNORED,
+    OFF_VALUES,
+    PASSED,
+)
 from trainer.engines.deepspeed.settings import EngineSettings
 from trainer.metrics.loggers import LOGGERS
 
@@ -65,7 +70,13 @@ HUGGING_FACE = {
     **{Z + "stage3_param_persistence_threshold": "auto", Z + "stage3_max_live_parameters": 1e9},
     **{Z + "stage3_max_reuse_distance": 1e9, Z + "stage3_gather_16bit_weights_on_model_save": True},
 }
-EXAMPLES = {bool: True, int: 2, float: 0.5, str: "sum", dict: {"enabled": False}, object: "info"}
+UNSUPPORTED = [
+    *FLAG_FOR_SECTION,
+    *("compression_training", "curriculum_learning", "eigenvalue", "elasticity", "nebula"),
+    *("progressive_layer_drop", "quantize_training", "sparse_attention"),
+    *(Z + "zenflow", Z + "reflow", Z + "zeropp_loco_param"),
+]
+"""DeepSpeed's sections that keys.py leaves out on purpose."""
 
 
 class Awkward(Program):
@@ -99,7 +110,7 @@ def write(values, file="ds.json"):
 
 def settings(values, stage=3, **flags):
     config = TrainConfig(deepspeed_config=write(values), zero_stage=stage, **flags)
-    return EngineSettings(config).for_engine(World(torch.device("cpu")))
+    return EngineSettings(config).for_engine(1, torch.device("cpu"))
 
 
 def judge_all(cases):
@@ -138,12 +149,11 @@ def test_usual_files_train_as_a_plain_loop():
 @pytest.mark.slow
 @pytest.mark.parametrize("stage", range(4))
 def test_each_passed_key_trains_as_a_plain_loop(stage):
-    least_stage = {Z + "offload_optimizer.pin_memory": 1, Z + "offload_param.pin_memory": 3}
     cases = [
         (stage, {**NEEDS.get(path, {}), path: value})
         for path, values in TRIED.items()
         for value in values
-        if stage in KEYS[path].stages and stage >= least_stage.get(path, 0)
+        if stage in ACTING[path].stages
     ]
     assert_all_right(cases)
 
@@ -157,37 +167,46 @@ def test_passed_keys_together_on_three_ranks():
 
 @pytest.mark.quick
 def test_every_passed_key_is_tried():
-    assert {path for path, key in KEYS.items() if key.treatment == "passed"} <= set(TRIED)
+    assert set(PASSED) <= set(TRIED)
 
 
 @pytest.mark.quick
 def test_an_ignored_key_gets_a_notice_and_never_reaches_deepspeed(capsys):
     without = settings({})
-    for path, key in KEYS.items():
-        if key.treatment == "ignored":
-            value = {"some_key": 1} if key.type is dict else EXAMPLES[key.type]
-            assert settings({path: value}) == without, path
-            assert f"no effect from {path}: {key.reason}" in capsys.readouterr().out
+    for path in IGNORED:
+        assert settings({path: {"some_key": 1}}) == without, path
+        assert f"no effect from {path}" in capsys.readouterr().out
     assert settings({Z + "zero_quantized_weights": True}, stage=2) == settings({}, stage=2)
     assert "zero_quantized_weights: ZeRO-2 does not use it" in capsys.readouterr().out
 
 
 @pytest.mark.quick
 def test_a_refused_key_is_named_unless_it_asks_for_nothing():
-    for path, key in KEYS.items():
-        if key.treatment == "refused":
-            with pytest.raises(TrainerError, match=f'"{path}" from ds.json: {key.reason}'):
-                settings({path: EXAMPLES[key.type]})
-            assert settings({path: key.harmless}) == settings({})
+    for path in UNSUPPORTED:
+        with pytest.raises(TrainerError, match=f"ds.json: the trainer supports no key {path}. Rem"):
+            settings({path: {"enabled": False}})
+        assert settings({path: {}}) == settings({})
+    for path, off in OFF_VALUES.items():
+        on = {bool: True, int: 2, str: "sum"}[type(off)]
+        with pytest.raises(TrainerError, match=f"no key {path}. Remove it, or set it to"):
+            settings({path: on})
+        assert settings({path: off}) == settings({})
 
 
 @pytest.mark.quick
 def test_a_value_of_the_wrong_type_is_refused():
-    for path, key in KEYS.items():
-        for value in [[1], 3 if key.type in (str, dict, bool) else "many"]:
-            if key.type is not object:
-                with pytest.raises(TrainerError, match=f"{path} must be"):
-                    settings({path: value})
+    types = {path: key.type for path, key in ACTING.items()}
+    types |= {path: type(off) for path, off in OFF_VALUES.items()}
+    for path, kind in types.items():
+        for value in [[1], 3 if kind in (str, bool) else "many"]:
+            with pytest.raises(TrainerError, match=f"{path} must be"):
+                settings({path: value})
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("path", ["communication_data_type", Z + "cpu_offload"])
+def test_auto_leaves_the_choice_to_the_flags(path):
+    assert settings({path: "auto"}) == settings({})
 
 
 @pytest.mark.quick
@@ -253,10 +272,12 @@ def installed_keys():
     return found - set(schemas)
 
 
-def test_the_table_has_every_key_of_the_installed_deepspeed():
+def test_every_key_of_the_installed_deepspeed_has_been_considered():
     found = on_ranks(1, installed_keys).ok().results[0]
     assert {"gradient_allreduce_op", "wandb", "aio"} <= found
-    assert found - set(KEYS) - set(ALIASES) == set()
+    considered = {*ACTING, *IGNORED, *OFF_VALUES, *UNSUPPORTED}
+    aliases = {path.replace(".stage3_", ".") for path in considered}
+    assert found - considered - aliases == set()
 
 
 class Stalls(Program):
