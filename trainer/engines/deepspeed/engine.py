@@ -66,7 +66,7 @@ class DeepSpeedEngine(ShardedEngine):
         return dataclasses.replace(world, data_rank=world.rank % data_size, data_size=data_size)
 
     def place_model(self, model: nn.Module, blocks: list[nn.Module]) -> dict[str, Shard]:
-        settings = self._settings.for_engine(self.world)
+        settings = self._settings.for_engine(self.world.data_size, self.world.device)
         try:
             self._deepspeed.runtime.zero.config.DeepSpeedZeroConfig(**settings["zero_optimization"])
         except ValueError as error:
