@@ -179,7 +179,7 @@ def train_with_preset(preset):
     call("fit", "zero2", zero_stage=None, deepspeed_config=str(preset), max_steps=1)
     (engine,) = engines
     offloads = [engine.zero_offload_optimizer(), engine.zero_offload_param()]
-    devices = [offload.device.value if offload else "none" for offload in offloads]
+    devices = [offload.device if offload else "none" for offload in offloads]
     return int(engine.zero_optimization_stage()), *devices
 
 
