@@ -25,7 +25,8 @@ class StoreDirectory(CheckpointDirectory):
 
     def __init__(self, mirror: Mirror, confirm_lease: Callable[[], None]) -> None:
         super().__init__(mirror.remote / "checkpoints")
-        self._mirror, self._confirm_lease = mirror, confirm_lease
+        self._mirror = mirror
+        self._confirm_lease = confirm_lease
         self._incoming = self.root / ".incoming"
         self.old_run: list[str] | None = None
         """With --overwrite, its files, which stay until the first save is committed."""
@@ -33,7 +34,7 @@ class StoreDirectory(CheckpointDirectory):
     def steps(self) -> list[int]:
         return steps_in(self.root) if self.old_run is None else []
 
-    def settle(self) -> None:
+    def recover(self) -> None:
         """Finish or undo what a killed launch had begun."""
         self._finish_overwriting()
         names = self.root.files().keys()
@@ -49,7 +50,8 @@ class StoreDirectory(CheckpointDirectory):
             (self.root.parent / name).abort_uploads()
 
     def tidy(self, damaged: list[StorePath]) -> None:
-        for path in damaged:
+        for found in damaged:
+            path = self.root / found.name  # From the root, whose writes the lease guards.
             aside = path.with_name(damaged_name(path.name))
             for name in path.files():
                 (path / name).copy_to(aside / name)
@@ -60,12 +62,14 @@ class StoreDirectory(CheckpointDirectory):
         self._confirm_lease()
         folder = self.root / folder_name(step)
         if self.old_run is None:
-            self._mirror.push(only="run.json")  # which marks all that follows as a run's
+            self._mirror.push(only="run.json")  # This marks all that follows as a run's.
         else:
-            old = [k for k in self.old_run if not k.startswith(f"checkpoints/{folder.name}/")]
+            this_step = f"checkpoints/{folder.name}/"
+            old = [name for name in self.old_run if not name.startswith(this_step)]
             record = {"step": step, "manifest": manifest_checksum(self.root, step), "files": old}
             (self.root / REPLACING).write_bytes(json.dumps(record).encode())
-        if earlier := StoredCheckpoint(folder).listed_files():
+        earlier = StoredCheckpoint(folder).listed_files()
+        if earlier:
             (folder / "state.json").copy_to(folder / earlier_name(earlier["state.json"]))
         return earlier
 
@@ -102,8 +106,9 @@ class StoreDirectory(CheckpointDirectory):
         _delete(self.root / folder_name(step))
 
     def _finish_overwriting(self) -> None:
-        """Or undo it, if the new run has no checkpoint. After a kill, it can all be done again."""
-        if (old := replaced_files(self.root)) is not None:
+        """Replace the old run, or keep it if the new one has no checkpoint. Safe to repeat."""
+        old = replaced_files(self.root)
+        if old is not None:
             for name in old:
                 (self.root.parent / name).unlink()
             for name in self._incoming.files():
@@ -119,9 +124,11 @@ def _delete(folder: StorePath) -> None:
 
 
 def _undo_second_save(folder: StorePath) -> None:
-    files, listed = folder.files(), StoredCheckpoint(folder).listed_files()
+    files = folder.files()
+    listed = StoredCheckpoint(folder).listed_files()
     for name, entry in listed.items():
-        if (kept := files.get(earlier_name(entry))) and kept.size == entry["size"]:
+        kept = files.get(earlier_name(entry))
+        if kept and kept.size == entry["size"]:
             (folder / earlier_name(entry)).copy_to(folder / name)
     if listed:
         _delete_unlisted(folder, set(listed))

@@ -6,7 +6,6 @@ note_saved  there is a checkpoint: config.yaml describes it, and an overwritten 
 finish      model.safetensors and export/ hold the last step's weights
 """
 
-import fcntl
 import hashlib
 import itertools
 import json
@@ -30,18 +29,22 @@ from ..checkpoint.directory import CheckpointDirectory
 from ..config import TrainConfig, mark_inherited, stored_settings
 from ..distributed.world import World, is_restart
 from ..errors import TrainerError, hide_secrets
-from ..messages import notice, warn
+from ..messages import notice
 from ..store.atomic import delete, replacing
 from ..store.path import Location, locate
 from ..version import __version__
 from . import metrics_file, overwrite
+from .folder_lock import folder_lock
 from .overwrite import OWN_NAMES, holds_a_run, read_info
 
 BASELINE_MARK = ".baseline"
 _RESULTS = ("eval.json", "predictions.csv", "predictions.png")
 
+Launch = dict[str, str | None]
+"""What tells a launch from any other: its job's ids, and a digest of its command."""
 
-class FalseStart(TrainerError):
+
+class LateSettingError(TrainerError):
     """A wrong setting that shows only after some steps. It must not cost an overwritten run."""
 
 
@@ -54,8 +57,8 @@ class RunFolder:
         self.info: dict[str, Any] = {}
         """The content of run.json."""
         self._unwritten_settings: dict[str, Any] | None = None
-        self.is_on_trial = False
-        """Whether a `FalseStart` may yet show, for which an overwritten run is kept."""
+        self.keeps_old_run = False
+        """Whether an overwritten run is kept past a save, as a `LateSettingError` may yet show."""
 
     @classmethod
     def claim(cls, config: TrainConfig, world: World, cleanup: ExitStack) -> "RunFolder":
@@ -69,7 +72,7 @@ class RunFolder:
         return cls(Path(config.output_dir))
 
     def lock(self, config: TrainConfig, world: World, cleanup: ExitStack) -> None:
-        """For training, on behalf of all ranks."""
+        """Take the folder for a training. All ranks call this, and rank 0 holds the lock."""
         launch = _this_launch(config)
         self.info = world.on_main(lambda: self._take(config, launch, cleanup))
         if config.overwrite:  # still known as given, so that the command to continue turns it off
@@ -96,9 +99,11 @@ class RunFolder:
             versions=_versions(),
             git_commit=_git_commit(),
         )
-        if (source := config.init_from or config.resume_from) and "began_from" not in self.info:
+        source = config.init_from or config.resume_from
+        if source and "began_from" not in self.info:
             self.update_info(began_from=hide_secrets(str(locate(source).resolve())))
-        if older := [name for name in _RESULTS if (self.path / name).exists()]:
+        older = [name for name in _RESULTS if (self.path / name).exists()]
+        if older:
             notice(f"{' and '.join(older)} in {self.location} will describe earlier weights.")
         # Without output_dir, so that `-c config.yaml` starts a new run and does not touch this one.
         self._unwritten_settings = stored_settings(config) | {"output_dir": None}
@@ -116,11 +121,11 @@ class RunFolder:
 
     def note_saved(self) -> None:
         self._write_settings()
-        if not self.is_on_trial:
+        if not self.keeps_old_run:
             overwrite.drop_old_run(self.path)
 
     def note_early_results(self) -> None:
-        """If a training begins here later, it must know these for a baseline of its own."""
+        """Mark results from before any training, which a training here moves to baseline/."""
         if not self._holds_a_run():
             (self.path / BASELINE_MARK).touch()
 
@@ -147,18 +152,16 @@ class RunFolder:
         with replacing(self.path / "run.json") as path:
             path.write_text(json.dumps(self.info, indent=1))
 
-    def _take(self, config: TrainConfig, launch: Any, cleanup: ExitStack) -> dict[str, Any]:
+    def _take(self, config: TrainConfig, launch: Launch, cleanup: ExitStack) -> dict[str, Any]:
         self._acquire(cleanup)
         self.info = read_info(self.path)
         if not self._holds_a_run():
             self._move_baseline()
             self._refuse_others_files()
-            cleanup.callback(self._give_up_if_never_begun)
+            cleanup.callback(self._unclaim_if_never_begun)
         elif config.overwrite and not _restarts(self.info.get("launch"), launch):
             self._replace_run(config, launch, cleanup)
-        elif (self.path / "model.safetensors").exists() and not any(
-            self.checkpoints.root.glob("*step-*[0-9]")
-        ):
+        elif self._has_only_final_weights():
             raise TrainerError(
                 f"{self.location} holds a run's model.safetensors, but no checkpoint to continue "
                 "from. Choose another --output_dir, or add --overwrite to replace that run."
@@ -170,15 +173,20 @@ class RunFolder:
         return self.info
 
     def _acquire(self, cleanup: ExitStack) -> None:
-        _lock(self.path, cleanup)
-        _settle(self.path)
-        # Not the results' own, which an evaluation or a prediction may be writing now.
+        cleanup.enter_context(folder_lock(self.path))
+        _recover(self.path)
+        # Partial results are left alone, as an evaluation or a prediction may be writing them now.
         for name in ("model.safetensors", "export", "metrics.jsonl", "curves.png"):
             for leftover in self.path.glob(f".partial-*{name}"):
                 delete(leftover)
 
     def _holds_a_run(self) -> bool:
         return holds_a_run(self.path)
+
+    def _has_only_final_weights(self) -> bool:
+        if not (self.path / "model.safetensors").exists():
+            return False
+        return not any(self.checkpoints.root.glob("*step-*[0-9]"))
 
     def _is_taken(self, name: str) -> bool:
         path = self.path / name
@@ -193,10 +201,12 @@ class RunFolder:
             notice(f"{path.name}, from before this training, is now in baseline/.")
         (self.path / BASELINE_MARK).unlink()
 
-    def _give_up_if_never_begun(self) -> None:
-        """Or what a user puts here before the next launch would be taken for the run's."""
+    def _unclaim_if_never_begun(self) -> None:
+        """Otherwise, what a user puts here before the next launch would count as the run's."""
         paths = overwrite.written_by_run(self.path)
-        if "command" not in self.info and {path.name for path in paths} <= {"task", "run.json"}:
+        has_begun = "command" in self.info
+        has_written_more = any(path.name not in ("task", "run.json") for path in paths)
+        if not has_begun and not has_written_more:
             for path in paths:
                 delete(path)
 
@@ -208,30 +218,31 @@ class RunFolder:
                 "--output_dir."
             )
 
-    def _replace_run(self, config: TrainConfig, launch: Any, cleanup: ExitStack) -> None:
+    def _replace_run(self, config: TrainConfig, launch: Launch, cleanup: ExitStack) -> None:
         for source in filter(None, (config.resume_from, config.init_from)):
             if f"{locate(source).resolve()}/".startswith(f"{self.location.resolve()}/"):
                 raise TrainerError(f"--overwrite would delete {source}. Use another --output_dir.")
-        if self.info.get("launch") == launch:  # or a restart would take the old run for the new
+        if self.info.get("launch") == launch:
+            # Otherwise, a restart would mistake the old run for the new one.
             self.update_info(launch=None)
         self._set_aside(cleanup)
         self.info = {}
 
     def _set_aside(self, cleanup: ExitStack) -> None:
         cleanup.enter_context(_unwinding_on_signals())
-        cleanup.enter_context(self._settling())
+        cleanup.enter_context(self._restoring_old_run_on_failure())
         overwrite.set_aside(self.path)
 
     @contextmanager
-    def _settling(self) -> Iterator[None]:
+    def _restoring_old_run_on_failure(self) -> Iterator[None]:
         try:
             yield
-        except FalseStart:
+        except LateSettingError:
             if overwrite.restore_old_run(self.path):
                 notice(f"--overwrite has been undone. The run in {self.path} is as it was.")
             raise
         finally:
-            _settle(self.path)
+            _recover(self.path)
 
     def _write_settings(self) -> None:
         if settings := self._unwritten_settings:
@@ -253,50 +264,27 @@ class RunFolder:
             )
 
 
-def settle_if_abandoned(folder: Location) -> None:
+def recover_if_abandoned(folder: Location) -> None:
     """Before a run is read: put right what a killed launch left half done."""
-    if isinstance(folder, Path) and overwrite.is_unsettled(folder):
-        with ExitStack() as cleanup, suppress(TrainerError):  # its launch is still alive
-            if _lock(folder, cleanup):
-                _settle(folder)
+    if not isinstance(folder, Path) or not overwrite.needs_recovery(folder):
+        return
+    # The lock is refused if the launch is still alive, and then that launch finishes the work.
+    with suppress(TrainerError), folder_lock(folder) as is_locked:
+        if is_locked:
+            _recover(folder)
 
 
-def _settle(folder: Path) -> None:
-    if overwrite.settle(folder):
+def _recover(folder: Path) -> None:
+    if overwrite.recover(folder):
         notice(
             f"a launch with --overwrite ended before its first checkpoint, so the earlier "
             f"run in {folder} is back."
         )
 
 
-_locked_here: set[Path] = set()
-"""The system's lock does not stop the process that holds it."""
-
-
-def _lock(folder: Path, cleanup: ExitStack) -> bool:
-    in_use = f"Another run is using {folder} now. End it, or choose another --output_dir."
-    if folder.resolve() in _locked_here:
-        raise TrainerError(in_use)
-    try:
-        lock = cleanup.enter_context((folder / ".lock").open("w"))
-    except OSError as error:
-        raise TrainerError(f"Cannot write in {folder}: {error.strerror}.") from None
-    try:
-        # Unlike flock, this lock is not inherited by loader workers, which may outlive a kill.
-        fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        raise TrainerError(in_use) from None
-    except OSError as error:
-        warn(f"cannot lock {folder} ({error.strerror}). Start no second run in it.")
-        return False
-    _locked_here.add(folder.resolve())
-    cleanup.callback(_locked_here.discard, folder.resolve())
-    return True
-
-
 @contextmanager
 def _unwinding_on_signals() -> Iterator[None]:
-    """Until the loop handles them, these would end the process with the old run still hidden."""
+    """Until the loop handles signals, one would end the process with the old run still hidden."""
     with ExitStack() as undo:
         for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
             is_main = threading.current_thread() is threading.main_thread()
@@ -306,7 +294,7 @@ def _unwinding_on_signals() -> Iterator[None]:
         yield
 
 
-def _this_launch(config: TrainConfig) -> dict[str, str | None]:
+def _this_launch(config: TrainConfig) -> Launch:
     """One job may start many runs, so its id alone does not tell which is being restarted."""
     settings = stored_settings(config) | {"output_dir": None, "overwrite": config.overwrite}
     command = re.sub(r" at 0x\w+", "", json.dumps([sys.argv, settings]))  # an object's address
@@ -317,7 +305,7 @@ def _this_launch(config: TrainConfig) -> dict[str, str | None]:
     }
 
 
-def _restarts(earlier: Any, launch: dict[str, str | None]) -> bool:
+def _restarts(earlier: object, launch: Launch) -> bool:
     """Whether `launch` is the `earlier` one, started again by a launcher or a scheduler."""
     if not is_restart() or not isinstance(earlier, dict):
         return False
@@ -332,9 +320,10 @@ def _make_folder(config: TrainConfig) -> Path:
             path = Path(config.output_dir).expanduser()
             path.mkdir(parents=True, exist_ok=True)
             return path
-        for path in sorted(Path("runs").glob("*"), reverse=True) if is_restart() else ():
-            if _restarts(read_info(path).get("launch"), _this_launch(config)):
-                return path
+        if is_restart():
+            for path in sorted(Path("runs").glob("*"), reverse=True):
+                if _restarts(read_info(path).get("launch"), _this_launch(config)):
+                    return path
         name = f"{config.task or Path(sys.argv[0]).stem}-{time.strftime('%Y%m%d-%H%M%S')}"
         for attempt in itertools.count(1):
             path = Path("runs", name if attempt == 1 else f"{name}-{attempt}")

@@ -1,6 +1,5 @@
 """A run's folder in a store. `path` is its local mirror, and a lease takes the lock's place."""
 
-import atexit
 from contextlib import ExitStack
 
 from ..checkpoint.store_reading import replaced_files, steps_in
@@ -10,10 +9,12 @@ from ..distributed.world import World
 from ..errors import Interrupted, TrainerError
 from ..messages import warn
 from ..store.atomic import delete
+from ..store.client import bucket_of
 from ..store.downloads import is_visible
-from ..store.lease import Lease, fenced
+from ..store.lease import Fence, Lease
 from ..store.mirror import Mirror
 from ..store.path import StorePath, locate
+from ..store.session import DEFAULT_TIMEOUT, current_or_new_session, current_session
 from .folder import BASELINE_MARK, RunFolder
 from .overwrite import holds_a_run, own_files
 
@@ -42,7 +43,13 @@ class MirroredFolder(RunFolder):
             raise TrainerError(
                 "--output_dir takes a store's URL, such as s3://bucket/run, not http."
             )
-        self._mirror, self._world = Mirror(location, world, _is_mirrored, job), world
+        self._world = world
+        session = current_session()
+        self._store_timeout = session.timeout if session else DEFAULT_TIMEOUT
+        self._fence = Fence()
+        # The mirror and the checkpoints make all their paths from this one, so the fence sees
+        # each of their writes.
+        self._mirror = Mirror(location.guarded_by(self._fence.check), world, _is_mirrored, job)
         super().__init__(self._mirror.path)
         self.location = location
         self.checkpoints = StoreDirectory(self._mirror, lambda: self._lease.confirm())
@@ -51,7 +58,8 @@ class MirroredFolder(RunFolder):
     def lock(self, config: TrainConfig, world: World, cleanup: ExitStack) -> None:
         super().lock(config, world, cleanup)
         self.checkpoints.old_run = world.on_main(lambda: self.checkpoints.old_run)
-        cleanup.enter_context(fenced(world.on_main(lambda: self._lease.own)))
+        lease = world.on_main(lambda: self._lease.own)
+        cleanup.enter_context(self._fence.requiring(lease))
         cleanup.push(self._upload_unless_failed)
 
     def download(self) -> None:
@@ -62,16 +70,19 @@ class MirroredFolder(RunFolder):
         self._mirror.share(left_out=_LARGE)
 
     def upload(self) -> None:
-        self._world.on_every_rank(lambda: self._mirror.push(last="run.json"))
+        # A program may also call this after the run, whose timeout then still applies.
+        with current_or_new_session(self._store_timeout) as session:
+            session.answered.add(bucket_of(self.location.url))
+            self._world.on_every_rank(lambda: self._mirror.push(last="run.json"))
         if not self._has_uploaded:
-            atexit.register(self._warn_of_late_files)
+            self._mirror.scratch.before_deleting.callback(_warn_of_unsent_files, self._mirror)
         self._has_uploaded = True
 
     def hand_over(self) -> str:
         """Send what the program has written since the last call. Returns the mirror's job."""
-        if self._has_uploaded:  # and not after a failure
+        if self._has_uploaded:  # After a failure, the store stays as the last save left it.
             self.upload()
-            atexit.unregister(self._warn_of_late_files)
+            self._mirror.scratch.before_deleting.pop_all()  # The next call warns for itself.
             self._has_uploaded = False
         return self._mirror.job
 
@@ -84,13 +95,6 @@ class MirroredFolder(RunFolder):
         if kind in (None, Interrupted) and self._world.on_main(self.checkpoints.steps):
             self.upload()
 
-    def _warn_of_late_files(self) -> None:
-        if names := [name for name in self._mirror.unsent() if not name.startswith("wandb/")]:
-            warn(
-                f"{', '.join(names[:5])} never reached {self.location}. After writing in "
-                "output_dir outside a run, call trainer.run_folder.upload() on every rank."
-            )
-
     def _pull(self, left_out: tuple[str, ...] = ()) -> None:
         old = replaced_files(self.checkpoints.root) or []
         files = self.location.files()
@@ -101,7 +105,7 @@ class MirroredFolder(RunFolder):
             raise TrainerError(f"{self.location} is a file. Choose another --output_dir.")
         self._lease = cleanup.enter_context(Lease(self.location))
         if holds_a_run(self.location):
-            self.checkpoints.settle()
+            self.checkpoints.recover()
         self._pull()
 
     def _holds_a_run(self) -> bool:
@@ -122,8 +126,17 @@ class MirroredFolder(RunFolder):
             delete(path)
 
     def _check_shared(self, world: World) -> None:
-        """No disk need be."""
+        """The ranks need no shared disk, as rank 0 sends its files to the other machines."""
         self.share()
+
+
+def _warn_of_unsent_files(mirror: Mirror) -> None:
+    names = [name for name in mirror.unsent() if not name.startswith("wandb/")]
+    if names:
+        warn(
+            f"{', '.join(names[:5])} never reached {mirror.remote}. After writing in "
+            "output_dir outside a run, call trainer.run_folder.upload() on every rank."
+        )
 
 
 def _is_mirrored(name: str) -> bool:

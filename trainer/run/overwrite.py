@@ -1,6 +1,6 @@
 """--overwrite: the old run waits in a hidden folder until the new one has a checkpoint.
 
-Each stage ends with one rename, so that `settle` can tell how far a killed launch came:
+Each stage ends with one rename, so that `recover` can tell how far a killed launch came:
 
     .replacing/   the old run's files are being moved, in or out
     .replaced/    it holds the whole old run, and the folder's own files are the new run's
@@ -48,8 +48,11 @@ def own_files(folder: Path) -> list[Path]:
     paths = [path for path in folder.glob("checkpoints/*") if own.fullmatch(path.name)]
     info = read_info(folder)
     has_export = info.get("exported", "finished" in info)
-    paths += [folder / "logged"] * bool(info.get("logged"))
-    paths += [folder / name for name in OWN_NAMES[1:] if name != "export" or has_export]
+    if info.get("logged"):
+        paths.append(folder / "logged")
+    # checkpoints/ may also hold a user's files, and export/ may be the user's altogether.
+    left_out = {"checkpoints"} if has_export else {"checkpoints", "export"}
+    paths += [folder / name for name in OWN_NAMES if name not in left_out]
     return [path for path in paths if path.exists()]
 
 
@@ -65,7 +68,7 @@ def drop_old_run(folder: Path) -> None:
 
 
 def restore_old_run(folder: Path) -> bool:
-    """Returns whether there was one."""
+    """Put back the run that was set aside. Returns whether there was one."""
     moving = folder / ".replacing"
     if (folder / ".replaced").exists():
         for path in written_by_run(folder):
@@ -79,7 +82,7 @@ def restore_old_run(folder: Path) -> bool:
     return True
 
 
-def settle(folder: Path) -> bool:
+def recover(folder: Path) -> bool:
     """Finish or undo an overwrite, under the folder's lock. Returns whether it was undone."""
     repair(folder)
     repair(folder / "checkpoints")
@@ -88,13 +91,15 @@ def settle(folder: Path) -> bool:
     return restore_old_run(folder)
 
 
-def is_unsettled(folder: Location) -> bool:
+def needs_recovery(folder: Location) -> bool:
+    if not isinstance(folder, Path):
+        return False
     patterns = (".replaced", ".replacing", "checkpoints/.earlier-*")
-    return isinstance(folder, Path) and any(any(folder.glob(pattern)) for pattern in patterns)
+    return any(any(folder.glob(pattern)) for pattern in patterns)
 
 
-def as_settled(folder: Path) -> Path:
-    """For a reader without the lock: where the run is that `settle` would keep."""
+def surviving_run(folder: Path) -> Path:
+    """For a reader without the lock: where the run is that `recover` would keep."""
     is_undone = (folder / ".replaced").is_dir() and not list_steps(folder / "checkpoints")
     return folder / ".replaced" if is_undone else folder
 

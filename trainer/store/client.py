@@ -5,35 +5,37 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from functools import cache, partial
+from functools import partial
 from typing import Any, TypeVar
 
 from ..errors import TrainerError, require_extra
 from ..messages import warn
 from .atomic import DISK_IS_FULL
+from .session import StoreSession, current_or_new_session
 
 T = TypeVar("T")
 
 FIRST_CONTACT_SECONDS = 20.0
 """A store that has never answered is more likely to be misnamed than to be down."""
 SHORTEST_STALL_SECONDS = 20.0
-"""However little patience there is for failures, a slow answer is not one."""
+"""A slow answer is not a failure, however short the timeout for failures is."""
 
 _EXTRAS = {
-    **dict.fromkeys(("s3", "s3a"), ("s3", "s3fs")),
-    **dict.fromkeys(("gs", "gcs"), ("gcs", "gcsfs")),
+    "s3": ("s3", "s3fs"),
+    "s3a": ("s3", "s3fs"),
+    "gs": ("gcs", "gcsfs"),
+    "gcs": ("gcs", "gcsfs"),
 }
-_outage_seconds = 120.0
-_answered: set[str] = set()
+"""For each protocol, the extra to install and the module that it brings."""
 
 
 class StoreError(TrainerError):
     """The store failed. That says nothing about what it holds."""
 
 
-def allow_outages(seconds: float) -> None:
-    global _outage_seconds
-    _outage_seconds = seconds
+def bucket_of(url: str) -> str:
+    protocol, _, rest = url.partition("://")
+    return f"{protocol}://{rest.partition('/')[0]}"
 
 
 def request(
@@ -47,36 +49,50 @@ def request(
 
     `before` is called ahead of each attempt. `progress` changes while a long one moves on.
     """
-    protocol, _, rest = url.partition("://")
-    bucket = f"{protocol}://{rest.partition('/')[0]}"
-    filesystem = _connect(bucket, os.getpid())
-    attempt = partial(action, filesystem, filesystem._strip_protocol(url))
-    patience = _outage_seconds if retries else 0
-    if bucket not in _answered:
-        patience = min(patience, FIRST_CONTACT_SECONDS)
-    failed_at, pause = None, 0.25
+    bucket = bucket_of(url)
+    with current_or_new_session() as session:
+        filesystem = _client(session, bucket)
+        timeout = session.timeout if retries else 0
+        if bucket not in session.answered:
+            timeout = min(timeout, FIRST_CONTACT_SECONDS)
+        attempt = partial(action, filesystem, filesystem._strip_protocol(url))
+        result = _retry(url, attempt, timeout, before, progress)
+        session.answered.add(bucket)
+    return result
+
+
+def _retry(
+    url: str,
+    attempt: Callable[[], T],
+    timeout: float,
+    before: Callable[[], None],
+    progress: Callable[[], object],
+) -> T:
+    bucket = bucket_of(url)
+    first_failure_at: float | None = None
+    pause = 0.25
     while True:
         before()
         try:
-            result = _unless_stalled(attempt, progress, max(patience, SHORTEST_STALL_SECONDS))
-        except Exception as error:  # each store's library has errors of its own
+            return _unless_stalled(attempt, progress, max(timeout, SHORTEST_STALL_SECONDS))
+        except Exception as error:  # Each store's library has errors of its own.
             cause = (str(error) or type(error).__name__).rstrip(".")
             if fault := _lasting_fault(error, cause, url):
                 raise StoreError(fault) from None
-            is_first, failed_at = not failed_at, failed_at or time.monotonic()
-            if isinstance(error, _Stalled) or time.monotonic() - failed_at >= patience:
+            is_first_failure = first_failure_at is None
+            if first_failure_at is None:
+                first_failure_at = time.monotonic()
+            has_timed_out = time.monotonic() - first_failure_at >= timeout
+            if has_timed_out or isinstance(error, _Stalled):
                 raise StoreError(
-                    f"{bucket} kept failing for {patience:g} s ({cause}). Check the network and "
+                    f"{bucket} kept failing for {timeout:g} s ({cause}). Check the network and "
                     "the store's endpoint. --store_timeout sets how long a run waits for a store "
                     "that has answered before."
                 ) from None
-            if is_first:
-                warn(f"{bucket} has failed ({cause}). Retrying for {patience:g} s.")
-            time.sleep(pause)
-            pause = min(2 * pause, 4)
-        else:
-            _answered.add(bucket)
-            return result
+            if is_first_failure:
+                warn(f"{bucket} has failed ({cause}). Retrying for {timeout:g} s.")
+        time.sleep(pause)
+        pause = min(2 * pause, 4)
 
 
 class _Stalled(Exception):
@@ -94,10 +110,12 @@ def _unless_stalled(attempt: Callable[[], T], progress: Callable[[], object], li
             outcome.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()  # a pool's thread would hold up the exit
-    last, idle_seconds = progress(), 0  # counted, not timed: this process may itself be frozen
+    last_progress = progress()
+    idle_seconds = 0  # Counted and not timed, as this process may itself be frozen for a while.
     while not wait([outcome], timeout=1).done:
         now = progress()
-        last, idle_seconds = now, idle_seconds + 1 if now == last else 0
+        idle_seconds = idle_seconds + 1 if now == last_progress else 0
+        last_progress = now
         if idle_seconds >= limit:
             raise _Stalled("it does not answer")
     return outcome.result()
@@ -124,18 +142,25 @@ def _lasting_fault(error: Exception, cause: str, url: str) -> str | None:
     return None
 
 
-@cache
-def _connect(bucket: str, process: int) -> Any:
-    """For each `process`, as a client does not survive a fork."""
+def _client(session: StoreSession, bucket: str) -> Any:
+    key = (bucket, os.getpid())
+    client = session.clients.get(key)
+    if client is None:
+        client = session.clients[key] = _connect(bucket)
+    return client
+
+
+def _connect(bucket: str) -> Any:
     import fsspec
 
     try:
         if extra := _EXTRAS.get(bucket.partition("://")[0]):
             require_extra(*extra)
+        # fsspec's own cache would give a later run this run's credentials and endpoint.
         filesystem, _ = fsspec.core.url_to_fs(bucket, skip_instance_cache=True)
     except Exception as error:  # an unknown protocol, its package missing, or a refused login
         raise StoreError(f"Cannot open {bucket}: {error}") from None
     filesystem.dircache.use_listings_cache = False  # other processes write there too
     if is_s3(filesystem):
-        filesystem.retries = 1  # on top of botocore's and ours, they would outlast any limit
+        filesystem.retries = 1  # s3fs's retries, on top of botocore's, would outlast the timeout.
     return filesystem

@@ -9,38 +9,46 @@ from ..errors import TrainerError
 from ..messages import notify
 from .atomic import delete, replacing
 from .path import Stored, StorePath, locate
-from .scratch import digest, kept_scratch_for, local_root, locked
-
-_copies: dict[str, str] = {}
-"""By source. Without it, the data could change between two looks by one launch."""
+from .scratch import digest, local_root, locked, scratch_for
+from .session import current_or_new_session, current_session
 
 
 def local_copy(source: str | Path, cache_dir: str | Path | None = None) -> str:
     """A local path for a store's file, folder or glob. Any other `source` is returned as it is.
 
-    The copy is kept, and a later launch fetches only what has changed.
+    The copy is kept, and a later run fetches only what has changed. Within one run, the store is
+    asked once.
     """
     source = str(source)
-    if re.match("(?i)https?://", source) or not re.match(r"[\w+.:-]{2,}:/", source):
+    is_link = re.match("(?i)https?://", source)
+    has_protocol = re.match(r"[\w+.:-]{2,}:/", source)
+    if is_link or not has_protocol:
         return source
-    if source not in _copies:
-        place, root = locate(source), Path(cache_dir).expanduser() if cache_dir else local_root()
-        _copies[source] = str(place) if isinstance(place, Path) else _refreshed(place, root)
-    return _copies[source]
+    place = locate(source)
+    root = Path(cache_dir).expanduser() if cache_dir else local_root()
+    with current_or_new_session() as session:
+        if source not in session.copies:
+            session.copies[source] = (
+                str(place) if isinstance(place, Path) else _refresh(place, root)
+            )
+        return session.copies[source]
 
 
 def copy_in_use(source: str) -> str:
-    """What `local_copy` has returned in this launch, or else `source`."""
-    return _copies.get(str(source), source)
-
-
-def forget_copies() -> None:
-    _copies.clear()
+    """What `local_copy` has returned in this run, or else `source`."""
+    session = current_session()
+    return session.copies.get(str(source), source) if session else source
 
 
 def temporary_copy(file: StorePath) -> Path:
-    """It lasts as long as this process."""
-    path = kept_scratch_for(file, file.stat()).path / "file"
+    """A local copy that lasts as long as the run."""
+    scratch = scratch_for(file, file.stat())
+    if session := current_session():
+        session.scratch.add(scratch)
+    else:
+        # A run is about to use the file whose settings are being read, and need not fetch it again.
+        scratch.keep_until_exit()
+    path = scratch.path / "file"
     with locked(path.with_suffix(".lock")):
         if not path.exists():
             fetch(file, path)
@@ -55,28 +63,34 @@ def fetch(file: StorePath, path: Path) -> None:
 
 
 def announce(source: StorePath, files: Iterable[Stored]) -> None:
-    if (size := sum(file.size for file in files)) > 10**8:
+    size = sum(file.size for file in files)
+    if size > 10**8:
         notify(f"Fetching {size / 10**6:,.0f} MB from {source}.")
 
 
 def is_visible(name: str) -> bool:
-    """Which also keeps a name such as ../x from leaving its folder."""
+    """Whether no part is hidden. This also keeps a name such as ../x from leaving its folder."""
     return all(part and not part.startswith(".") for part in name.split("/"))
 
 
-def _refreshed(place: StorePath, root: Path) -> str:
+def _refresh(place: StorePath, root: Path) -> str:
+    """Bring the cached copy of `place` up to date, and return its path."""
     base, pattern, wanted = _matches(place)
     if not wanted:
         raise TrainerError(f"There is no data file at {place}.")
     entry = root / f"store-{digest(place.url)}"
-    folder, record = entry / "files" / base.name, entry / "versions.json"
+    folder = entry / "files" / base.name
+    record = entry / "versions.json"
     with locked(entry / ".lock"):
         known = json.loads(record.read_bytes()) if record.exists() else {}
         for path in [path for path in folder.rglob("*") if path.is_file()]:
             name = path.relative_to(folder).as_posix()
-            if name not in wanted or known.get(name) != [path.stat().st_size, wanted[name].version]:
+            size = path.stat().st_size
+            is_current = name in wanted and known.get(name) == [size, wanted[name].version]
+            if not is_current:
                 delete(path)
-        with replacing(record) as unfinished:  # now, so that a killed download is continued
+        # The record is written first, so that the next launch continues a killed download.
+        with replacing(record) as unfinished:
             unfinished.write_text(json.dumps(wanted))
         missing = {name: each for name, each in wanted.items() if not (folder / name).exists()}
         announce(place, missing.values())
@@ -91,9 +105,11 @@ def _matches(place: StorePath) -> tuple[StorePath, str, dict[str, Stored]]:
 
     if file := place.stat():
         return place.parent, place.name, {place.name: file}
-    base, pattern, files = place, "", place.files()
-    if not files and (found := re.fullmatch(r"(\w+://[^*?[]+)/([^/]*[*?[].*)", place.url)):
-        base, pattern = StorePath(found[1]), found[2]
+    base, pattern = place, ""
+    files = place.files()
+    as_glob = re.fullmatch(r"(\w+://[^*?[]+)/([^/]*[*?[].*)", place.url)
+    if as_glob and not files:  # A folder's real name may hold such characters too.
+        base, pattern = StorePath(as_glob[1]), as_glob[2]
         matching = re.compile(glob_translate(pattern))
         files = {name: each for name, each in base.files().items() if matching.match(name)}
     return base, pattern, {name: each for name, each in files.items() if is_visible(name)}

@@ -12,14 +12,15 @@ import secrets
 import socket
 import threading
 import time
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from ..errors import TrainerError
 from ..messages import notice
 from .client import StoreError
-from .path import LEASES, StorePath
+from .path import StorePath
 
 SECONDS_TO_RENEW = 5.0
 SECONDS_TO_EXPIRE = 30.0
@@ -27,7 +28,8 @@ SECONDS_TO_EXPIRE = 30.0
 
 class Lease:
     def __init__(self, guarded: StorePath) -> None:
-        self._guarded, self._folder = guarded, guarded / LEASES
+        self._guarded = guarded
+        self._folder = guarded / ".lease"
         self._renewals = itertools.count()
         self._is_over = threading.Event()
         self._renewing = threading.Thread(target=self._keep_renewing, daemon=True)
@@ -41,12 +43,14 @@ class Lease:
     def __exit__(self, *_: object) -> None:
         self._is_over.set()
         self._renewing.join(SECONDS_TO_RENEW)
-        if not self._renewing.is_alive():  # else the store is down, and the lease will expire
-            with suppress(StoreError):
-                if _number(self.own.name):  # it stays, to outrank a holder that may yet wake up
-                    self.own.write_bytes(b"null", retries=False)
-                else:
-                    self.own.unlink(retries=False)
+        if self._renewing.is_alive():  # The store is down, and the lease will expire by itself.
+            return
+        with suppress(StoreError):
+            if _number(self.own.name) == 0:
+                self.own.unlink(retries=False)
+            else:
+                # The object stays, so that its number outranks an earlier holder that wakes up.
+                self.own.write_bytes(b"null", retries=False)
 
     def confirm(self) -> None:
         """Before a write that counts: this process may have been frozen or cut off for long."""
@@ -58,7 +62,7 @@ class Lease:
         earlier = sorted(self._folder.files())
         number = _number(earlier[-1]) + 1 if earlier else 0
         if earlier:
-            self._outwait(self._folder / earlier[-1])
+            self._wait_for_expiry(self._folder / earlier[-1])
         self.own = self._folder / f"{number:08d}-{secrets.token_hex(6)}"
         self._write(retries=True)
         # Of two that start together, at least the later one sees the other.
@@ -69,7 +73,7 @@ class Lease:
             (self._folder / name).unlink()
         return True
 
-    def _outwait(self, lease: StorePath) -> None:
+    def _wait_for_expiry(self, lease: StorePath) -> None:
         holder = _read(lease)
         if holder is None or _has_ended_here(holder):
             return
@@ -77,9 +81,11 @@ class Lease:
             f"a run on {holder.get('host')} holds {self._guarded}. Waiting up to "
             f"{SECONDS_TO_EXPIRE:g} s to see whether it is alive."
         )
-        for _ in range(30):  # counted, not timed: during an outage, no holder could renew
+        # The looks are counted and not timed, as no holder could renew during an outage.
+        for _ in range(30):
             time.sleep(SECONDS_TO_EXPIRE / 30)
-            if (now := _read(lease)) is None:
+            now = _read(lease)
+            if now is None:
                 return
             if now != holder:
                 raise TrainerError(
@@ -100,17 +106,29 @@ class Lease:
         self.own.write_bytes(content.encode(), retries)
 
 
-def fenced(lease: StorePath) -> AbstractContextManager[None]:
-    """For every rank: in here, it changes the guarded folder only while this `Lease.own` holds."""
-    confirmed_at = 0.0
+class Fence:
+    """Stops a rank's writes once another launch has taken the lease. Every rank has one."""
 
-    def check() -> None:
-        nonlocal confirmed_at
-        if abs(time.time() - confirmed_at) > 1:  # a monotonic clock stops with a suspended machine
+    def __init__(self) -> None:
+        self._lease: StorePath | None = None
+        self._confirmed_at = 0.0
+
+    @contextmanager
+    def requiring(self, lease: StorePath) -> Iterator[None]:
+        """In here, `check` passes only while `lease`, which is a `Lease.own`, is held."""
+        self._lease = lease
+        try:
+            yield
+        finally:
+            self._lease = None
+
+    def check(self) -> None:
+        # By the wall clock, as a monotonic one stops while the machine is suspended.
+        is_recent = abs(time.time() - self._confirmed_at) <= 1
+        lease = self._lease
+        if lease and not is_recent:
             _confirm(lease)
-            confirmed_at = time.time()
-
-    return lease.parent.parent.guarded_by(check)
+            self._confirmed_at = time.time()
 
 
 def _confirm(lease: StorePath) -> None:
@@ -149,6 +167,6 @@ def _machine() -> str | None:
 
 
 def _has_ended_here(holder: dict[str, Any]) -> bool:
-    """Then a restart need not wait."""
+    """Whether the holder ran on this machine and has ended, so that a restart need not wait."""
     is_local = holder.get("machine") and holder["machine"] == _machine()
     return bool(is_local) and not Path(f"/proc/{holder['process']}").exists()

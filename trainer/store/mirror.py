@@ -4,7 +4,6 @@ import os
 import secrets
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 from ..distributed.world import World
@@ -12,23 +11,26 @@ from .atomic import delete
 from .client import StoreError
 from .downloads import announce, fetch
 from .path import Stored, StorePath
-from .scratch import kept_scratch_for
+from .scratch import scratch_for
 
 Stamps = dict[str, tuple[int, ...]]
+"""For each file's name, numbers that change when it is written. The first is its size."""
 _CHUNK = 2**24
 
 
 class Mirror:
-    """Of the ranks that see the same `path`, one is its keeper, and speaks to the store for it."""
+    """Of the ranks that see the same `path`, one is the leader, which transfers the files."""
 
     def __init__(
         self, remote: StorePath, world: World, is_mirrored: Callable[[str], bool], job: str = ""
     ) -> None:
         """Only mirrors of one `job` share a folder: another may be in use by a training."""
-        self.remote, self.world, self._is_mirrored = remote, world, is_mirrored
-        self.job = job = world.on_main(lambda: job or secrets.token_hex(8))
-        world.on_main(partial(self._open, job))  # first, so that rank 0 is a keeper
-        self._keepers = sum(world.on_every_rank(partial(self._open, job)))
+        self.remote = remote
+        self.world = world
+        self._is_mirrored = is_mirrored
+        self.job = world.on_main(lambda: job or secrets.token_hex(8))
+        world.on_main(self._open)  # Rank 0 goes first, so that it is its machine's leader.
+        self._machines = sum(world.on_every_rank(self._open))
         self._in_store: Stamps = {}
         self._shared: Stamps = {}
 
@@ -46,13 +48,17 @@ class Mirror:
         self._in_store = self._stamps()
 
     def push(self, only: str | None = None, last: str = "", to: StorePath | None = None) -> None:
-        """Send what has changed here since it came from the store, or last went there."""
+        """Send what has changed here since it came from the store, or last went there.
+
+        `only` names the one file to send, and `last` the file to send after all the others.
+        `to` takes the place of `remote`.
+        """
         remote = to or self.remote
-        now = self._stamps() if self.is_keeper else {}
+        now = self._stamps() if self.is_leader else {}
         names = now.keys() | self._in_store.keys() if only is None else {only}
         for name in sorted(names, key=lambda name: (name == last, name)):
             if name not in now and name in self._in_store:
-                if not to:  # or else it is left to the next push
+                if not to:  # Otherwise the next push to `remote` deletes it.
                     (remote / name).unlink()
                     del self._in_store[name]
             elif now.get(name) != self._in_store.get(name):
@@ -64,7 +70,7 @@ class Mirror:
                 self._in_store[name] = now[name]
 
     def unsent(self) -> list[str]:
-        now = self._stamps() if self.is_keeper else {}
+        now = self._stamps() if self.is_leader else {}
         return sorted(name for name in now if now[name] != self._in_store.get(name))
 
     def forget(self, names: Collection[str]) -> None:
@@ -73,12 +79,12 @@ class Mirror:
 
     def share(self, left_out: Collection[str]) -> None:
         """On every rank: give the other machines what has changed in rank 0's folder."""
-        if self._keepers == 1:
+        if self._machines == 1:
             return
-        world, receives = self.world, self.is_keeper and not self.world.is_main
-        now = {
-            k: v for k, v in world.on_main(self._stamps).items() if k.split("/")[0] not in left_out
-        }
+        world = self.world
+        receives = self.is_leader and not world.is_main
+        on_main = world.on_main(self._stamps)
+        now = {name: on_main[name] for name in on_main if name.split("/")[0] not in left_out}
         for name in sorted(now.keys() | self._shared.keys()):
             if now.get(name) == self._shared.get(name):
                 continue
@@ -87,13 +93,13 @@ class Mirror:
                 self._in_store.pop(name, None)
             if name in now:
                 self._send_from_main(self.path / name, now[name][0], receives)
-                if receives:  # it is for rank 0 to upload
+                if receives:  # Rank 0 uploads this file, so this machine must not.
                     self._in_store[name] = _stamp(self.path / name)
         self._shared = now
         for name in world.on_main(self._empty_folders):
             if receives:
                 (self.path / name).mkdir(parents=True, exist_ok=True)
-        world.on_every_rank(lambda: None)  # the other ranks wait for their keeper
+        world.on_every_rank(lambda: None)  # the other ranks wait for their leader
 
     def _send_from_main(self, path: Path, size: int, receives: bool) -> None:
         for start in range(0, max(size, 1), _CHUNK):
@@ -107,16 +113,21 @@ class Mirror:
                 with path.open("ab") as file:
                     file.write(chunk or b"")
 
-    def _open(self, job: str) -> bool:
-        scratch = kept_scratch_for(job, self.remote).path  # a program may read it after `fit`
-        self.path = scratch / "mirror" / self.remote.name  # loggers name a run after its folder
+    def _open(self) -> bool:
+        """Make this machine's folder. Returns whether this rank is its leader."""
+        self.scratch = scratch_for(self.job, self.remote)
+        self.scratch.keep_until_exit()  # A program may use `output_dir` after `fit`.
+        # Loggers name a run after its folder, so the name is the store's.
+        self.path = self.scratch.path / "mirror" / self.remote.name
         self.path.mkdir(parents=True, exist_ok=True)
+        # Only the first rank to try can make the link.
+        leader = self.scratch.path / "leader"
         with suppress(FileExistsError):
-            (scratch / "keeper").symlink_to(str(self.world.rank))
-        self.is_keeper = os.readlink(scratch / "keeper") == str(self.world.rank)
-        if self.is_keeper and not self.world.is_main:
-            self._clear()  # of an earlier call
-        return self.is_keeper
+            leader.symlink_to(str(self.world.rank))
+        self.is_leader = os.readlink(leader) == str(self.world.rank)
+        if self.is_leader and not self.world.is_main:
+            self._clear()  # An earlier call of the same trainer may have left files.
+        return self.is_leader
 
     def _clear(self, left_out: Collection[str] = ()) -> None:
         for path in self.path.iterdir():
@@ -124,8 +135,11 @@ class Mirror:
                 delete(path)
 
     def _empty_folders(self) -> list[str]:
-        empty = (Path(folder) for folder, *content in os.walk(self.path) if not any(content))
-        return list(filter(self._is_mirrored, (str(k.relative_to(self.path)) for k in empty)))
+        names = []
+        for folder, subfolders, files in os.walk(self.path):
+            if not subfolders and not files:
+                names.append(str(Path(folder).relative_to(self.path)))
+        return [name for name in names if self._is_mirrored(name)]
 
     def _stamps(self) -> Stamps:
         stamps = {}

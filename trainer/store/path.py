@@ -1,19 +1,15 @@
 """A URL with the few methods of `Path` that reading a run takes, and those for writing one."""
 
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import TrainerError
 from .client import is_s3, request
-
-LEASES = ".lease"
-"""The folder of lease.py, whose own objects no guard applies to."""
-_guards: dict["StorePath", Callable[[], None]] = {}
 
 
 class Stored(NamedTuple):
@@ -27,12 +23,14 @@ class StorePath:
     """A store has no folders: one exists while an object's name begins with it."""
 
     url: str
+    check_write: Callable[[], None] | None = field(default=None, compare=False, repr=False)
+    """It may refuse each attempt to change an object. Paths made from this one inherit it."""
 
     def __str__(self) -> str:
         return self.url
 
     def __truediv__(self, name: str) -> "StorePath":
-        return StorePath(f"{self.url}/{name}")
+        return replace(self, url=f"{self.url}/{name}")
 
     @property
     def name(self) -> str:
@@ -40,7 +38,8 @@ class StorePath:
 
     @property
     def parent(self) -> "StorePath":
-        return StorePath(self.url.rpartition("/")[0]) if self.url.count("/") > 2 else self
+        is_bucket = self.url.count("/") <= 2
+        return self if is_bucket else replace(self, url=self.url.rpartition("/")[0])
 
     def with_name(self, name: str) -> "StorePath":
         return self.parent / name
@@ -94,7 +93,8 @@ class StorePath:
                 return filesystem.cat_file(path)
             return None
 
-        if (content := request(self.url, read)) is None:
+        content = request(self.url, read)
+        if content is None:
             raise FileNotFoundError(self.url)
         return content
 
@@ -134,11 +134,12 @@ class StorePath:
         moved = _byte_counter()
 
         def copy(filesystem: Any, path: str) -> None:
-            _make_parent(filesystem, to := filesystem._strip_protocol(target.url))
+            target_path = filesystem._strip_protocol(target.url)
+            _make_parent(filesystem, target_path)
             with (
                 suppress(FileNotFoundError),
                 filesystem.open(path, "rb", block_size=2**23) as source,
-                filesystem.open(to, "wb") as file,
+                filesystem.open(target_path, "wb") as file,
             ):
                 while chunk := source.read(2**22):
                     moved.relative_update(file.write(chunk))
@@ -152,19 +153,12 @@ class StorePath:
 
         request(self.url, remove, retries, self._guard)
 
-    @contextmanager
-    def guarded_by(self, check: Callable[[], None]) -> Iterator[None]:
-        """In here, `check` may refuse each attempt to change an object below this one."""
-        _guards[self] = check
-        try:
-            yield
-        finally:
-            del _guards[self]
+    def guarded_by(self, check_write: Callable[[], None]) -> "StorePath":
+        return replace(self, check_write=check_write)
 
     def _guard(self) -> None:
-        for folder, check in list(_guards.items()):
-            if self.url.startswith(f"{folder}/") and self.parent != folder / LEASES:
-                check()
+        if self.check_write:
+            self.check_write()
 
     def abort_uploads(self) -> None:
         """S3 keeps the parts of a killed upload out of every listing, and charges for them."""
@@ -193,7 +187,8 @@ def locate(name: str | Location) -> Location:
             "A store's URL has two slashes, as in s3://bucket/run. Give it as a string: a Path "
             "drops one. For a local folder of such a name, begin with ./"
         )
-    if not (found := re.match(r"([\w+.:-]{2,})://", text)):
+    found = re.match(r"([\w+.:-]{2,})://", text)
+    if not found:
         return Path(text).expanduser()
     protocol, rest = found[1].lower(), text[found.end() :]
     if protocol in ("file", "local"):
@@ -227,5 +222,6 @@ def _transfer_options(filesystem: Any, upload_size: int = 0) -> dict[str, int]:
 
 
 def _make_parent(filesystem: Any, path: str) -> None:
-    if not filesystem.async_impl:  # the clouds' have no folders, and would create a bucket
+    # The clouds' file systems are the async ones. They have no folders, and would create a bucket.
+    if not filesystem.async_impl:
         filesystem.makedirs(filesystem._parent(path), exist_ok=True)

@@ -6,14 +6,15 @@ import os
 import shutil
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import cache
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 from ..errors import TrainerError
 
 _in_use: "weakref.WeakValueDictionary[Path, Scratch]" = weakref.WeakValueDictionary()
+"""This process's folders. An entry goes with the last reference to it."""
+_kept_until_exit: set["Scratch"] = set()
 
 
 class Scratch:
@@ -21,27 +22,25 @@ class Scratch:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.before_deleting = ExitStack()
+        """Its callbacks run when this process is done with the folder, which still exists."""
         with locked(path.parent / ".lock"):
             path.mkdir(exist_ok=True)
             users = (path / ".users").open("a+")
-            fcntl.flock(users, fcntl.LOCK_SH)
+            fcntl.flock(users, fcntl.LOCK_SH)  # Each process that uses the folder holds this.
             _in_use[path] = self
-            for left in set(path.parent.glob("[!.]*")) - set(_in_use):  # by a killed launch
-                with suppress(OSError), (left / ".users").open("a+") as others:
-                    _delete_if_unused(left, others)
-        weakref.finalize(self, _leave, path, users, os.getpid())
+            _delete_abandoned(path.parent)
+        weakref.finalize(self, _leave, path, users, self.before_deleting, os.getpid())
+
+    def keep_until_exit(self) -> None:
+        """For a folder whose path a program may go on using after the run."""
+        _kept_until_exit.add(self)
 
 
 def scratch_for(*key: object) -> Scratch:
     """Processes that give the same key get the same folder."""
     path = local_root() / "scratch" / digest(*key)
     return _in_use.get(path) or Scratch(path)
-
-
-@cache
-def kept_scratch_for(*key: object) -> Scratch:
-    """One that lasts until this process ends."""
-    return scratch_for(*key)
 
 
 def local_root() -> Path:
@@ -69,9 +68,18 @@ def locked(path: Path) -> Iterator[None]:
         yield
 
 
-def _leave(path: Path, users: IO[str], owner: int) -> None:
-    if os.getpid() == owner:  # and not a loader worker, which has a copy of this object
-        with suppress(OSError, TrainerError), users, locked(path.parent / ".lock"):
+def _leave(path: Path, users: IO[str], before_deleting: ExitStack, owner_pid: int) -> None:
+    if os.getpid() != owner_pid:  # A forked loader worker has a copy of the object.
+        return
+    before_deleting.close()
+    with suppress(OSError, TrainerError), users, locked(path.parent / ".lock"):
+        _delete_if_unused(path, users)
+
+
+def _delete_abandoned(root: Path) -> None:
+    """Delete the folders that killed launches have left."""
+    for path in set(root.glob("[!.]*")) - set(_in_use):
+        with suppress(OSError), (path / ".users").open("a+") as users:
             _delete_if_unused(path, users)
 
 
