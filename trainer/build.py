@@ -56,9 +56,9 @@ from .run.resuming import check_best, has_work_left, is_finished_by_callback
 from .run.settings import inherit, peek_saved, report_inherited, weights_source
 from .run.speed_advice import report_unused_speed
 from .run.summary import print_summary
-from .store.client import allow_outages
-from .store.downloads import copy_in_use, forget_copies, local_copy
+from .store.downloads import copy_in_use, local_copy
 from .store.path import locate
+from .store.session import current_session
 from .task import Task, has_own_step, overrides
 
 
@@ -181,8 +181,8 @@ class Builder:
             config.loggers = [name for name in config.loggers if name != "wandb"]
         check_limits(config)
         validate(config, self.backend)
-        allow_outages(config.store_timeout)
-        forget_copies()
+        if session := current_session():  # A resumed run may have inherited another timeout.
+            session.timeout = config.store_timeout
         check_loggers(config.loggers)
         run.step, run.epoch, run.is_finishing, run.callbacks = 0, 0, False, []
         run.has_own_step, run.launched_at = has_own_step(task), time.monotonic()
@@ -385,7 +385,9 @@ class Builder:
             optimizer.restore_added_groups()
             if optimizer.was_replaced:
                 schedules[name].let_go()
-        run.run_folder.is_on_trial = any([config.monitor, *(s.monitor for s in schedules.values())])
+        run.run_folder.keeps_old_run = any(
+            [config.monitor, *(s.monitor for s in schedules.values())]
+        )
 
     def _facts(self) -> dict[str, Any]:
         names, settings = self.model_state.names, stored_settings(self.run.config)

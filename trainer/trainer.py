@@ -28,6 +28,7 @@ from .run.final_weights import write_final_model
 from .run.process_state import keeping_process_state
 from .run.settings import is_untrained
 from .step import Step
+from .store.session import store_session
 from .task import Task, has_own_step, overrides
 
 
@@ -99,7 +100,8 @@ class Trainer(Task):
     @classmethod
     def main(cls, tasks: Mapping[str, type["Trainer"]] | None = None) -> None:
         """Run from the command line. `--task` picks one of `tasks`, by default the first."""
-        cli.main(cls, tasks)
+        with store_session():  # One connection for all that is read before the run.
+            cli.main(cls, tasks)
 
     def fit(self) -> dict[str, float]:
         """Train, or continue the run in `output_dir`. Returns the latest value of each metric."""
@@ -114,7 +116,11 @@ class Trainer(Task):
                 self.train_batch(step)
 
         train_batch = watched_train_batch if has_own_step(self) else partial(Task.train_batch, self)
-        with keeping_process_state(), messages_of_a_run(run.config.quiet):
+        with (
+            keeping_process_state(),
+            messages_of_a_run(run.config.quiet),
+            store_session(run.config.store_timeout),
+        ):
             with ExitStack() as cleanup:
                 if builder.for_training(cleanup):
                     self.__evaluator.try_briefly()
@@ -151,7 +157,11 @@ class Trainer(Task):
 
     def preprocess(self) -> None:
         """Run `prepare_data` as training would, and nothing else. No run's folder is made."""
-        with keeping_process_state(), messages_of_a_run(self.config.quiet):
+        with (
+            keeping_process_state(),
+            messages_of_a_run(self.config.quiet),
+            store_session(self.config.store_timeout),
+        ):
             builder = self.__builder()
             builder.join("train")
             builder.prepare_task(None)
@@ -244,7 +254,11 @@ class Trainer(Task):
         if is_path:
             run.config = with_setting(config, setting, str(dataset))
         try:
-            with keeping_process_state(), messages_of_a_run(config.quiet):
+            with (
+                keeping_process_state(),
+                messages_of_a_run(config.quiet),
+                store_session(config.store_timeout),
+            ):
                 yield None if is_path else dataset, is_baseline and not hasattr(run, "progress")
                 run.run_folder.upload()
         finally:

@@ -13,8 +13,8 @@ from ..distributed.world import World
 from ..errors import TrainerError, hide_secrets
 from ..messages import warn
 from ..store.path import Location, locate
-from .folder import settle_if_abandoned
-from .overwrite import as_settled
+from .folder import recover_if_abandoned
+from .overwrite import surviving_run
 
 Weights = Checkpoint | WeightsFile
 
@@ -54,7 +54,7 @@ def open_weights(path: Location, world: World, prefer_best: bool = True) -> Weig
         if damage := (named := checkpoint_at(path)).find_damage(world):
             raise TrainerError(f"{path} is damaged: {damage}. Choose another checkpoint.")
         return named
-    world.on_main(partial(settle_if_abandoned, path))
+    world.on_main(partial(recover_if_abandoned, path))
     root = path / "checkpoints"
     for _ in range(_ATTEMPTS):
         listing = world.on_main(partial(_listing, root))
@@ -86,7 +86,7 @@ def peek_weights(path: Location, prefer_best: bool) -> Weights | None:
         return WeightsFile(path)
     if _is_checkpoint(path):
         return _first_readable([checkpoint_at(path)])
-    path = as_settled(path) if isinstance(path, Path) else path
+    path = surviving_run(path) if isinstance(path, Path) else path
     root = path / "checkpoints"
     for _ in range(_ATTEMPTS):
         steps = steps_in(root)

@@ -30,7 +30,7 @@ from ..messages import notice, notify, warn
 from ..store.client import StoreError
 from ..store.path import Location, locate
 from .find_weights import Weights, is_same_path, peek_weights
-from .overwrite import is_unsettled, read_info
+from .overwrite import needs_recovery, read_info
 
 EXPORT_SETTINGS = ("use_ema", "use_best", "merge_lora")
 """They shape the final files alone, so a finished run may be given new ones."""
@@ -84,7 +84,7 @@ def is_untrained(config: TrainConfig) -> bool:
         return False
     folder = locate(config.output_dir or "")
     has_weights = any(folder.glob("checkpoints/*step-*")) or peek_weights(folder, True)
-    return config.overwrite or not (config.output_dir and (has_weights or is_unsettled(folder)))
+    return config.overwrite or not (config.output_dir and (has_weights or needs_recovery(folder)))
 
 
 @failing_together(StoreError)
