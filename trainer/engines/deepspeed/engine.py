@@ -77,7 +77,7 @@ class DeepSpeedEngine(ShardedEngine):
                 )
 
     def place_model(self, model: nn.Module, blocks: list[nn.Module]) -> dict[str, Shard]:
-        settings = self._settings.for_engine(self.world)
+        settings = self._settings.for_engine(self.world.data_size, self.world.device)
         try:
             self._deepspeed.runtime.zero.config.DeepSpeedZeroConfig(**settings["zero_optimization"])
         except ValueError as error:
