@@ -34,7 +34,8 @@ def render() -> str:
 
 
 def _section(title: str, config_class: type, parent: type) -> str:
-    from trainer.cli.flags import field_default, field_help
+    from trainer.cli.flags import field_help
+    from trainer.config import field_default
 
     texts, hints = field_help(config_class), typing.get_type_hints(config_class)
     inherited = getattr(parent, "__dataclass_fields__", {})

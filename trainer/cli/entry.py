@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import io
 import os
@@ -25,7 +26,7 @@ from ..task import check_is_complete
 from .flags import CommandLine
 
 Trainer = Any
-"""A subclass of base.py's, which hands itself to `main`."""
+"""A subclass of trainer.py's `Trainer`, which hands itself to `main`."""
 
 _OUT_OF_MEMORY = (
     "Out of memory. Try, in this order: a smaller --micro_batch_size or --eval_batch_size (the "
@@ -46,7 +47,7 @@ def build_trainer(
 ) -> Trainer:
     """The trainer that a command line describes."""
     command = CommandLine(sys.argv[1:] if argv is None else argv)
-    name = command.peek("task")
+    name = command.task_name()
     if tasks:
         name = name or next(iter(tasks))
         if name not in tasks:
@@ -56,12 +57,11 @@ def build_trainer(
         raise TrainerError(f"--task {name} has no effect: this script passes no tasks to main().")
     check_is_complete(trainer_class)
     check_config_class(trainer_class.config_class)
-    config = command.parse(trainer_class.config_class, trainer_class.backend)
+    config = command.parse(trainer_class.config_class, trainer_class.backend, name)
     # A saved run's task settings may have been set in Python, where they can hold anything.
     owner = TrainConfig if config.mode in ("eval", "predict") else type(config)
     refuse_empty(config, owner)
     check_limits(config, owner)
-    config.task = name or config.task
     script = re.search(r"run_(?:train|infer)_(\w+)\.sh$", os.environ.get("SAMESTEP_SCRIPT", ""))
     if script and script[1] != trainer_class.backend and config.mode != "check":
         notice(f"the base class picks the backend, and this one is {trainer_class.backend}.")
@@ -109,29 +109,23 @@ def _with_task(script_class: type[Trainer], task: type[Trainer]) -> type[Trainer
             f"{task.__name__} runs on the {script_class.backend} backend, because "
             f"{script_class.__name__}.main is called. Its own base class is not used."
         )
-    config_class = task.config_class
-    if issubclass(script_class.config_class, config_class):
-        config_class = script_class.config_class
-    elif script_class.config_class is not TrainConfig:
-        own = [
-            (field.name, field.type, _copy_default(field))
-            for field in dataclasses.fields(script_class.config_class)
-            if field is not TrainConfig.__dataclass_fields__.get(field.name)
-        ]
-        bases = (script_class.config_class, config_class)
-        inherited = [
-            (field.name, field.type, _copy_default(field))
-            for field in dataclasses.fields(config_class)
-            if field.name not in {name for name, _, _ in own}
-        ]
-        config_class = dataclasses.make_dataclass("Config", inherited + own, bases=bases)
+    config_class = _joined_config(script_class.config_class, task.config_class)
     return type(task.__name__, (script_class, task), {"config_class": config_class})
 
 
-def _copy_default(field: dataclasses.Field) -> Any:
-    if field.default_factory is dataclasses.MISSING:
-        return dataclasses.field(default=field.default)
-    return dataclasses.field(default_factory=field.default_factory)
+def _joined_config(scripts: type[TrainConfig], tasks: type[TrainConfig]) -> type[TrainConfig]:
+    """A config class with the flags of both. Where both declare one, the script's counts."""
+    if issubclass(scripts, tasks):
+        return scripts
+    if scripts is TrainConfig:
+        return tasks
+    # By inheritance alone, the library's defaults in the script's class would hide the task's.
+    fields = {field.name: field for field in dataclasses.fields(tasks)}
+    for field in dataclasses.fields(scripts):
+        if field is not TrainConfig.__dataclass_fields__.get(field.name):
+            fields[field.name] = field
+    declared = [(name, field.type, copy.copy(field)) for name, field in fields.items()]
+    return dataclasses.make_dataclass("Config", declared, bases=(scripts, tasks))
 
 
 def _report(error: Exception, expected: tuple[type[Exception], ...]) -> None:

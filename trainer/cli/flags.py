@@ -5,23 +5,20 @@ import dataclasses
 import difflib
 import typing
 from collections.abc import Sequence
-from itertools import chain
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from ..config import (
-    BACKEND_SETTINGS,
-    TrainConfig,
-    default_settings,
-    field_default,
-    mark_given,
-    mark_inherited,
-)
+from ..config import TrainConfig, field_default, traits_of
+from ..config.origins import forget_choice
+from ..config.validation import unset_value
 from ..errors import TrainerError
 from ..messages import notice
-from ..run.settings import as_declared, inherited_values, peek_saved
+from ..run.settings import inherited_arguments, peek_saved
 from ..store.downloads import local_copy
-from .yaml_files import alternatives, as_typed, checked_flags, list_item, read_settings
+from .yaml_files import SettingsFile, alternatives, checked_flags, list_item
+
+if TYPE_CHECKING:
+    from jsonargparse import ArgumentParser
 
 _ELSEWHERE = {
     "lr": "Use --learning_rate.",
@@ -41,76 +38,103 @@ _ELSEWHERE = {
 
 
 class CommandLine:
-    """A command line and the files that it names. settings.py has their order of precedence."""
+    """A command line and the files that it names. run/settings.py has the order of precedence."""
 
     def __init__(self, argv: Sequence[str]) -> None:
-        first_look = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-        first_look.error = _refuse  # type: ignore[method-assign]
-        first_look.add_argument("-c", "--config", nargs="+", action="extend", default=[])
-        first_look.add_argument("--local_rank", "--local-rank")  # added by some launchers
-        # argparse would take an unknown `--name=a b` for one more file.
-        words = [w.split("=", 1) if w.startswith("--") and " " in w else [w] for w in argv]
-        launch, self.flags = first_look.parse_known_args(list(chain(*words)))
-        self.files = [(path, read_settings(Path(local_copy(path)))) for path in launch.config]
+        parser = _PartialParser()
+        parser.add_argument("-c", "--config", nargs="+", action="extend", default=[])
+        parser.add_argument("--local_rank", "--local-rank")  # added by some launchers
+        words = []
+        for word in argv:
+            # argparse would take an unknown `--name=a b` for one more file.
+            words += word.split("=", 1) if word.startswith("--") and " " in word else [word]
+        launch, self.flags = parser.parse_known_args(words)
+        self.files = [SettingsFile(Path(local_copy(path)), path) for path in launch.config]
 
-    def peek(self, name: str) -> Any:
-        """One setting, read before the config's class is known."""
-        if (given := self._given(name)) is not None:
-            return given
-        saved = peek_saved(self._given)
-        return saved.stored_settings.get(name) if saved else None
+    def task_name(self) -> str | None:
+        """The given task, or else the saved run's. It decides the config's class."""
+        name = self._peek("task")
+        if isinstance(name, str):
+            return name
+        saved = peek_saved(self._peek)
+        return saved.stored_settings.get("task") if saved else None
 
-    def _given(self, name: str) -> Any:
-        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-        parser.error = _refuse  # type: ignore[method-assign]
-        parser.add_argument(f"--{name}", nargs="?", const=True)
-        values = [settings[name] for _, settings in self.files if name in settings]
-        flag = getattr(parser.parse_known_args(self.flags)[0], name)
-        value = flag if flag is not None else values[-1] if values else None
-        if name == "overwrite":
-            return str(value).lower() in ("true", "yes")
-        return None if value in (None, "null") or isinstance(value, bool) else str(value)
-
-    def parse(self, config_class: type[TrainConfig], backend: str) -> TrainConfig:
+    def parse(
+        self, config_class: type[TrainConfig], backend: str, task: str | None = None
+    ) -> TrainConfig:
         hints = typing.get_type_hints(config_class)
         hints = {field.name: hints[field.name] for field in dataclasses.fields(config_class)}
         # A subclass that only changes the default may have declared it as `int | None`.
         hints["micro_batch_size"] |= typing.Literal["auto"]
-        parser = _build_parser(config_class, hints, bool({"-h", "--help"} & set(self.flags)))
-        values: dict[str, Any] = {}
-        for path, settings in self.files:
-            _refuse_unknown(settings, hints, f"in {path}")
-            own = _without_other_backends(settings, backend, path)
-            own = {name: as_typed(value, hints[name]) for name, value in own.items()}
-            try:
-                parsed = parser.parse_object(own, defaults=False)
-            except argparse.ArgumentError as error:
-                raise TrainerError(f"In {path}: {_brief(error)}") from None
-            _add_layer(values, {name: parsed.get(name) for name in own})
+        wants_help = "-h" in self.flags or "--help" in self.flags
+        parser = _build_parser(config_class, hints, wants_help)
 
-        given = [flag[2:].partition("=")[0] for flag in self.flags if flag.startswith("--")]
-        _refuse_unknown([name for name in given if name != "help"], hints, "on the command line")
+        given: dict[str, Any] = {}
+        for file in self.files:
+            _refuse_unknown(file.names, hints, f"in {file.shown_as}")
+            values = {name: file.value(name, hints[name]) for name in file.names}
+            values = _without_other_backends(values, config_class, backend, file.shown_as)
+            _add_layer(given, _parse_values(parser, values, file.shown_as))
+        _add_layer(given, self._parse_flags(parser, hints))
+        if task:
+            given["task"] = task
+
+        # `__post_init__` may check a flag against a saved setting, so it must see both.
+        inherited = inherited_arguments(config_class, given, backend)
+        config = config_class(**inherited, **given)
+        forget_choice(config, inherited)
+        return config
+
+    def _parse_flags(self, parser: "ArgumentParser", hints: dict[str, Any]) -> dict[str, Any]:
+        names = [flag[2:].partition("=")[0] for flag in self.flags if flag.startswith("--")]
+        _refuse_unknown([name for name in names if name != "help"], hints, "on the command line")
         try:
             parsed = parser.parse_args(checked_flags(self.flags, hints), defaults=False)
         except argparse.ArgumentError as error:
             raise TrainerError(_brief(error)) from None
-        _add_layer(values, {name: parsed.get(name) for name in given})
+        return {name: parsed.get(name) for name in names}
 
-        # Handed to the constructor, as `__post_init__` may check a flag against a saved setting.
-        inherited, defaults = {}, default_settings(config_class)
-        if saved := peek_saved(lambda name: values.get(name, getattr(config_class, name))):
-            mode = values.get("mode", config_class.mode)
-            inherited = inherited_values(saved, config_class, values, mode, backend)
-        arguments = {
-            field.name: as_declared(config_class, field.name, inherited[field.name])
-            for field in dataclasses.fields(config_class)
-            if field.init and field.name in inherited
-            if inherited[field.name] != defaults[field.name]
-        }
-        config = config_class(**arguments, **values)
-        mark_given(config, values)
-        mark_inherited(config, *(hints.keys() - values.keys()))
-        return config
+    def _peek(self, name: str) -> str | bool | None:
+        """One of the settings that say which run is meant, before the config's class is known."""
+        parser = _PartialParser()
+        parser.add_argument(f"--{name}", nargs="?", const=True)
+        value = getattr(parser.parse_known_args(self.flags)[0], name)
+        if value is None:
+            value = self._peek_in_files(name)
+        if name == "overwrite":
+            return str(value).lower() in ("true", "yes", "on")
+        if value is True or value == "null":  # True is a flag without a value
+            return None
+        return value
+
+    def _peek_in_files(self, name: str) -> str | None:
+        for file in reversed(self.files):
+            if name in file.names:
+                value = file.value(name, str)
+                if not isinstance(value, str | None):
+                    raise TrainerError(
+                        f"In {file.shown_as}: {name} takes one name, not a list or a mapping."
+                    )
+                return value
+        return None
+
+
+class _PartialParser(argparse.ArgumentParser):
+    """Picks a few flags out of a command line."""
+
+    def __init__(self) -> None:
+        super().__init__(add_help=False, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise TrainerError(message)
+
+
+def _parse_values(parser: "ArgumentParser", values: dict[str, Any], path: str) -> dict[str, Any]:
+    try:
+        parsed = parser.parse_object(values, defaults=False)
+    except argparse.ArgumentError as error:
+        raise TrainerError(f"In {path}: {_brief(error)}") from None
+    return {name: parsed.get(name) for name in values}
 
 
 def _add_layer(values: dict[str, Any], layer: dict[str, Any]) -> None:
@@ -118,14 +142,6 @@ def _add_layer(values: dict[str, Any], layer: dict[str, Any]) -> None:
     if values.get("monitor") and layer.get("monitor", values["monitor"]) != values["monitor"]:
         values.pop("monitor_mode", None)
     values.update(layer)
-
-
-def run_of(weights: Path) -> Path:
-    """The folder of the run that a checkpoint or a weights file belongs to."""
-    weights = weights.expanduser()
-    if weights.parent.name == "checkpoints" and weights.name.startswith("step-"):
-        return weights.parent.parent
-    return weights.parent if weights.is_file() else weights
 
 
 def field_help(config_class: type) -> dict[str, str]:
@@ -142,7 +158,7 @@ def field_help(config_class: type) -> dict[str, str]:
     return texts
 
 
-def _build_parser(config_class: type, hints: dict[str, Any], with_help: bool) -> Any:
+def _build_parser(config_class: type, hints: dict[str, Any], with_help: bool) -> "ArgumentParser":
     from jsonargparse import ArgumentParser
 
     parser = ArgumentParser(
@@ -166,28 +182,33 @@ def _build_parser(config_class: type, hints: dict[str, Any], with_help: bool) ->
     return parser
 
 
-def _without_other_backends(settings: dict[str, Any], backend: str, path: str) -> dict[str, Any]:
+def _without_other_backends(
+    values: dict[str, Any], config_class: type[TrainConfig], backend: str, path: str
+) -> dict[str, Any]:
+    """One file may serve several backends, so another backend's setting is no error in it."""
+    traits = traits_of(config_class)
     own = {}
-    for name, value in settings.items():
-        if backend in BACKEND_SETTINGS.get(name, (backend,)):
+    for name, value in values.items():
+        if not traits[name].backends or backend in traits[name].backends:
             own[name] = value
-        elif value != getattr(TrainConfig, name):
+        elif value != unset_value(config_class, name):
             notice(f"`{name}: {value}` in {path} is not used by the {backend} backend.")
     return own
 
 
-def _refuse_unknown(names: typing.Iterable[str], known: dict[str, Any], where: str) -> None:
+def _refuse_unknown(names: Sequence[str], known: dict[str, Any], where: str) -> None:
     for name in names:
         if name not in known:
-            close = difflib.get_close_matches(str(name), known, n=1)
-            advice = f"Did you mean {close[0]}?" if close else "--help lists this task's settings."
-            advice = next((v for k, v in _ELSEWHERE.items() if name in k.split()), advice)
-            raise TrainerError(f"Unknown setting {name} {where}. {advice}")
+            raise TrainerError(f"Unknown setting {name} {where}. {_advice(name, known)}")
+
+
+def _advice(unknown: str, known: dict[str, Any]) -> str:
+    for names, advice in _ELSEWHERE.items():
+        if unknown in names.split():
+            return advice
+    close = difflib.get_close_matches(unknown, known, n=1)
+    return f"Did you mean {close[0]}?" if close else "--help lists this task's settings."
 
 
 def _brief(error: Exception) -> str:
     return " ".join(str(error).replace("Parser key", "Setting").split())
-
-
-def _refuse(message: str) -> NoReturn:
-    raise TrainerError(message)

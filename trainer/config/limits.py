@@ -1,11 +1,12 @@
-"""Refuse a setting that is empty, or so large that it would hang or crash the start of a run."""
+"""Refuse a setting that is empty, too small, or so large that it would hang or crash a run."""
 
 import dataclasses
+import math
 import typing
 from typing import Any
 
 from ..errors import TrainerError
-from . import TrainConfig
+from .train_config import TrainConfig
 
 LARGEST_INTEGER = 2**63 - 1
 LIMITS = {
@@ -17,10 +18,28 @@ MOST_EPOCHS = 10**7
 """The steps of each epoch are counted before the first is taken."""
 
 
-def check_limits(config: TrainConfig, owner: type[TrainConfig] = TrainConfig) -> None:
-    """Of the settings that `owner` has. In Python, a task's own may hold anything."""
-    for name in (field.name for field in dataclasses.fields(owner)):
+def require_at_least(config: TrainConfig, minimum: int, names: str) -> None:
+    """Refuse any of the space-separated settings that is set and below the minimum."""
+    for name in names.split():
         value = getattr(config, name)
+        if value in (None, "auto"):
+            continue
+        if not math.isfinite(value) or value < minimum:
+            raise TrainerError(f"--{name} must be at least {minimum}, not {value}.")
+
+
+def require_at_most(config: TrainConfig, maximum: int, names: str) -> None:
+    """Refuse any of the space-separated settings that is set and above the maximum."""
+    for name in names.split():
+        value = getattr(config, name)
+        if value is not None and value > maximum:
+            raise TrainerError(f"--{name} must be at most {maximum:,}, not {value}.")
+
+
+def check_limits(config: TrainConfig, owner: type[TrainConfig] = TrainConfig) -> None:
+    """Check the settings that `owner` has. Set in Python, a task's own may hold anything."""
+    for field in dataclasses.fields(owner):
+        name, value = field.name, getattr(config, field.name)
         if type(value) is int or (name in LIMITS and type(value) is float):
             require_at_most(config, LIMITS.get(name, LARGEST_INTEGER), name)
             if value < -LARGEST_INTEGER - 1:
@@ -33,16 +52,10 @@ def refuse_empty(config: TrainConfig, owner: type[TrainConfig]) -> None:
     """The parser lets null through for any type. For a switch or clipping it means off."""
     hints = typing.get_type_hints(owner)
     for field in dataclasses.fields(owner):
-        name, hint = field.name, hints[field.name]
-        if getattr(config, name) is not None or field.default is None or name == "max_grad_norm":
+        if getattr(config, field.name) is not None:
             continue
-        if not any(option in (type(None), bool, Any) for option in (hint, *typing.get_args(hint))):
-            raise TrainerError(f"--{name} is empty. Give it a value, or leave it out.")
-
-
-def require_at_most(config: TrainConfig, maximum: int, names: str) -> None:
-    """Refuse any of the space-separated settings that is set and above the maximum."""
-    for name in names.split():
-        value = getattr(config, name)
-        if value is not None and value > maximum:
-            raise TrainerError(f"--{name} must be at most {maximum:,}, not {value}.")
+        if field.default is None or field.name == "max_grad_norm":
+            continue
+        options = (hints[field.name], *typing.get_args(hints[field.name]))
+        if not any(option in (type(None), bool, Any) for option in options):
+            raise TrainerError(f"--{field.name} is empty. Give it a value, or leave it out.")

@@ -27,7 +27,7 @@ from typing import Any
 import yaml
 
 from ..checkpoint.directory import CheckpointDirectory
-from ..config import TrainConfig, mark_inherited, stored_settings
+from ..config import TrainConfig, fill_in, stored_settings
 from ..distributed.world import World, is_restart
 from ..errors import TrainerError, hide_secrets
 from ..messages import notice, warn
@@ -65,16 +65,15 @@ class RunFolder:
 
     @classmethod
     def for_results(cls, config: TrainConfig, world: World) -> "RunFolder":
-        config.output_dir = world.on_main(lambda: str(_make_folder(config)))
-        return cls(Path(config.output_dir))
+        path = world.on_main(lambda: str(_make_folder(config)))
+        fill_in(config, output_dir=path)
+        return cls(Path(path))
 
     def lock(self, config: TrainConfig, world: World, cleanup: ExitStack) -> None:
         """For training, on behalf of all ranks."""
         launch = _this_launch(config)
         self.info = world.on_main(lambda: self._take(config, launch, cleanup))
-        if config.overwrite:  # still known as given, so that the command to continue turns it off
-            mark_inherited(config, "overwrite")
-        config.overwrite = False
+        fill_in(config, overwrite=False)  # a later fit() continues the run that begins here
         if world.size > 1:
             self._check_shared(world)
 

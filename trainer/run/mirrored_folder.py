@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 from ..checkpoint.store_reading import replaced_files, steps_in
 from ..checkpoint.store_writing import StoreDirectory
-from ..config import TrainConfig
+from ..config import TrainConfig, fill_in
 from ..distributed.world import World
 from ..errors import Interrupted, TrainerError
 from ..messages import warn
@@ -26,9 +26,10 @@ def folder_for(config: TrainConfig, world: World, previous: RunFolder | None) ->
     job = previous.hand_over() if isinstance(previous, MirroredFolder) else ""
     place = locate(config.output_dir or "")
     if isinstance(place, StorePath):
-        config.output_dir = place.url
+        fill_in(config, output_dir=place.url)
         return MirroredFolder(place, world, job)
-    config.output_dir = config.output_dir and str(place)
+    if config.output_dir:
+        fill_in(config, output_dir=str(place))
     return RunFolder.for_results(config, world)
 
 

@@ -1,80 +1,140 @@
-"""Where a setting's value comes from. The first of these that has one counts:
+"""The one merge of a launch's settings. The first of these that has a value counts:
 
 1. the command line, or from Python the config's arguments
 2. the -c files, a later one before an earlier one
 3. the checkpoint that is being continued, evaluated or predicted with
 4. the default
 
-cli/flags.py reads the first two. This module has the third.
+cli/flags.py reads the first two. A launch then calls `merge_settings` before the ranks meet,
+`check_settings` once they have verified the weights, and `fill_in` for what depends on the ranks.
 """
 
-import contextlib
 import re
-import typing
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import fields
+from functools import partial
 from typing import Any
 
-from ..checkpoint.format import settings_beside
-from ..config import (
-    BACKEND_SETTINGS,
-    MACHINE_SETTINGS,
-    TrainConfig,
-    chosen_names,
-    default_settings,
-    mark_inherited,
-    stored_settings,
-)
+import torch
+
+from ..checkpoint.fingerprints import refuse
+from ..checkpoint.format import Checkpoint, settings_beside
+from ..config import TrainConfig, chosen_names, default_settings, stored_settings, traits_of
+from ..config import fill_in as fill_in
+from ..config.origins import become, launch_of, note_launch, override, withdraw, without_overrides
+from ..config.validation import validate
 from ..distributed.world import failing_together
 from ..errors import TrainerError
 from ..messages import notice, notify, warn
 from ..store.client import StoreError
 from ..store.path import Location, locate
+from .cooldown import cooldown_settings, report_cooldown
 from .find_weights import Weights, is_same_path, peek_weights
+from .inheritance import inherited_values, is_same_value, would_drop_samples
+from .micro_batch_size import known_micro_batch_size
 from .overwrite import is_unsettled, read_info
 
-EXPORT_SETTINGS = ("use_ema", "use_best", "merge_lora")
-"""They shape the final files alone, so a finished run may be given new ones."""
-
-_NO_PART_IN_RESULT = (
-    *(*MACHINE_SETTINGS, *EXPORT_SETTINGS, "micro_batch_size", "eval_batch_size", "blocks"),
-    *("activation_checkpointing", "compile", "compile_backend", "log_every", "log_layer_norms"),
-    *("save_every", "save_every_epochs", "save_every_minutes", "background_save", "keep_last"),
-    *("keep_every", "wandb_project", "init_from", "resume_from", "predict_data", "cache_dir"),
-    *("run_name", "run_group", "run_tags", "sanity_eval_batches", "compile_mode", "padding_free"),
-    *("histogram_every", "token_page", "token_page_baseline", "lm_eval_tasks", "lm_eval_every"),
-    *("lm_eval_limit", "lm_eval_fewshot", "lm_eval_include_path"),
-    *("train_data", "max_epochs", "max_steps"),  # these have checks of their own
-)
-_WORKED_OUT = ("output_dir", "task", "micro_batch_size")
-_ALTERNATIVES = (
-    ("max_epochs", "max_steps"),
-    ("save_every", "save_every_epochs"),
-    ("eval_every", "eval_every_epochs"),
-    ("init_from", "resume_from"),
-)
-"""To give one of a pair is to replace both."""
-_QUALIFIERS = {
-    "monitor_mode": "monitor",
-    "optimizer_args": "optimizer",
-    "scheduler_args": "scheduler",
-}
-"""Each lapses when the setting that it qualifies is changed."""
-
 Lookup = Callable[[str], Any]
+"""From a setting's name to its value. The command line needs some before there is a config."""
+
+_SECONDS_IN_A_DAY = 24 * 3600.0
+
+
+def merge_settings(
+    config: TrainConfig, mode: str, backend: str, device: torch.device, has_trained: bool
+) -> TrainConfig:
+    """A new, validated config for this launch. `config` may be the result of an earlier merge.
+
+    The saved settings are read without verifying their checkpoint: they choose the engine, and
+    only the engine's ranks can verify it.
+    """
+    own = without_overrides(config)
+    withdraw(own, {"mode": mode})
+    if has_trained and mode != "train":
+        # These were for the training, whose own result is now to be used.
+        spent = {"overwrite": False, "stop_at_step": None, "init_from": None, "resume_from": None}
+        withdraw(own, spent)
+    return _merge(own, peek_saved(partial(getattr, own)), backend, device)
+
+
+def check_settings(config: TrainConfig, weights: Weights | None) -> None:
+    """Refuse what a resume may not change, and say what was inherited.
+
+    `weights` are the verified ones that are resumed, evaluated or predicted with. A training that
+    starts afresh or from `init_from` has None.
+    """
+    _follow_verified_weights(config, weights)
+    if weights is None:
+        return
+    _report_inherited(config, weights)
+    if config.mode != "train":
+        _report_inference_settings(config, weights)
+    elif isinstance(weights, Checkpoint):
+        _refuse_fixed_changes(config, weights)
+        if config.scheduler == "cooldown":
+            report_cooldown(config)
+
+
+def inherited_arguments(
+    config_class: type[TrainConfig], given: Mapping[str, Any], backend: str
+) -> dict[str, Any]:
+    """What the merge will inherit, for a constructor whose `__post_init__` needs to see it."""
+
+    def lookup(name: str) -> Any:
+        return given.get(name, getattr(config_class, name))
+
+    saved = peek_saved(lookup)
+    if saved is None:
+        return {}
+    parameters = {field.name for field in fields(config_class) if field.init}
+    defaults = default_settings(config_class)
+    defaults = {name: value for name, value in defaults.items() if name in parameters}
+    return inherited_values(saved, config_class, defaults, given, lookup("mode"), backend)
+
+
+def changes_since(
+    stored: Mapping[str, Any], config: TrainConfig, ignored: Collection[str] | None = None
+) -> list[str]:
+    """By default, only of the settings that have a part in a run's result."""
+    if ignored is None:
+        ignored = _without_part_in_result(config)
+    changes = []
+    for name, value in stored_settings(config).items():
+        if name in stored and name not in ignored and not is_same_value(stored[name], value):
+            changes.append(f"{name} {stored[name]} -> {value}")
+    return changes
+
+
+# Which weights the settings come from
+
+
+@failing_together(StoreError)
+def peek_saved(setting: Lookup) -> Weights | None:
+    """The weights whose settings this launch inherits, before any rank has verified them."""
+    if setting("mode") == "check":
+        return None
+    if setting("mode") in ("eval", "predict"):
+        source = weights_source(setting)
+        return peek_weights(source, prefer_best=True) if source else None
+    if setting("output_dir") and not setting("overwrite"):
+        own = peek_weights(locate(setting("output_dir")), prefer_best=False)
+        if own:
+            return own
+    if setting("resume_from"):
+        return peek_weights(locate(setting("resume_from")), prefer_best=False)
+    return None
 
 
 def weights_source(setting: Lookup) -> Location | None:
     """What eval and predict modes open: the run in `output_dir`, unless other weights are named."""
-    named, folder = setting("init_from") or setting("resume_from"), setting("output_dir")
-    if named and folder:
-        # A training command names the weights that it began from, and not its result.
-        own = peek_weights(locate(folder), prefer_best=False)
-        began = own.stored_settings if own else settings_beside(locate(folder))
-        sources = [began.get("init_from"), began.get("resume_from")]
-        sources += [read_info(locate(folder)).get("began_from")]  # from any directory
-        if any(is_same_path(named, source) for source in filter(None, sources)):
-            named = None
-    return locate(named or folder) if named or folder else None
+    named = setting("init_from") or setting("resume_from")
+    if not setting("output_dir"):
+        return locate(named) if named else None
+    folder = locate(setting("output_dir"))
+    # A training command names the weights that it began from, and not its result.
+    if named and not _began_from(folder, named):
+        return locate(named)
+    return folder
 
 
 @failing_together(StoreError)
@@ -82,110 +142,132 @@ def is_untrained(config: TrainConfig) -> bool:
     """Whether these are the settings of a training that has saved nothing yet."""
     if config.mode != "train" or config.init_from or config.resume_from:
         return False
-    folder = locate(config.output_dir or "")
-    has_weights = any(folder.glob("checkpoints/*step-*")) or peek_weights(folder, True)
-    return config.overwrite or not (config.output_dir and (has_weights or is_unsettled(folder)))
+    if config.overwrite or not config.output_dir:
+        return True
+    folder = locate(config.output_dir)
+    if any(folder.glob("checkpoints/*step-*")) or peek_weights(folder, prefer_best=True):
+        return False
+    return not is_unsettled(folder)
 
 
-@failing_together(StoreError)
-def peek_saved(setting: Lookup) -> Weights | None:
-    """The weights whose settings this launch inherits, before any rank has verified them."""
-    if setting("mode") in ("eval", "predict"):
-        source = weights_source(setting)
-        return peek_weights(source, prefer_best=True) if source else None
-    if setting("mode") == "check":
-        return None
-    sources = [None if setting("overwrite") else setting("output_dir"), setting("resume_from")]
-    found = (peek_weights(locate(each), False) for each in sources if each)
-    return next(filter(None, found), None)
+def _began_from(folder: Location, weights: str) -> bool:
+    own = peek_weights(folder, prefer_best=False)
+    settings = own.stored_settings if own else settings_beside(folder)
+    sources = [
+        settings.get("init_from"),
+        settings.get("resume_from"),
+        read_info(folder).get("began_from"),  # an absolute path, which holds in any directory
+    ]
+    return any(is_same_path(weights, source) for source in sources)
 
 
-def inherited_values(
-    saved: Weights, config_class: type, chosen: dict[str, Any], mode: str, backend: str
-) -> dict[str, Any]:
-    """The saved value of each setting that is left open, as plain JSON values."""
-    stored, defaults = saved.stored_settings, default_settings(config_class)
-    skipped = {*chosen, "output_dir", "loggers", "profile_steps"}
-    skipped |= {name for name, owners in BACKEND_SETTINGS.items() if backend not in owners}
-    for pair in _ALTERNATIVES:
-        skipped |= set(pair) if chosen.keys() & set(pair) else set()
-    for name, owner in _QUALIFIERS.items():
-        if stored.get(owner) and chosen.get(owner, stored[owner]) != stored[owner]:
-            skipped.add(name)
-    if mode == "train":  # the builder keeps the micro-batch size
-        skipped |= {*MACHINE_SETTINGS, "micro_batch_size"}
-        # To edit a default in the program is to change the setting.
-        skipped |= {name for name in saved.left_at_default if stored[name] != defaults.get(name)}
-    else:
-        skipped |= {"init_from", "resume_from", *_for_training_only(stored, chosen, mode)}
-    return {k: value for k, value in stored.items() if k in defaults and k not in skipped}
+# Merging
 
 
-def inherit(config: TrainConfig, saved: Weights, backend: str) -> None:
-    """Give each setting that the user did not choose its saved value."""
-    now = stored_settings(config)
-    chosen = {name: now.get(name) for name in chosen_names(config)}
-    for name, value in inherited_values(saved, type(config), chosen, config.mode, backend).items():
-        if not _is_same(value, now[name]):
-            setattr(config, name, as_declared(type(config), name, value))
-            mark_inherited(config, name)
+def _merge(
+    config: TrainConfig, saved: Weights | None, backend: str, device: torch.device
+) -> TrainConfig:
+    merged = without_overrides(config)
+    note_launch(merged, backend, device)
+    if saved:
+        current, chosen = stored_settings(merged), _chosen_values(merged)
+        inherited = inherited_values(saved, type(merged), current, chosen, merged.mode, backend)
+        override(merged, inherited)
+    if merged.precision == "auto":
+        override(merged, _precision_settings(merged, device))
+    if merged.debug:
+        loggers = [name for name in merged.loggers if name != "wandb"]
+        override(merged, {"num_workers": 0, "timeout": _SECONDS_IN_A_DAY, "loggers": loggers})
+    validate(merged, backend)
+
+    if merged.scheduler == "cooldown" and merged.mode == "train":
+        override(merged, cooldown_settings(merged, saved))
+    if merged.mode == "train" or merged.micro_batch_size == "auto":
+        override(merged, {"micro_batch_size": known_micro_batch_size(merged, saved)})
+    return merged
 
 
-def report_inherited(config: TrainConfig, saved: Weights) -> None:
-    stored, now, chosen = saved.stored_settings, stored_settings(config), chosen_names(config)
-    defaults = default_settings(type(config))
+def _precision_settings(config: TrainConfig, device: torch.device) -> dict[str, Any]:
+    if device.type == "cpu":
+        if config.half_weights:
+            notice(
+                "on a CPU, --precision auto is fp32, so --half_weights has no effect.", once=True
+            )
+        return {"precision": "fp32", "half_weights": False}
+    # NVIDIA's GPUs before Ampere only emulate bf16.
+    if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 8:
+        return {"precision": "fp16"}
+    return {"precision": "bf16"}
+
+
+def _chosen_values(config: TrainConfig) -> dict[str, Any]:
+    settings = stored_settings(config)
+    return {name: settings.get(name) for name in chosen_names(config)}
+
+
+# Checking against the verified weights
+
+
+def _follow_verified_weights(config: TrainConfig, weights: Weights | None) -> None:
+    """Weights must get their own settings, and not those of another checkpoint.
+
+    Usually this changes nothing. But the checkpoint that the merge read may have proved damaged,
+    or a live run may have saved a newer one since.
+    """
+    verified = _merge(config, weights, *launch_of(config))
+    used, wanted = stored_settings(config), stored_settings(verified)
+    for name, traits in traits_of(type(config)).items():
+        if traits.builds_engine and used.get(name) != wanted.get(name):
+            raise TrainerError(
+                f"This launch took {name} {used[name]} from a checkpoint that it then could not "
+                f"use, and the ranks have already started with it. Add --{name} {wanted[name]}."
+            )
+    become(config, verified)
+
+
+def _refuse_fixed_changes(config: TrainConfig, checkpoint: Checkpoint) -> None:
+    before, now = checkpoint.settings, stored_settings(config)
+    changes = []
+    for name, traits in traits_of(type(config)).items():
+        if traits.may_change_on_resume or name not in before or name not in now:
+            continue
+        if not is_same_value(before[name], now[name]):
+            changes.append(f"{name} was {before[name]} and is now {now[name]}")
+    if changes:
+        raise refuse(checkpoint, "; ".join(changes))
+
+
+def _report_inherited(config: TrainConfig, saved: Weights) -> None:
+    stored, now = saved.stored_settings, stored_settings(config)
     if not stored:
         notice(f"{saved.path} stores no settings, so those not given have their defaults.")
-    names = [k for k in now if k in stored and k not in chosen and k not in _WORKED_OUT]
-    if kept := [f"{k} {now[k]}" for k in names if stored[k] == now[k] != defaults[k]]:
+    # The run's summary shows these three, wherever they came from.
+    unlisted = chosen_names(config) | {"output_dir", "task", "micro_batch_size"}
+    names = [name for name in now if name in stored and name not in unlisted]
+    defaults = default_settings(type(config))
+    kept = [f"{name} {now[name]}" for name in names if stored[name] == now[name] != defaults[name]]
+    if kept:
         notify(f"Settings from the checkpoint: {', '.join(kept)}. A flag overrides each.")
-    for name in (k for k in names if re.search(r"://\S*[?:]HIDDEN", str(getattr(config, k)))):
-        warn(f"the secret in --{name} was not stored. If it is needed, give it again.")
-    if config.mode == "train":
-        return
-    for name in _for_training_only(stored, {k: now.get(k) for k in chosen}, config.mode):
+    for name in names:
+        if re.search(r"://\S*[?:]HIDDEN", str(getattr(config, name))):
+            warn(f"the secret in --{name} was not stored. If it is needed, give it again.")
+
+
+def _report_inference_settings(config: TrainConfig, saved: Weights) -> None:
+    stored, chosen = saved.stored_settings, _chosen_values(config)
+    for name in would_drop_samples(saved, type(config), chosen, config.mode):
         if stored.get(name) and name not in chosen:
             notice(f"the run's --{name} {stored[name]} is not applied here, unless given.")
     if config.mode == "eval" and config.max_eval_batches:
         notice(f"--max_eval_batches {config.max_eval_batches} limits this evaluation.")
-    ignored = (*_NO_PART_IN_RESULT, "eval_data", "max_eval_batches", "skip_rows")
-    if changes := changes_since(stored, config, ignored):
+
+    # To score other samples is what these modes are for.
+    ignored = _without_part_in_result(config) | {"eval_data", "max_eval_batches"}
+    ignored |= {name for name, traits in traits_of(type(config)).items() if traits.describes_file}
+    changes = changes_since(stored, config, ignored)
+    if changes:
         notice(f"these weights were trained with other settings: {', '.join(changes)}.")
 
 
-def changes_since(
-    stored: dict[str, Any], config: TrainConfig, ignored: Collection[str] = _NO_PART_IN_RESULT
-) -> list[str]:
-    """By default, only of the settings that have a part in a run's result."""
-    return [
-        f"{name} {stored[name]} -> {value}"
-        for name, value in stored_settings(config).items()
-        if name in stored and name not in ignored and not _is_same(stored[name], value)
-    ]
-
-
-def as_declared(config_class: type, name: str, value: Any) -> Any:
-    """From JSON back to the field's own type, such as a tuple, a Path or an Enum."""
-    if value is None or isinstance(value, int | float):
-        return value
-    from jsonargparse import ArgumentError, ArgumentParser
-
-    parser = ArgumentParser(exit_on_error=False)
-    with contextlib.suppress(ArgumentError, NameError, TypeError, ValueError):
-        parser.add_argument("--value", type=typing.get_type_hints(config_class)[name])
-        return parser.parse_object({"value": value}).value
-    raise TrainerError(f"The checkpoint's {name}, {value}, cannot be read back. Give it again.")
-
-
-def _for_training_only(stored: dict[str, Any], chosen: dict[str, Any], mode: str) -> list[str]:
-    """The settings that would leave out samples of this evaluation or prediction."""
-    data = chosen.get(f"{mode}_data")
-    known = [stored.get(f"{split}_data") for split in ("train", "eval", "predict")]
-    is_new_file = data and not any(is_same_path(data, each) for each in known)
-    return ["max_eval_batches"] * (mode == "eval") + ["skip_rows"] * bool(is_new_file)
-
-
-def _is_same(first: Any, second: Any) -> bool:
-    """An object is stored as text, with an address that differs from launch to launch."""
-    texts = {re.sub(r" at 0x\w+", "", repr(each)) for each in (first, second)}
-    return first == second or len(texts) == 1
+def _without_part_in_result(config: TrainConfig) -> set[str]:
+    return {name for name, traits in traits_of(type(config)).items() if not traits.changes_result}

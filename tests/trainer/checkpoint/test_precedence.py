@@ -1,16 +1,22 @@
 """Flags, then files, then the checkpoint's own settings, then the defaults."""
 
+import copy
 import enum
+import inspect
+import pickle
 import shutil
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pytest
+import torch
 
 from harness import difference, saved_steps
 from tiny import Config, Tiny, command, files, launch
-from trainer import TrainConfig, TrainerError
-from trainer.config import better_direction
+from trainer import CPUTrainer, TrainConfig, TrainerError, setting
+from trainer.cli import build_trainer
+from trainer.config import better_direction, chosen_names, traits_of
+from trainer.run.settings import merge_settings
 
 
 def test_the_order_of_precedence(capsys):
@@ -160,3 +166,108 @@ def test_the_usual_metrics_have_their_direction():
     for names, direction in ((rising, "max"), (falling, "min")):
         for name in names.split():
             assert better_direction(TrainConfig(monitor=f"eval/{name}")) == direction, name
+
+
+def merged(config, mode="train"):
+    return merge_settings(config, mode, "cpu", torch.device("cpu"), has_trained=False)
+
+
+@pytest.mark.quick
+def test_a_merge_leaves_its_argument_alone_and_takes_back_an_earlier_merge():
+    launch(output_dir="base", alpha=2)
+    config = Config(init_from="base", precision="auto", debug=True, num_workers=2)
+    before = copy.deepcopy(config)
+    scoring = merged(config, "eval")
+    assert config == before and chosen_names(config) == chosen_names(before)
+    assert (scoring.alpha, scoring.precision, scoring.num_workers) == (2, "fp32", 0)
+    assert chosen_names(scoring) == {"init_from", "precision", "debug", "num_workers"}
+
+    scoring.debug, scoring.max_epochs = False, 5
+    training = merged(scoring)
+    assert (training.alpha, training.num_workers, training.max_epochs) == (1, 2, 5)
+
+
+@pytest.mark.quick
+def test_an_assignment_counts_as_chosen_and_what_post_init_works_out_does_not():
+    config = Rich("task", seed=0)
+    config.alpha = 3
+    config.table[1] = 0.5
+    for each in (config, copy.copy(config), pickle.loads(pickle.dumps(config))):
+        assert each.rate == 0.1 and chosen_names(each) == {"task", "seed", "alpha", "table"}
+    assert list(inspect.signature(Rich).parameters)[:2] == ["task", "mode"]
+    assert vars(config).keys() == Rich.__dataclass_fields__.keys()
+
+
+@pytest.mark.quick
+def test_one_trainer_overwrites_once_and_is_then_extended():
+    launch(alpha=2)
+    job = Tiny(Config(output_dir="run", overwrite=True, keep_last=0))
+    job.fit()
+    job.evaluate()
+    job.config.max_epochs = 2
+    job.fit()
+    assert saved_steps("run") == [3, 6] and job.config.alpha == 1
+    job.config.overwrite, job.config.max_epochs = True, 1
+    job.fit()
+    assert saved_steps("run") == [3]
+
+
+@dataclass
+class Marked(Config):
+    note: str = setting("", changes_result=False)
+    fold: int = setting(0, may_change_on_resume=False)
+    token: str = setting("", is_inherited=False, changes_result=False)
+    buckets: int = setting(1, backends=("ddp",))
+
+
+@dataclass
+class OtherDefaults(Marked):
+    note: str = "other"
+    fold: int = setting(1, kw_only=True)
+
+
+@pytest.mark.quick
+def test_a_users_field_says_how_a_run_treats_it():
+    task = type("Task", (Tiny,), {"config_class": OtherDefaults})
+    first = launch(task=task, token="secret", fold=2)
+    assert launch(task=task, note="new", log_every=2) == first
+    again = merged(OtherDefaults(output_dir="run"))
+    assert (again.fold, again.token) == (2, "")
+    with pytest.raises(TrainerError, match="fold was 2 and is now 3"):
+        launch(task=task, fold=3, max_epochs=2)
+    with pytest.raises(TrainerError, match="--buckets has no effect on the cpu backend"):
+        launch(task=task, buckets=2)
+
+
+@pytest.mark.quick
+def test_a_scripts_config_joined_to_a_tasks_keeps_the_traits_of_both():
+    @dataclass
+    class Scripts(TrainConfig):
+        colour: str = setting("red", shapes_export=True)
+        log_every: int = 3
+
+    script = type("Script", (CPUTrainer,), {"config_class": Scripts})
+    task = type("Task", (Tiny,), {"config_class": OtherDefaults})
+    traits = traits_of(type(build_trainer(script, {"task": task}, []).config))
+    assert traits["colour"].shapes_export and not traits["fold"].may_change_on_resume
+    assert not traits["log_every"].changes_result and not traits["note"].changes_result
+
+
+@pytest.mark.quick
+def test_a_damaged_checkpoints_settings_are_not_resumed_with():
+    launch(alpha=2, keep_last=0)
+    launch(alpha=3, max_epochs=2, weight_decay=0.5, stop_at_step=5)
+    Path("run/checkpoints/step-00000005/model-00000.safetensors").write_text("damaged")
+    launch(max_epochs=2)
+    launch("fit", "whole", alpha=2, max_epochs=2)
+    assert difference("run", "whole") == 0
+
+
+@pytest.mark.quick
+def test_a_launch_that_began_with_a_damaged_checkpoints_precision_stops():
+    trained = launch()["eval/loss"]
+    launch(max_epochs=2, precision="bf16")
+    Path("run/checkpoints/step-00000006/model-00000.safetensors").write_text("damaged")
+    with pytest.raises(TrainerError, match="Add --precision fp32"):
+        launch("evaluate")
+    assert launch("evaluate", precision="fp32")["eval/loss"] == trained
