@@ -14,8 +14,9 @@ from torch.utils.data import DataLoader
 
 from harness import ROOT, Job, on_ranks, run_as_main, run_script
 from tasks import TASKS
-from toy import Net, Toy, call, fit, make_samples
+from toy import Net, Toy, build, call, fit, make_samples
 from trainer import CPUTrainer, TrainConfig, TrainerError
+from trainer.audits.unused_flags import report_unused_data_flag
 from trainer.cli import build_trainer
 from trainer.cli.flags import CommandLine
 
@@ -263,6 +264,71 @@ def test_a_flag_that_an_override_never_reads_is_named():
     settings = dict(learning_rate=0.01, weight_decay=0.5, train_data="absent.csv", warmup=2)
     output = fit("cpu", 1, "run", IgnoresFlags, **settings).ok().output
     assert re.findall(r"Warning: --(\w+) is set", output) == ["train_data", "weight_decay"]
+
+
+def unused_flags(capsys, task, method="fit", **settings):
+    getattr(build("cpu", task, max_steps=1, **settings), method)()
+    return re.findall(r"Warning: --(\w+) is set", capsys.readouterr().out)
+
+
+class IgnoresEverything(Toy):
+    def build_sampler(self, dataset):
+        return [[0, 1], [2, 3]]
+
+    def build_optimizer(self, model):
+        return torch.optim.SGD(model.parameters(), lr=0.5, weight_decay=0.01)
+
+    def build_scheduler(self, optimizer, total_steps):
+        return {"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 2)}
+
+
+def scaled_optimizer(model, config):
+    decay = config.weight_decay / 2
+    return {"adam": torch.optim.AdamW}[config.optimizer](model.parameters(), weight_decay=decay)
+
+
+class UsesThemItsOwnWay(Toy):
+    def prepare_data(self):
+        self.paths = [getattr(self.config, f"{split}_data") for split in ("train", "eval")]
+
+    def build_sampler(self, dataset):
+        return list(super().build_sampler(dataset))
+
+    def build_optimizer(self, model):
+        return scaled_optimizer(model, self.config)
+
+    def build_scheduler(self, optimizer, total_steps):
+        def factor(step):
+            return 4 * self.config.learning_rate * min(1, (step + 1) / self.config.warmup)
+
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
+
+
+@pytest.mark.quick
+def test_ignored_flags_are_named_and_flags_that_are_used_in_another_way_are_not(capsys):
+    settings = dict(
+        train_data="absent.csv",
+        sampler="sequential",
+        drop_last=True,
+        optimizer="adam",
+        learning_rate=0.01,
+        weight_decay=0.5,
+        warmup=2,
+    )
+    assert unused_flags(capsys, UsesThemItsOwnWay, **settings) == []
+    settings |= dict(scheduler="cosine")
+    assert set(unused_flags(capsys, IgnoresEverything, **settings)) == set(settings)
+    assert unused_flags(capsys, Toy, "evaluate", eval_data="absent.csv") == ["eval_data"]
+
+
+@pytest.mark.quick
+def test_the_shipped_tasks_are_seen_to_use_their_data_flags(capsys):
+    for name in TASKS:
+        flags = ["--task", name, "--eval_data", "a.csv", "--predict_data", "b.csv"]
+        made = build_trainer(CPUTrainer, TASKS, flags)
+        for split in ("eval", "predict"):
+            report_unused_data_flag(made.config, made, split)
+    assert "is set" not in capsys.readouterr().out
 
 
 class Extra(Net):
