@@ -10,7 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from trainer import TrainConfig, Trainer, TrainerError, local_copy, notify, replacing, require_extra
+from trainer import (
+    TrainConfig,
+    Trainer,
+    TrainerError,
+    local_copy,
+    notify,
+    replacing,
+    require_extra,
+    setting,
+)
 from utils.data.options import DataError, ReadOptions
 from utils.data.sources import needs_datasets, resolve
 
@@ -20,6 +29,7 @@ class FileConfig(ReadOptions, TrainConfig):
     eval_fraction: float = 0.2
     """Without `eval_data`, the share of the training data to hold out. 0: evaluate nothing."""
     sanity_eval_batches: int = field(default=2, kw_only=True)
+    skip_rows: int | None = setting(None, describes_file=True)
 
     def __post_init__(self) -> None:
         if not 0 <= self.eval_fraction < 1:

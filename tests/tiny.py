@@ -18,7 +18,7 @@ from trainer.metrics.loggers import LOGGERS
 class Config(trainer.TrainConfig):
     alpha: float = 1.0
     """Like LoRA's: it changes what the weights mean, and not their shapes."""
-    skip_rows: int | None = None
+    skip_rows: int | None = trainer.setting(None, describes_file=True)
     global_batch_size: int = 4
     eval_batch_size: int | None = 2
     learning_rate: float = 0.05
