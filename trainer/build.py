@@ -1,9 +1,8 @@
 """Calls a task's `build_*` methods in order, and puts what they make among the run's parts."""
 
-import copy
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, cast
 
@@ -11,23 +10,21 @@ import torch
 from torch import nn
 
 from .audits.class_mistakes import check_config_class, check_hook_names
-from .audits.unused_flags import watching_flags
+from .audits.unused_flags import report_unused_data_flag, report_unused_flags
 from .callbacks import Callback, CallbackStates, Hooks
 from .checkpoint.checkpointer import Checkpointer
-from .checkpoint.fingerprints import fingerprint_dataset, refuse_changes
+from .checkpoint.fingerprints import fingerprint_dataset, refuse_changed_dataset
 from .checkpoint.format import Checkpoint
 from .checkpoint.model_state import ModelNames, ModelState
 from .checkpoint.optimizer_state import OptimizerState, check_same_optimizers, stored_name
-from .config import default_settings, mark_derived, stored_settings, validate
-from .config.limits import check_limits
+from .config import default_settings, stored_settings
 from .data.batching import Fetcher
 from .data.seeding import seed_generators
-from .data.sources import TrainingData, check_dataset
+from .data.sources import SampledSource, TrainingData, check_dataset
 from .engines.base import Engine
 from .engines.deterministic import (
     Conditions,
     OrderedWindow,
-    default_micro_batch_size,
     deterministic,
 )
 from .errors import TrainerError
@@ -40,20 +37,20 @@ from .model.buffers import Buffers
 from .model.float8 import train_in_float8
 from .model.layout import Splitting
 from .model.modes import start_training_mode
-from .model.precision import LossScaler, allow_tf32, choose_precision, prepare_precision
+from .model.precision import LossScaler, allow_tf32, prepare_precision
 from .model.structure import check_model
 from .model.sync_batch_norm import SyncBatchNorm
 from .old_run import Run
 from .optim.optimizers import check_optimizers
 from .optim.schedulers import Schedule
 from .progress import Progress
-from .run.cooldown import begin_cooldown
 from .run.find_weights import Weights, find_resume_point, open_weights
 from .run.idle_settings import report_idle_settings
 from .run.micro_batch_search import find_micro_batch_size, refuse_if_unsearchable
+from .run.micro_batch_size import plan_micro_batches
 from .run.mirrored_folder import folder_for
 from .run.resuming import check_best, has_work_left, is_finished_by_callback
-from .run.settings import inherit, peek_saved, report_inherited, weights_source
+from .run.settings import check_settings, fill_in, merge_settings, weights_source
 from .run.speed_advice import report_unused_speed
 from .run.summary import print_summary
 from .store.client import allow_outages
@@ -77,19 +74,16 @@ class Builder:
         cleanup.callback(run.checkpoints.close)
         checkpoint = find_resume_point(run.run_folder.checkpoints, config, world)
         weights: Weights | None = checkpoint
-        if checkpoint:
-            self._inherit_settings(checkpoint)
-            refuse_changes(checkpoint, stored_settings(config))
-        else:
+        check_settings(config, checkpoint)
+        if not checkpoint:
             world.on_main(run.run_folder.clear_task_files)
             if config.init_from:
                 weights = open_weights(locate(config.init_from), world)
-        self._choose_micro_batch_size(checkpoint)
-        if config.scheduler == "cooldown":
-            begin_cooldown(config, checkpoint)
+        self._micro_batches = plan_micro_batches(config, checkpoint, world.data_size)
+        fill_in(config, micro_batch_size=self._micro_batches.size)
 
         self._build_training_data(weights, checkpoint)
-        if self._finds_size:
+        if self._micro_batches.needs_search:
             refuse_if_unsearchable(run)
         self.build_model(weights, for_training=True)
         if checkpoint and "model" in checkpoint.state:
@@ -102,11 +96,10 @@ class Builder:
             config, world, run.run_folder, run.step, self._total_steps, self.task.build_loggers
         )
         has_work = has_work_left(run, checkpoint)
-        if has_work and self._finds_size:
+        if has_work and self._micro_batches.needs_search:
             loss_weight = self.task.loss_weight if overrides(self.task, "loss_weight") else None
-            config.micro_batch_size = find_micro_batch_size(
-                run, self.task.training_step, loss_weight
-            )
+            size = find_micro_batch_size(run, self.task.training_step, loss_weight)
+            fill_in(config, micro_batch_size=size)
         is_branch = checkpoint is not None and checkpoint.path.parent != run.checkpoints.root
         if has_work or is_branch:
             awaits_evaluation = bool(run.progress.before_evaluation)
@@ -130,10 +123,11 @@ class Builder:
 
     def for_evaluation(self, dataset: Any = None, is_baseline: bool = False) -> None:
         weights = self._open_run("eval", is_baseline)
-        with self._watching_flags("build_dataset", ("eval_data",) * (dataset is None)):
-            if not is_baseline:
-                self._prepare_inference(weights, dataset)
-            self.run.eval_sets = self.build_eval_sets(dataset)
+        if not is_baseline:
+            self._prepare_inference(weights, dataset)
+        self.run.eval_sets = self.build_eval_sets(dataset)
+        if dataset is None:
+            report_unused_data_flag(self.run.config, self.task, "eval")
         if not self.run.eval_sets:
             raise TrainerError('There is nothing to evaluate: build_dataset("eval") returned None.')
         self._load_model(weights)
@@ -141,10 +135,11 @@ class Builder:
     def for_prediction(self, dataset: Any = None, is_baseline: bool = False) -> Any:
         """Returns the dataset."""
         weights = self._open_run("predict", is_baseline)
-        with self._watching_flags("build_dataset", ("predict_data",) * (dataset is None)):
-            if not is_baseline:
-                self._prepare_inference(weights, dataset)
-            dataset = self.build_dataset("predict") if dataset is None else dataset
+        if not is_baseline:
+            self._prepare_inference(weights, dataset)
+        if dataset is None:
+            dataset = self.build_dataset("predict")
+            report_unused_data_flag(self.run.config, self.task, "predict")
         check_dataset(dataset, "predict")
         self._load_model(weights)
         return dataset
@@ -160,27 +155,11 @@ class Builder:
                 f"{type(task).__name__} needs a {task.config_class.__name__}, "
                 f"not a {type(run.config).__name__}."
             )
-        # A copy, because what is worked out for this run must not leak into the caller's next one.
-        config = run.config = copy.copy(run.config)
-        mark_derived(config)
-        config.mode = mode
-        if mode != "train" and hasattr(run, "progress"):  # this object has just trained
-            config.overwrite, config.stop_at_step = False, None
-            config.init_from = config.resume_from = None
-        # Already now, as the engine is made from them before it can verify a checkpoint.
-        if saved := peek_saved(partial(getattr, config)):
-            inherit(config, saved, self.backend)
-        self._finds_size = config.micro_batch_size == "auto"
-        if self._finds_size:  # until then as if unset, and only training has anything to find
-            stored = saved.stored_settings if saved and mode != "train" else {}
-            config.micro_batch_size = stored.get("micro_batch_size")
-        choose_precision(config, self.backend != "cpu" and torch.cuda.is_available())
+        uses_gpu = self.backend != "cpu" and torch.cuda.is_available()
+        device = torch.device("cuda" if uses_gpu else "cpu")
+        has_trained = hasattr(run, "progress")
+        config = run.config = merge_settings(run.config, mode, self.backend, device, has_trained)
         allow_tf32(config.tf32)
-        if config.debug:
-            config.num_workers, config.timeout = 0, 24 * 3600.0
-            config.loggers = [name for name in config.loggers if name != "wandb"]
-        check_limits(config)
-        validate(config, self.backend)
         allow_outages(config.store_timeout)
         forget_copies()
         check_loggers(config.loggers)
@@ -240,8 +219,7 @@ class Builder:
         prepare_precision(model, config, world.device)
 
         if for_training:
-            with self._watching_flags("build_optimizer"):
-                run.optimizer = check_optimizers(task.build_optimizer(model), model)
+            run.optimizer = check_optimizers(task.build_optimizer(model), model)
         else:
             run.optimizer = torch.optim.SGD(model.parameters())
         blocks, engine = find_blocks(model, config.blocks), run.engine
@@ -265,46 +243,14 @@ class Builder:
         run = self.run
         run.run_folder = folder_for(run.config, run.world, getattr(run, "run_folder", None))
 
-    def _inherit_settings(self, weights: Weights) -> None:
-        inherit(self.run.config, weights, self.backend)
-        validate(self.run.config, self.backend)
-        report_inherited(self.run.config, weights)
-
-    @contextmanager
-    def _watching_flags(self, method: str, only: tuple[str, ...] | None = None) -> Iterator[None]:
-        config = self.run.config
-        try:
-            with watching_flags(config, method, only) as self.run.config:
-                yield
-        finally:
-            self.run.config = config
-
     # Training
-
-    def _choose_micro_batch_size(self, checkpoint: Checkpoint | None) -> None:
-        config = self.run.config
-        keeps_size = checkpoint and not config.sync_batch_norm  # which wants one on each rank
-        saved = checkpoint.settings["micro_batch_size"] if checkpoint and keeps_size else None
-        was_found = bool(
-            checkpoint and saved and checkpoint.state.get("micro_batch_size_was_found")
-        )
-        keeps_found = was_found and config.micro_batch_size in (None, saved)
-        self._size_is_found = self._finds_size or keeps_found
-        self._finds_size &= not keeps_found
-        even_share = -(-config.global_batch_size // self.run.world.data_size)
-        if config.deterministic and not (config.micro_batch_size or saved):
-            even_share = default_micro_batch_size(config)
-        config.micro_batch_size = config.micro_batch_size or saved or even_share
-        if not config.global_batch_tokens:
-            config.micro_batch_size = min(config.micro_batch_size, config.global_batch_size)
 
     def _build_training_data(self, weights: Weights | None, checkpoint: Checkpoint | None) -> None:
         task, run, config = self.task, self.run, self.run.config
-        with self._watching_flags("build_dataset", ("train_data", "eval_data")):
-            self.prepare_task(weights)
-            dataset = self.build_dataset("train")
-            check_dataset(dataset, "train")
-            run.eval_sets = self.build_eval_sets()
+        self.prepare_task(weights)
+        dataset = self.build_dataset("train")
+        check_dataset(dataset, "train")
+        run.eval_sets = self.build_eval_sets()
         source = config.train_data
         if source and run.world.on_main(lambda: copy_in_use(source) != source):
             source = local_copy(source)  # perhaps only `prepare_data` has asked for it
@@ -316,7 +262,7 @@ class Builder:
                 "If they are in fact the same, give the dataset a `fingerprint` string."
             )
         if checkpoint:
-            refuse_changes(checkpoint, stored_settings(config), fingerprint)
+            refuse_changed_dataset(checkpoint, fingerprint)
         eval_source = config.eval_data and copy_in_use(config.eval_data)
         self._eval_fingerprints = run.world.on_main(
             lambda: {k: fingerprint_dataset(v, eval_source) for k, v in run.eval_sets.items()}
@@ -325,17 +271,23 @@ class Builder:
         run.train_fetcher = Fetcher(dataset, run.collator, config.seed, "train")
         if run.train_fetcher.is_stream and overrides(task, "build_sampler"):
             raise TrainerError("build_sampler cannot apply to a stream, which has no indices.")
-        with self._watching_flags("build_sampler"):
-            run.training_data = TrainingData(dataset, task.build_sampler, run.config)
+        run.training_data = TrainingData(dataset, task.build_sampler, run.config)
         self._total_steps = run.training_data.total_steps
 
     def _build_training_state(self, checkpoint: Checkpoint | None) -> None:
         task, run, config = self.task, self.run, self.run.config
-        with self._watching_flags("build_scheduler"):
-            schedules = {
-                name: Schedule(task.build_scheduler(optimizer, self._total_steps), optimizer)
-                for name, optimizer in run.optimizers.items()
-            }
+        schedules = {
+            name: Schedule(task.build_scheduler(optimizer, self._total_steps), optimizer)
+            for name, optimizer in run.optimizers.items()
+        }
+        source = run.training_data.source
+        report_unused_flags(
+            config,
+            task,
+            optimizers=run.optimizers.values(),
+            schedulers=[schedule.scheduler for schedule in schedules.values()],
+            sampler=source.sampler if isinstance(source, SampledSource) else None,
+        )
         run.lr_schedule = schedules.get("", schedules)
         run.loss_scaler = LossScaler(enabled=config.precision == "fp16")
         flops = task.flops_per_token(run.model)
@@ -393,7 +345,7 @@ class Builder:
         return {
             "settings": settings,
             "left_at_default": [name for name in settings if settings[name] == defaults[name]],
-            "micro_batch_size_was_found": self._size_is_found,
+            "micro_batch_size_was_found": self._micro_batches.is_from_search,
             "eval_sets": self._eval_fingerprints,
             "dataset": self._fingerprint,
             "task": self.task.task_state(),
@@ -418,7 +370,7 @@ class Builder:
             )
         weights = open_weights(source, run.world)
         notify(f"Weights: {weights.path}")
-        self._inherit_settings(weights)
+        check_settings(config, weights)
         self._choose_folder()
         run.run_folder.download()
         run.world.on_main(run.run_folder.note_early_results)
@@ -429,7 +381,8 @@ class Builder:
         """The model that training would begin with, which may take its sizes from the data."""
         self.join("train")
         run, config = self.run, self.run.config
-        config.output_dir = config.output_dir and str(locate(config.output_dir) / "baseline")
+        if config.output_dir:
+            fill_in(config, output_dir=str(locate(config.output_dir) / "baseline"))
         self._choose_folder()
         run.run_folder.download()
         notice("nothing has been trained yet, so this is a baseline: the initial weights.")

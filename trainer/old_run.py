@@ -61,8 +61,6 @@ class Run:
         self.launched_at = time.monotonic()
         self.media = Media()
         self.callbacks = []
-        self.around_inference: tuple[Any, Any] | None = None
-        """The config before and after scoring `init_from`, whose settings no training inherits."""
 
     @property
     def optimizers(self) -> Mapping[str, torch.optim.Optimizer]:

@@ -1,6 +1,5 @@
 """`Trainer`: what you call. task.py has what you override, and loop.py the training loop."""
 
-import copy
 import inspect
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -104,9 +103,6 @@ class Trainer(Task):
     def fit(self) -> dict[str, float]:
         """Train, or continue the run in `output_dir`. Returns the latest value of each metric."""
         run, builder = self.__run, self.__builder()
-        if run.around_inference and run.config == run.around_inference[1]:
-            run.config = run.around_inference[0]
-        run.around_inference = None
         loss_weight = self.loss_weight if overrides(self, "loss_weight") else None
 
         def watched_train_batch(step: Step) -> None:
@@ -250,9 +246,6 @@ class Trainer(Task):
         finally:
             if is_path or is_baseline:
                 run.config = config
-            elif config.init_from and not hasattr(run, "progress"):
-                first = run.around_inference[0] if run.around_inference else config
-                run.around_inference = (first, copy.copy(run.config))
 
     def __builder(self) -> Builder:
         return Builder(self, self.__run, self.backend, self.engine_class())

@@ -14,7 +14,7 @@ from harness import ROOT, difference, on_ranks, rows, run_as_main, shell, weight
 from tiny import Tiny, command, launch
 from toy import Toy, fit
 from trainer.metrics.peak_flops import peak_flops_of
-from trainer.model.precision import choose_precision
+from trainer.run.settings import merge_settings
 from trainer.run.speed_advice import report_unused_speed
 
 GPU = torch.device("cuda")
@@ -25,7 +25,7 @@ def test_precision_auto_follows_the_device(capsys):
     for capability, expected in (((9, 0), "bf16"), ((7, 5), "fp16")):
         config = trainer.TrainConfig(precision="auto")
         with mock.patch("torch.cuda.get_device_capability", return_value=capability):
-            choose_precision(config, uses_gpu=True)
+            config = merge_settings(config, "train", "ddp", GPU, has_trained=False)
         assert config.precision == expected
     command("--precision auto --half_weights --output_dir run")
     assert "precision: fp32" in Path("run/config.yaml").read_text()

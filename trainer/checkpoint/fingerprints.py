@@ -13,15 +13,6 @@ from torch.utils.data import ConcatDataset, Dataset, IterableDataset
 from ..errors import TrainerError
 from .format import Checkpoint
 
-# These decide which samples a step sees, so the saved position means nothing if one changes.
-_FIXED_SETTINGS = [
-    "task",
-    "seed",
-    "sampler",
-    "global_batch_size",
-    "global_batch_tokens",
-    "drop_last",
-]
 _ITEMS, _ELEMENTS = 1024, 2**22  # of a longer list or array, an even spread is hashed
 
 
@@ -33,24 +24,14 @@ def refuse(checkpoint: Checkpoint, change: str) -> TrainerError:
     )
 
 
-def refuse_changes(
-    checkpoint: Checkpoint, settings: dict[str, Any], dataset: dict[str, Any] | None = None
-) -> None:
-    saved = checkpoint.settings
-    changes = [
-        f"{name} was {saved[name]} and is now {settings[name]}"
-        for name in _FIXED_SETTINGS
-        if saved[name] != settings[name]
-    ]
+def refuse_changed_dataset(checkpoint: Checkpoint, dataset: dict[str, Any]) -> None:
     before = checkpoint.state["dataset"]
-    if dataset and before["samples"] != dataset["samples"]:
-        changes.append(
-            f"the train dataset had {before['samples']} samples and has {dataset['samples']}"
-        )
-    elif dataset and before != dataset:
-        changes.append("the train dataset has changed, in its data or in how it is prepared")
-    if changes:
-        raise refuse(checkpoint, "; ".join(changes))
+    if before["samples"] != dataset["samples"]:
+        change = f"the train dataset had {before['samples']} samples and has {dataset['samples']}"
+        raise refuse(checkpoint, change)
+    if before != dataset:
+        change = "the train dataset has changed, in its data or in how it is prepared"
+        raise refuse(checkpoint, change)
 
 
 def fingerprint_dataset(dataset: Any, train_data: str | None) -> dict[str, Any]:

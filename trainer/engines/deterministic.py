@@ -47,16 +47,6 @@ def deterministic(engine_class: type[Engine]) -> type[Engine]:
     return type(engine_class.__name__, (mixin, engine_class), {})
 
 
-def default_micro_batch_size(config: TrainConfig) -> int:
-    """The usual one is a rank's share of the batch, which would tie the bits to the ranks."""
-    size = -(-config.global_batch_size // 8)
-    notice(
-        f"--deterministic uses --micro_batch_size {size}, an eighth of the batch, on any "
-        "number of ranks. Set it larger for speed on fewer than 8, or smaller to keep more busy."
-    )
-    return size
-
-
 class DeterministicEngine(Engine):
     sums_gradients, can_queue_update = True, False
 

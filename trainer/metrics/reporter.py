@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from ..config import TrainConfig, stored_settings, was_chosen
+from ..config import TrainConfig, chosen_names, stored_settings
 from ..distributed.world import World
 from ..errors import Interrupted, TrainerError, require_extra
 from ..messages import notify, progress_bar, warn
@@ -149,7 +149,7 @@ def continue_command(config: TrainConfig) -> str:
     has_files = any(word.partition("=")[0] in ("-c", "--config") for word in sys.argv[1:])
     remark = ""
     for name, off in (("overwrite", "false"), ("stop_at_step", "null")):
-        is_given = was_chosen(config, config.__dataclass_fields__[name])
+        is_given = name in chosen_names(config)
         if getattr(type(config), name) or (is_given and has_files):
             words.append(f"--{name}={off}")
         elif is_given and not any(word.startswith(f"--{name}") for word in sys.argv[1:]):

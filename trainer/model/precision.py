@@ -22,19 +22,6 @@ def autocast(precision: str, device: torch.device) -> AbstractContextManager:
     return torch.autocast(device.type, DTYPES[precision], cache_enabled=False)
 
 
-def choose_precision(config: TrainConfig, uses_gpu: bool) -> None:
-    """Put a type in place of `auto`. An engine needs that before it has picked its device."""
-    if config.precision != "auto":
-        return
-    if uses_gpu:  # older ones only emulate bf16
-        config.precision = "bf16" if torch.cuda.get_device_capability()[0] >= 8 else "fp16"
-        return
-    config.precision = "fp32"
-    if config.half_weights:
-        notice("on a CPU, --precision auto is fp32, so --half_weights has no effect.")
-        config.half_weights = False
-
-
 def allow_tf32(is_allowed: bool | None) -> None:
     if is_allowed is not None:
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = is_allowed

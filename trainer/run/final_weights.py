@@ -8,21 +8,19 @@ from ..checkpoint.format import Checkpoint, folder_name
 from ..checkpoint.model_state import ModelState
 from ..checkpoint.store_reading import checkpoint_at
 from ..checkpoint.tensors import Collection, Entry
-from ..config import MACHINE_SETTINGS, stored_settings
+from ..config import export_settings, portable_settings
 from ..errors import TrainerError
 from ..messages import notify, warn
 from ..old_run import Run
 from ..task import Task
 from .find_weights import as_fault
-from .settings import EXPORT_SETTINGS
 from .weights_file import has_final_weights, write_final_weights
 
 
 def write_final_model(run: Run, task: Task, model: ModelState) -> None:
     """model.safetensors and the task's export, unless they are there already."""
-    config, settings = run.config, stored_settings(run.config)
-    shaping = {name: settings[name] for name in EXPORT_SETTINGS if name in settings}
-    marker = {"step": run.progress.step, "settings": shaping}
+    config = run.config
+    marker = {"step": run.progress.step, "settings": export_settings(config)}
     if has_final_weights(run.run_folder, marker, run.world):
         return
     if run.progress.skipped_steps == run.progress.step:
@@ -32,8 +30,7 @@ def write_final_model(run: Run, task: Task, model: ModelState) -> None:
             f"step.update({name and repr(name)}) was never applied in this run, so that "
             "optimizer has trained nothing, or has done so without clipping and the bad-step guard."
         )
-    lasting = {name: value for name, value in settings.items() if name not in MACHINE_SETTINGS}
-    facts: dict[str, Any] = {"task": task.task_state(), "settings": lasting}
+    facts: dict[str, Any] = {"task": task.task_state(), "settings": portable_settings(config)}
     with run.engine.at_rest():
         if best := _best_checkpoint(run):
             weights = _stored(best, "model") | (_stored(best, "ema") if config.use_ema else {})
