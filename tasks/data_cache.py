@@ -19,6 +19,7 @@ class FileConfig(ReadOptions, TrainConfig):
     eval_fraction: float = 0.2
     """Without `eval_data`, the share of the training data to hold out. 0: evaluate nothing."""
     sanity_eval_batches: int = field(default=2, kw_only=True)
+    skip_rows: int | None = setting(None, describes_file=True)
     cache_dir: str | None = setting(None, changes_result=False)
 
     def __post_init__(self) -> None:
