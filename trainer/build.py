@@ -18,7 +18,7 @@ from .checkpoint.fingerprints import fingerprint_dataset, refuse_changes
 from .checkpoint.format import Checkpoint
 from .checkpoint.model_state import ModelNames, ModelState
 from .checkpoint.optimizer_state import OptimizerState, check_same_optimizers, stored_name
-from .config import default_settings, mark_derived, stored_settings, validate
+from .config import UNSPLIT, default_settings, mark_derived, stored_settings, validate
 from .config.limits import check_limits
 from .data.batching import Fetcher
 from .data.seeding import seed_generators
@@ -295,7 +295,7 @@ class Builder:
         if config.deterministic and not (config.micro_batch_size or saved):
             even_share = default_micro_batch_size(config)
         config.micro_batch_size = config.micro_batch_size or saved or even_share
-        if not config.global_batch_tokens:
+        if not config.global_batch_tokens and config.micro_batch_size != UNSPLIT:
             config.micro_batch_size = min(config.micro_batch_size, config.global_batch_size)
 
     def _build_training_data(self, weights: Weights | None, checkpoint: Checkpoint | None) -> None:

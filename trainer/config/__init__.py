@@ -16,6 +16,9 @@ SchedulerName = Literal[
     "constant", "linear", "cosine", "one_cycle", "inverse_sqrt", "wsd", "plateau", "cooldown"
 ]
 
+UNSPLIT = 2**31
+"""A `micro_batch_size` that splits no batch, even one that is larger than `global_batch_size`."""
+
 LAUNCH_SETTINGS = ("mode", "stop_at_step", "stop_after_minutes", "overwrite", "debug", "quiet")
 """Settings that belong to one launch, and so are not stored with the run."""
 
@@ -400,7 +403,7 @@ def validate(config: TrainConfig, backend: str) -> None:
     micro_size = None if config.micro_batch_size == "auto" else config.micro_batch_size
     contradictions = [
         (
-            micro_size not in (None, type(config).micro_batch_size)
+            micro_size not in (None, UNSPLIT, type(config).micro_batch_size)
             and (micro_size or 0) > config.global_batch_size
             and not config.global_batch_tokens,
             f"--micro_batch_size {micro_size} is larger than "
