@@ -22,7 +22,7 @@ def keeping_process_state() -> Iterator[None]:
     seed, uses_mkldnn = torch.initial_seed(), torch.backends.mkldnn.enabled
     unset = [name for name in _VARIABLES if name not in os.environ]
     try:
-        with _keeping_kernels(), _keeping_tf32():
+        with _keeping_kernels(), _keeping_tf32(), _keeping_linear():
             yield
     finally:
         for name in unset:
@@ -35,6 +35,19 @@ def keeping_process_state() -> Iterator[None]:
             torch.cuda.set_rng_state_all(gpus)
         elif torch.cuda.is_initialized():
             torch.cuda.manual_seed_all(seed)
+
+
+@contextmanager
+def _keeping_linear() -> Iterator[None]:
+    """ZeRO-3 replaces `F.linear` in the whole process, and never puts it back.
+
+    Its version saves memory in that run, but it rounds differently, so later runs must not get it.
+    """
+    linear = torch.nn.functional.linear
+    try:
+        yield
+    finally:
+        torch.nn.functional.linear = linear
 
 
 @contextmanager
