@@ -19,7 +19,7 @@ import torch
 from ..audits.class_mistakes import check_config_class
 from ..config import TrainConfig
 from ..config.limits import check_limits, refuse_empty
-from ..distributed.world import announce_failure, leave, leave_in_time
+from ..distributed.membership import announce_failure, leave, leave_in_time
 from ..errors import Interrupted, TrainerError, hide_secrets
 from ..messages import notice
 from ..task import check_is_complete

@@ -5,10 +5,11 @@ from .fields import field_default, setting, traits_of
 from .limits import require_at_least
 from .origins import chosen_names, fill_in, with_setting
 from .stored import default_settings, export_settings, portable_settings, stored_settings
-from .train_config import BACKEND_SETTINGS, SamplerName, SchedulerName, TrainConfig
+from .train_config import BACKEND_SETTINGS, UNSPLIT, SamplerName, SchedulerName, TrainConfig
 
 __all__ = [
     "BACKEND_SETTINGS",
+    "UNSPLIT",
     "SamplerName",
     "SchedulerName",
     "TrainConfig",

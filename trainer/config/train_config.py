@@ -11,6 +11,9 @@ from typing import Any, Literal
 from .fields import setting, traits_of
 from .origins import KnowsOrigins
 
+UNSPLIT = 2**31
+"""A `micro_batch_size` that splits no batch, even one that is larger than `global_batch_size`."""
+
 SamplerName = Literal["random", "sequential", "length_grouped", "bucket"]
 SchedulerName = Literal[
     "constant", "linear", "cosine", "one_cycle", "inverse_sqrt", "wsd", "plateau", "cooldown"

@@ -5,7 +5,7 @@ from typing import Any
 from ..errors import TrainerError
 from .fields import field_default, traits_of
 from .limits import check_limits, require_at_least
-from .train_config import TrainConfig
+from .train_config import UNSPLIT, TrainConfig
 
 
 def validate(config: TrainConfig, backend: str) -> None:
@@ -88,7 +88,7 @@ def _check_batches(config: TrainConfig) -> None:
             raise TrainerError("--global_batch_tokens works with --sampler random or sequential.")
         return
     size = config.micro_batch_size
-    if size is None or size == "auto":
+    if size is None or size == "auto" or size == UNSPLIT:
         return
     # A task's default is cut down to the batch, as the user did not ask for it.
     is_default = size == type(config).micro_batch_size

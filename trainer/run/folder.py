@@ -27,7 +27,8 @@ import yaml
 
 from ..checkpoint.directory import CheckpointDirectory
 from ..config import TrainConfig, fill_in, stored_settings
-from ..distributed.world import World, is_restart
+from ..distributed.membership import is_restart
+from ..distributed.world import World
 from ..errors import TrainerError, hide_secrets
 from ..messages import notice
 from ..store.atomic import delete, replacing

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from ..checkpoint.format import Checkpoint
-from ..config import TrainConfig
+from ..config import UNSPLIT, TrainConfig
 from ..config.origins import before_override
 from ..messages import notice
 from .find_weights import Weights
@@ -35,8 +35,8 @@ def plan_micro_batches(
     kept_size = _kept_size(config, checkpoint)
     keeps_found_size = False
     if checkpoint and size == kept_size:
-        keeps_found_size = bool(checkpoint.state.get("micro_batch_size_was_found"))
-    if not config.global_batch_tokens:
+        keeps_found_size = checkpoint.state["micro_batch_size_was_found"]
+    if not config.global_batch_tokens and size != UNSPLIT:
         size = min(size, config.global_batch_size)
     is_auto = before_override(config, "micro_batch_size") == "auto"
     return MicroBatchPlan(

@@ -23,7 +23,7 @@ from ..config import TrainConfig, chosen_names, default_settings, stored_setting
 from ..config import fill_in as fill_in
 from ..config.origins import become, launch_of, note_launch, override, withdraw, without_overrides
 from ..config.validation import validate
-from ..distributed.world import failing_together
+from ..distributed.membership import failing_together
 from ..errors import TrainerError
 from ..messages import notice, notify, warn
 from ..store.client import StoreError
