@@ -1,4 +1,4 @@
-"""Calls a task's `build_*` methods in order, and puts each part on the task as soon as it exists."""
+"""Calls a task's `build_*` methods in order, and puts each part on the task once it exists."""
 
 import dataclasses
 from collections.abc import Mapping

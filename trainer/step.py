@@ -63,7 +63,7 @@ class StepResult:
     norms: list[float] = field(default_factory=list)
     """Of each gradient that reached an updater."""
     pending: dict[str, list[torch.Tensor] | None] = field(default_factory=dict)
-    """Those that wait for an update, with this rank's losses for it. None: there were no targets."""
+    """Those that wait for an update, with this rank's losses, or None for want of targets."""
     pass_count: int = 0
     update_count: int = 0
 

@@ -63,7 +63,8 @@ class Task(ABC):
     run_folder: RunFolder
     checkpoints: Checkpointer
     eval_sets: dict[str, Any]
-    collator: Collator
+    collator: Any
+    """What `build_collator` returned."""
     train_fetcher: Fetcher
     training_data: TrainingData
     model: Any

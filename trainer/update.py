@@ -28,7 +28,7 @@ NormFunction = Callable[[list[Shard], World, torch.Tensor], torch.Tensor]
 def global_norm(shards: list[Shard], world: World, loss_is_finite: torch.Tensor) -> torch.Tensor:
     """The norm of all ranks' gradients, in float64. If a loss is not finite, it is NaN on all."""
     # Where several ranks hold the same piece of a gradient, only the first of them counts it.
-    gradients = [shard.master.grad for shard in shards if shard.is_primary]
+    gradients = _gradients_of([shard for shard in shards if shard.is_primary])
     # The values of a sparse gradient have its norm once its repeated indices are added up.
     values = [each.coalesce().values() if each.is_sparse else each for each in gradients]
     norm = torch.zeros((), device=world.device)
@@ -58,7 +58,7 @@ class Updater:
     def apply(self, loss_is_finite: torch.Tensor) -> torch.Tensor:
         """Returns the gradient's norm before clipping. If it is not finite, nothing has changed."""
         shards = self._take_gradients()
-        gradients = [shard.master.grad for shard in shards]
+        gradients = _gradients_of(shards)
         if self.config.half_weights and self.loss_scaler.enabled and gradients:
             # Gradients in fp16 keep the loss scale until they have reached the fp32 masters.
             torch._foreach_mul_(gradients, 1 / self.loss_scaler.scale)
@@ -121,6 +121,10 @@ class Updater:
         if not self.is_one_of_several:
             raise TrainerError(message)
         warn(message, once=True)
+
+
+def _gradients_of(shards: list[Shard]) -> list[torch.Tensor]:
+    return [shard.master.grad for shard in shards if shard.master.grad is not None]
 
 
 def _clip(gradients: list[torch.Tensor], norm: torch.Tensor, max_norm: float) -> None:

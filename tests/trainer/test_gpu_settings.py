@@ -1,6 +1,5 @@
 """The settings that are meant for a GPU, as far as they show on any device."""
 
-import copy
 import dataclasses
 import sys
 from pathlib import Path
@@ -76,9 +75,9 @@ def test_a_gpu_run_is_told_what_it_leaves_unused_but_not_what_it_chose(capsys):
         made = Tiny(Tiny.config_class(**settings))
         made.fit()
         assert "unused" not in capsys.readouterr().out
-        run = copy.copy(made._Trainer__run)
-        run.world = dataclasses.replace(run.world, device=GPU)
-        report_unused_speed(run)
+        world = dataclasses.replace(made.world, device=GPU)
+        parts = made.parameter_shards, made.training_data, made.metric_window
+        report_unused_speed(made.config, world, *parts, has_own_step=False)
         return capsys.readouterr().out
 
     assert "Try --precision auto." in advice(output_dir="default")

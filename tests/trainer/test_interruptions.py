@@ -14,7 +14,7 @@ import pytest
 
 from harness import ROOT, Job, difference, on_ranks, rows, saved_steps, shell, wait_until
 from toy import NOISY, Augmented, Toy, call, fit
-from trainer.data import batching
+from trainer.data import workers
 
 PROGRAM = """
 import os, signal, sys, time
@@ -224,7 +224,7 @@ def is_running(pid):
 
 
 def stop_beside_a_stalled_worker():
-    batching.SECONDS_FOR_WORKERS_TO_END = 0.1
+    workers.SECONDS_FOR_WORKERS_TO_END = 0.1
     call("fit", "cpu", HasAStalledWorker, max_epochs=2, num_workers=1, stop_at_step=4)
     assert not multiprocessing.active_children()  # Python would wait for them at exit
 

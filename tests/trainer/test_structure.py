@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 import subprocess
 import sys
 from importlib.util import resolve_name
@@ -10,20 +11,15 @@ import pytest
 import torch
 
 import trainer
-from harness import ROOT, difference, saved_steps
+from harness import ROOT, difference, saved_steps, shell
 from toy import Toy, build, fit, plain_loop
 
-LAYERS = [
-    ["__init__", "_retired", "trainers", "base"],
-    ["cli"],
-    ["task", "build", "loop", "step", "callbacks", "evaluator", "run", "summary", "flag_use"]
-    + ["mistakes", "idle_settings", "settings", "resuming", "process_state", "guarded_evaluation"]
-    + ["joint_loss", "losses", "cadence", "monitors", "final_model", "queued_update"]
-    + ["micro_batch_search", "speed_advice", "cooldown", "histograms"],
-    *([name] for name in ("backends", "checkpoint", "metrics", "data", "model", "optim", "store")),
-    ["config", "errors", "world", "progress", "signals", "storage", "launch", "_compat", "version"]
-    + ["limits", "rendezvous", "memory"],
-]
+LAYERS = """
+    __init__ cli.check trainers trainer cli training micro_batch_search evaluate build task loop
+    own_step step update losses audits run callbacks checkpoint engines metrics optim model data
+    store distributed progress config messages errors torch_internals launch version
+""".split()  # noqa: SIM905
+"""From the top. Each may import only from itself and from those after it."""
 IN_ORDER = dict(sampler="sequential", max_epochs=2)
 
 
@@ -56,15 +52,80 @@ def import_graph():
 def test_imports_run_down_the_layers_and_in_no_circle():
     graph = import_graph()
     graphlib.TopologicalSorter(graph).prepare()
-    depth = {name: number for number, layer in enumerate(LAYERS) for name in layer}
     for module, imported in graph.items():
-        package, part, *_ = module.split(".")
+        package = module.partition(".")[0]
         for other in imported:
             assert package == "tasks" or other.startswith(f"{package}."), (module, other)
-            assert package != "trainer" or depth[other.split(".")[1]] >= depth[part], (
-                module,
-                other,
-            )
+            assert package != "trainer" or depth_of(other) >= depth_of(module), (module, other)
+
+
+def depth_of(module):
+    return next(n for n, name in enumerate(LAYERS) if f"{module}.".startswith(f"trainer.{name}."))
+
+
+def library_files():
+    return {p.relative_to(ROOT).as_posix(): p.read_text() for p in (ROOT / "trainer").rglob("*.py")}
+
+
+@pytest.mark.quick
+def test_the_step_imports_no_audit_and_knows_nothing_of_saves():
+    graph, reached, unvisited = import_graph(), set(), ["trainer.step"]
+    while unvisited:
+        new = graph[unvisited.pop()] - reached
+        reached |= new
+        unvisited += new
+    assert not {name.split(".")[1] for name in reached} & {"audits", "run", "checkpoint", "store"}
+
+
+@pytest.mark.quick
+def test_private_names_of_other_libraries_stand_in_two_files():
+    stable = re.compile(r"_(foreach_\w+|parameters|buffers|modules|replace|fields|exit)|__\w+__")
+    files = library_files()
+    ours = {name for text in files.values() for name in re.findall(r"(?:def |self\.)(_\w+)", text)}
+    del files["trainer/torch_internals.py"], files["trainer/engines/deepspeed/internals.py"]
+    for path, text in files.items():
+        for node in ast.walk(ast.parse(text)):
+            if isinstance(node, ast.Attribute) and node.attr.startswith("_"):
+                assert node.attr in ours or stable.fullmatch(node.attr), (path, node.attr)
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                names = [*node.module.split("."), *(alias.name for alias in node.names)]
+                assert not any(re.match("_[^_]", name) for name in names), (path, names)
+
+
+PROFILED = """
+import sys, torch, trainer
+
+class Mine(trainer.CPUTrainer):
+    def build_model(self):
+        return torch.nn.Linear(2, 1)
+
+    def build_dataset(self, split):
+        return list(torch.randn(32 * 20, 2)) if split == "train" else None
+
+    def training_step(self, model, batch):
+        sys.setprofile(note if self.step == 15 else None)
+        return model(batch).square().mean()
+
+def note(frame, event, _):
+    if frame.f_globals["__name__"].startswith("trainer."):
+        modules.add(frame.f_globals["__name__"])
+
+modules = set()
+Mine(trainer.TrainConfig(quiet=True, micro_batch_size=32)).fit()
+print(*sorted(modules))
+print(*sorted(name for name in sys.modules if name.startswith("trainer.")))
+"""
+
+
+def test_a_default_step_passes_through_few_files_and_rare_machinery_is_not_imported(tmp_path):
+    (tmp_path / "profiled.py").write_text(PROFILED)
+    output = shell(sys.executable, "profiled.py", PYTHONPATH=ROOT).ok().output
+    in_a_step, imported = (set(line.split()) for line in output.splitlines()[-2:])
+    assert {"trainer.loop", "trainer.step", "trainer.update"} <= in_a_step
+    assert len(in_a_step) <= 15, in_a_step
+    assert not any("audits" in name for name in in_a_step)
+    rare = {"model.merged_writes", "own_step", "losses.joint", "engines.ordered", "engines.sharded"}
+    assert not imported & {f"trainer.{name}" for name in rare}
 
 
 @pytest.mark.quick
@@ -86,7 +147,7 @@ def fail(self, *args, **kwargs):
     raise AssertionError("the library called a helper of the user's")
 
 
-HELPERS = "_update _train _log _wrap _join _evaluate _pass _overrides engine run loop train_batch"
+HELPERS = "_update _train _log _wrap _join _evaluate _pass _overrides engine run loop"
 WithHelpers = type("WithHelpers", (Toy,), {**dict.fromkeys(HELPERS.split(), fail), "model": None})
 
 
@@ -100,6 +161,35 @@ def test_a_helper_can_have_any_name():
     plain.fit()
     inherited = [name for name in dir(plain) if name.startswith("_") and "__" not in name]
     assert inherited == ["_abc_impl"]
+
+
+class NamesItsStepBatch(Toy):
+    def train_batch(self, batch):
+        batch.backward(lambda model, samples: 2 * self.training_step(model, samples))
+        batch.update()
+
+
+@pytest.mark.quick
+def test_train_batch_is_called_whatever_its_argument_is_named():
+    build("cpu", NamesItsStepBatch, output_dir="run", learning_rate=0.05, **IN_ORDER).fit()
+    assert difference("run", plain_loop()[0]) < 1e-5
+
+
+class Slips(Toy):
+    def validation_step(self, batch):
+        pass
+
+    def training_step(self, model, batch):
+        trainer.warn("said once", once=True)
+        return super().training_step(model, batch)
+
+
+@pytest.mark.quick
+def test_each_trial_of_a_sweep_gets_its_warnings_once(capsys):
+    for trial in ("first", "second"):
+        build("cpu", Slips, output_dir=trial).fit()
+        output = capsys.readouterr().out
+        assert output.count("Warning: said once") == output.count("nothing calls Slips.") == 1
 
 
 class Looks(Toy):
@@ -130,9 +220,7 @@ class TwoPasses(Toy):
         assert step.update() is True
 
 
-@pytest.mark.parametrize(
-    "backend", ["ddp", "ddp-buckets", "fsdp", "zero0", "zero1", "zero2-offload", "zero3"]
-)
+@pytest.mark.parametrize("backend", ["ddp", "fsdp", "zero0", "zero1", "zero2-offload", "zero3"])
 def test_a_step_of_ones_own_adds_up_its_passes(backend):
     fit(backend, 2, "run", TwoPasses, micro_batch_size=3, **IN_ORDER).ok()
     assert difference("run", plain_loop()[0]) < 1e-5

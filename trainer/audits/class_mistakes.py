@@ -69,7 +69,8 @@ def check_hook_names(users_class: type, base: type, other_base: type) -> None:
         if right := ported or alike or difflib.get_close_matches(name, hooks, n=1, cutoff=0.87):
             place = "" if right[0] in hooks else f", in a {other_base.__name__}"
             warn(
-                f"nothing calls {users_class.__name__}.{name}. The hook is named {right[0]}{place}.",
+                f"nothing calls {users_class.__name__}.{name}. The hook is named "
+                f"{right[0]}{place}.",
                 once=True,
             )
 

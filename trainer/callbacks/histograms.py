@@ -27,7 +27,9 @@ class Histograms(Callback):
                 continue
             module, key = shard.owners[0]
             with trainer.whole_weights(module, recurse=False):  # so no rank holds the whole model
-                weight = module._parameters.get(key, shard.parameter)
+                weight = module._parameters.get(key)
+                if weight is None:  # Pruning has renamed it.
+                    weight = shard.parameter
                 if trainer.world.is_main:
                     # With several optimizers, the step's first update sees them as they began.
                     self._found.setdefault(f"weights/{name}", histogram_of(weight))

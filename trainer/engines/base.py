@@ -103,7 +103,7 @@ class Engine:
         self.reducer.backward(compute_loss(), is_last)
 
     def reduce_gradients(self) -> None:
-        """Leave each shard with its gradient over all ranks, or with none if no rank has used it."""
+        """Leave each shard with its gradient over all ranks, or with none if no rank used it."""
         self.reducer.finish()
 
     def copy_masters_to_model(self) -> None:

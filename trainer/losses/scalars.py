@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..data.batching import MicroBatch, Term
+from ..data.batching import MicroBatch
+from ..data.loss_weights import Term
 from ..errors import TrainerError
 from ..messages import warn
 from ..metrics.window import Ratio

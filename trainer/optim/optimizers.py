@@ -31,7 +31,7 @@ def optimizer_from_flags(model: nn.Module, config: TrainConfig) -> Optimizer:
     arguments = {"lr": config.learning_rate, **config.optimizer_args}
     if config.weight_decay or "weight_decay" in accepted:
         arguments["weight_decay"] = config.weight_decay
-    # Frozen weights too, which stay as they are until they are unfrozen. Muon takes nothing but matrices.
+    # It holds frozen weights too, as a callback may unfreeze them. Muon takes only matrices.
     takes_frozen = not issubclass(optimizer_class, torch.optim.Muon)
     trained = [
         p for p in model.parameters() if p.requires_grad or (takes_frozen and p.is_floating_point())

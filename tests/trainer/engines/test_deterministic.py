@@ -173,10 +173,13 @@ def test_the_step_is_still_the_plain_loops():
 def test_the_norm_is_accurate_in_any_order(size):
     values = size * torch.randn(5000, generator=torch.Generator().manual_seed(0)) ** 5
     alone = World(torch.device("cpu"))
-    norm = exact_norm([values], alone)
+    valid = torch.tensor(True)
+    norm = exact_norm([values], alone, valid).item()
     assert norm == pytest.approx(values.double().norm().item(), rel=1e-12)
-    assert norm == exact_norm(list(values.flip(0).split(7)), alone)
-    assert exact_norm([values, torch.tensor([math.nan])], alone) == math.inf
+    assert norm == exact_norm(list(values.flip(0).split(7)), alone, valid)
+    assert exact_norm([values, torch.tensor([math.nan])], alone, valid).isnan()
+    assert exact_norm([values], alone, ~valid).isnan()
+    assert exact_norm([0 * values], alone, valid) == 0
 
 
 class NotesThreads(Toy):

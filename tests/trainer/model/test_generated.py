@@ -1,5 +1,6 @@
 """A seeded sample of the generated programs. The benchmark `programs` runs a thousand."""
 
+import copy
 from functools import partial
 from pathlib import Path
 
@@ -10,8 +11,8 @@ from programs.choices import LATE, PROGRAM_COUNT, command, draw, parse, shrink, 
 from programs.compare import BACKENDS, as_a_trainer, in_a_plain_loop, judge
 from programs.generated import Generated, judge_generated
 from programs.stability import is_stable
-from trainer.engines.base import Engine
 from trainer.metrics.loggers import LOGGERS
+from trainer.update import Updater
 
 
 def judge_each(cases):
@@ -75,10 +76,13 @@ def test_a_program_has_only_the_callbacks_that_it_needs(program, expected):
 
 
 def test_shrinking_finds_the_small_case_of_a_planted_fault(monkeypatch, tmp_path):
-    update = Engine.update
+    apply = Updater.apply
 
-    def forgets_to_clip_after_a_resume(self, name, clip):
-        update(self, name, clip if self.config.stop_at_step or not was_stopped() else 1.0)
+    def forgets_to_clip_after_a_resume(self, loss_is_finite):
+        if was_stopped() and not self.config.stop_at_step:
+            self.config = copy.copy(self.config)
+            self.config.max_grad_norm = 0.0
+        return apply(self, loss_is_finite)
 
     def was_stopped():
         return any(folders[-1].glob("checkpoints/step-*"))
@@ -89,7 +93,7 @@ def test_shrinking_finds_the_small_case_of_a_planted_fault(monkeypatch, tmp_path
         return judge(make, "cpu", folders[-1], in_a_plain_loop(make())).kind == "wrong"
 
     folders = []
-    monkeypatch.setattr(Engine, "update", forgets_to_clip_after_a_resume)
+    monkeypatch.setattr(Updater, "apply", forgets_to_clip_after_a_resume)
     monkeypatch.delitem(LOGGERS, "curves", raising=False)
     large = parse("block=gru tie=head clip=tight scheduler=step write=clamp data=ragged stop=2")
     assert fails(large)
