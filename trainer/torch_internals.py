@@ -61,7 +61,8 @@ gradient_hook_tables = attrgetter("_backward_hooks", "_post_accumulate_grad_hook
 
 def next_backward_priority() -> int:
     """Autograd numbers its nodes as they are made, and runs those with higher numbers first."""
-    node = torch.zeros((), requires_grad=True).clone().grad_fn
+    with torch.enable_grad():
+        node = torch.zeros((), requires_grad=True).clone().grad_fn
     assert node is not None
     return node._sequence_nr()
 

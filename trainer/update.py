@@ -64,7 +64,7 @@ class Updater:
             torch._foreach_mul_(gradients, 1 / self.loss_scaler.scale)
 
         norm = self.norm_function(shards, self.engine.world, loss_is_finite)
-        if any(gradient.is_cpu for gradient in gradients):
+        if any(gradient.device != norm.device for gradient in gradients):
             # An offloaded optimizer runs on the host, which therefore needs the norm itself.
             norm = norm.cpu()
         skip = ~norm.isfinite()

@@ -19,6 +19,7 @@ class WritesLate(Toy):
 
 @pytest.mark.parametrize(("backend", "ranks"), [("cpu", 1), ("ddp", 2), ("fsdp", 2)])
 def test_a_write_that_begins_between_audits_is_refused_before_any_save(backend, ranks):
+    """The last batch, which is the audited one, is too short to be split."""
     outcome = fit(backend, ranks, "run", WritesLate, **SETTINGS)
     outcome.refused("The forward pass writes to embed.weight")
     assert saved_steps("run") == []
@@ -31,10 +32,9 @@ class Decays(Toy):
 
 
 def test_a_write_that_an_audit_has_found_is_merged_in_every_later_step():
-    build("cpu", Decays, output_dir="whole", **SETTINGS | {"micro_batch_size": 8}).fit()
-    build(
-        "cpu", Decays, output_dir="run", **SETTINGS | {"micro_batch_size": 8}, stop_at_step=2
-    ).fit()
+    unsplit = SETTINGS | {"micro_batch_size": 8}
+    build("cpu", Decays, output_dir="whole", **unsplit).fit()
+    build("cpu", Decays, output_dir="run", **unsplit, stop_at_step=2).fit()
     fit("ddp", 2, "run", Decays, **SETTINGS).ok()
     assert difference("run", "whole") < 1e-5
 

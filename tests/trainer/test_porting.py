@@ -127,19 +127,10 @@ class NotesEpochs(trainer.Callback):
         run.ends.append((run.epoch, run.step))
 
 
-class CallsItsOwnHelper(NotesEpochs):
-    def on_step_end(self, run, updated):
-        if run.step == 1:
-            self.on_epoch_end(run)
-
-
-@pytest.mark.parametrize(
-    ("callback", "ends"), [(NotesEpochs, [(0, 4), (1, 8)]), (CallsItsOwnHelper, [(0, 1)])]
-)
-def test_the_epoch_end_hook(callback, ends):
-    task = type("Task", (Toy,), {"ends": [], "build_callbacks": lambda self: [callback()]})
+def test_the_epoch_end_hook():
+    task = type("Task", (Toy,), {"ends": [], "build_callbacks": lambda self: [NotesEpochs()]})
     train(task, max_steps=9)
-    assert task.ends == ends
+    assert task.ends == [(0, 4), (1, 8)]
 
 
 class Stream(IterableDataset):

@@ -44,7 +44,10 @@ def import_graph():
             for names in named
         )
         graph[module] = {candidates[0] for candidates in found if candidates}
-    graph["trainer.callbacks"].remove("trainer.trainer")  # for the type that callbacks receive
+    for module, imported in graph.items():
+        if module.startswith("trainer.callbacks."):
+            imported.discard("trainer.trainer")  # only for the type that a hook receives
+    graph["trainer.cli.entry"].remove("trainer.cli.check.__init__")  # which runs whole trainers
     return graph
 
 
@@ -81,7 +84,11 @@ def test_the_step_imports_no_audit_and_knows_nothing_of_saves():
 def test_private_names_of_other_libraries_stand_in_two_files():
     stable = re.compile(r"_(foreach_\w+|parameters|buffers|modules|replace|fields|exit)|__\w+__")
     files = library_files()
-    ours = {name for text in files.values() for name in re.findall(r"(?:def |self\.)(_\w+)", text)}
+    ours = {
+        name
+        for text in files.values()
+        for name in re.findall(r"(?:def |self\.|\n    )(_\w+)", text)
+    }
     del files["trainer/torch_internals.py"], files["trainer/engines/deepspeed/internals.py"]
     for path, text in files.items():
         for node in ast.walk(ast.parse(text)):

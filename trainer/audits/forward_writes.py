@@ -36,6 +36,7 @@ class ForwardWriteAudit:
         """If so, a write that is seen now may have begun earlier, when nothing merged it."""
         self.has_optimizer_state = False
         self.has_seen_a_split_pass = False
+        self._has_seen_accumulation = False
         self.weights = {
             name: shard.parameter
             for name, shard in engine.shards.items()
@@ -56,8 +57,10 @@ class ForwardWriteAudit:
         self.engine.around_gathered_weights = self._comparing_gathered
         if self.merger:
             self.merger.before_pass(this_pass)
-        if this_pass.is_split:
-            self.has_seen_a_split_pass = True
+        self.has_seen_a_split_pass |= this_pass.is_split
+        self._has_seen_accumulation |= len(this_pass.micro_batches) > 1
+        # An epoch's last batch may be too short to split, although those before it were split.
+        if this_pass.is_split or self.follows_unaudited_steps:
             merged = self.merger.names if self.merger else set()
             others = {name: each for name, each in self.weights.items() if name not in merged}
             # A copy lets even the first write be merged. A checksum can only reveal it.
@@ -85,7 +88,8 @@ class ForwardWriteAudit:
         before, self._checksums = self._checksums, {}
         after = checksums({name: self.weights[name] for name in before})
         if uncopied := self.world.union(changed(before, after)):
-            self._merging().accept_without_copies(uncopied, this_pass)
+            run_again = this_pass.run_again if self._has_seen_accumulation else None
+            self._merging().accept_without_copies(uncopied, run_again)
 
     def state_dict(self) -> list[str]:
         return sorted(self.merger.names) if self.merger else []

@@ -2,6 +2,7 @@
 
 import inspect
 from dataclasses import MISSING, Field, dataclass, field, fields, replace
+from functools import lru_cache
 from typing import Any
 
 
@@ -45,6 +46,7 @@ def setting(default: Any = MISSING, **keywords: Any) -> Any:
     return field(default=default, metadata=metadata, **keywords)
 
 
+@lru_cache(maxsize=8)
 def traits_of(config_class: type) -> dict[str, Traits]:
     """By field. A subclass that declares a field again keeps each trait that it does not name."""
     stated: dict[str, dict[str, Any]] = {each.name: {} for each in fields(config_class)}

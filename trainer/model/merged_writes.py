@@ -6,7 +6,7 @@ So each of ours starts from the same weights, and what they write is merged afte
 Only a program that makes such writes imports this module: audits/forward_writes.py finds them.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
@@ -68,16 +68,17 @@ class MergedWrites:
             )
         self._latest_pass_wrote = bool(written)
 
-    def accept_without_copies(self, names: set[str], this_pass: Pass) -> None:
+    def accept_without_copies(self, names: set[str], run_again: Callable[[], None] | None) -> None:
         """For weights that the pass has written although their earlier values were not kept.
 
-        That is right only if all ranks have written the same, and a repeat changes nothing.
+        That is right only if all ranks have written the same, and if `run_again` changes
+        nothing. A run with one micro-batch on each rank repeats no forward pass, and gives None.
         """
         self.names |= names
         self._latest_pass_wrote = True
         after_pass = self._copies()
-        if len(this_pass.micro_batches) > 1:
-            this_pass.run_again()
+        if run_again:
+            run_again()
         conflicts = set()
         for name, own in after_pass.items():
             rank_0s = own.clone()

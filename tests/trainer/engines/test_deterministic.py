@@ -11,12 +11,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
-from trainer.engines.deterministic import exact_norm
 
 import own_steps
 from harness import Job, difference, on_ranks, rows
 from toy import NOISY, Toy, build, call, fit, plain_loop
 from trainer.distributed.world import World
+from trainer.engines.ordered import exact_norm
 
 OWN = dict(global_batch_size=7, micro_batch_size=2, max_steps=6, sampler="sequential", log_every=2)
 OWN |= dict(max_grad_norm=0.8)
