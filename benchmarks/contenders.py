@@ -4,6 +4,7 @@ Each imports only what it uses, because the launch benchmark times that too. All
 to 1, log every 50 steps where they log, and save nothing while they are timed.
 """
 
+import importlib
 import os
 import sys
 import time
@@ -80,14 +81,14 @@ def plain(steps: int, tick: Tick, best: bool = False) -> None:
         tick()
 
 
-def samestep(steps: int, tick: Tick, best: bool = False) -> None:
-    from trainer import Callback, CPUTrainer, DDPTrainer, TrainConfig, already_collated
+def samestep(steps: int, tick: Tick, best: bool = False, library: Any = None) -> None:
+    library = library or importlib.import_module("trainer")
 
-    class Ticks(Callback):
+    class Ticks(library.Callback):
         def on_step_end(self, trainer: Any, updated: bool) -> None:
             tick()
 
-    class Job(DDPTrainer if RANKS > 1 or ON_GPU else CPUTrainer):  # type: ignore[misc]
+    class Job(library.DDPTrainer if RANKS > 1 or ON_GPU else library.CPUTrainer):  # type: ignore[misc]
         def build_model(self) -> nn.Module:
             return Network()
 
@@ -95,16 +96,16 @@ def samestep(steps: int, tick: Tick, best: bool = False) -> None:
             return (BatchedRows(steps) if best else Rows(steps)) if split == "train" else None
 
         def build_collator(self) -> Any:
-            return already_collated if best else super().build_collator()
+            return library.already_collated if best else super().build_collator()
 
-        def build_callbacks(self) -> list[Callback]:
+        def build_callbacks(self) -> list[Any]:
             return [Ticks()]
 
         def training_step(self, model: nn.Module, batch: Any) -> Any:
             return model(**batch)
 
     sys.stderr.isatty = lambda: True  # type: ignore[method-assign]  # so that the bar is drawn
-    Job(TrainConfig(global_batch_size=BATCH, max_grad_norm=1.0, weight_decay=0.01)).fit()
+    Job(library.TrainConfig(global_batch_size=BATCH, max_grad_norm=1.0, weight_decay=0.01)).fit()
 
 
 def accelerate(steps: int, tick: Tick, best: bool = False) -> None:

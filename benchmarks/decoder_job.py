@@ -1,6 +1,7 @@
 """The decoder on random tokens, for the benchmarks that need a model of a given size."""
 
 from contextlib import nullcontext
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -34,13 +35,14 @@ def decoder_job(
     samples: int,
     callbacks: list[trainer.Callback],
     eval_samples: int = 0,
+    library: ModuleType = trainer,
     **settings: Any,
 ) -> trainer.Trainer:
     class_name, own = BACKENDS[backend]
 
-    class Job(getattr(trainer, class_name)):  # type: ignore[misc]
+    class Job(getattr(library, class_name)):  # type: ignore[misc]
         def build_model(self) -> Decoder:
-            with nullcontext() if self.needs_initial_weights else trainer.empty_parameters():
+            with nullcontext() if self.needs_initial_weights else library.empty_parameters():
                 return Decoder(**shape)
 
         def build_dataset(self, split: str) -> Any:
@@ -57,4 +59,4 @@ def decoder_job(
             logits = model(batch[:, :-1]).transpose(1, 2)
             return {"loss": F.cross_entropy(logits, batch[:, 1:], reduction="none").mean(1)}
 
-    return Job(trainer.TrainConfig(**{"max_grad_norm": 1.0, **own, **settings}))
+    return Job(library.TrainConfig(**{"max_grad_norm": 1.0, **own, **settings}))

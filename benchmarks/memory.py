@@ -31,7 +31,7 @@ class _Phases(Callback):
         self.peaks["start"] = peak_memory_mb()
 
     def on_step_end(self, trainer: Any, updated: bool) -> None:
-        self.peaks["step"] = peak_memory_mb()
+        self.peaks["step"] = max(self.peaks.get("step", 0), peak_memory_mb())
 
 
 def peaks_of_step(backend: str, ranks: int, step: int, own: dict[str, Any]) -> dict[str, float]:

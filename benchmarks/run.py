@@ -10,6 +10,7 @@ BENCHMARKS = {
     "gpu": "one GPU, beside hand-tuned loops and Hugging Face's Trainer (tiny on a CPU)",
     "small_steps": "a small LSTM in one process and on 2 DDP ranks, beside every peer",
     "sharded": "FSDP and ZeRO beside hand-written loops on the same engines",
+    "release": "steps and memory beside release 1.0 (needs the git history)",
     "launch": "seconds from launch to the first step",
     "saving": "how long a checkpoint stalls training",
     "store": "the same with an S3 server, beside a local disk (needs SeaweedFS)",

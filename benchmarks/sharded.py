@@ -18,7 +18,7 @@ from .decoder_job import decoder_job, next_token_loss, random_tokens
 from .processes import Clock, can_run, cores_for, on_ranks
 from .report import Table, alternate
 
-ROUNDS, WARM_UP, STEPS, BATCH = 15, 8, 28, 16
+ROUNDS, WARM_UP, STEPS, BATCH = 15, 10, 30, 16
 SHAPE: dict[str, Any] = {"vocabulary": 256, "context": 64, "width": 128, "layers": 4, "heads": 4}
 
 
@@ -55,7 +55,8 @@ def _by_hand(backend: str, world: World) -> float:
 
 def _with_samestep(backend: str) -> float:
     clock = Clock(WARM_UP, STEPS)
-    decoder_job(backend, SHAPE, STEPS * BATCH, [clock], global_batch_size=BATCH).fit()
+    # The timed steps lie between the audited ones: a launch's first ten, and its last.
+    decoder_job(backend, SHAPE, (STEPS + 1) * BATCH, [clock], global_batch_size=BATCH).fit()
     return clock.milliseconds_per_step
 
 

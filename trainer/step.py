@@ -271,11 +271,9 @@ class Step:
     def _apply(self, name: str, losses: list[torch.Tensor]) -> str | None:
         """Returns the reason, if the updater has skipped the update."""
         tools = self._tools
-        # A loss can be infinite although its gradient is finite, so the norm alone would not tell.
-        loss_is_finite = _are_finite(losses, tools.engine.world.device)
         with tools.engine.in_shards():
             tools.masters.follow_optimizers()
-            norm = tools.updaters[name].apply(loss_is_finite)
+            norm = tools.updaters[name].apply(losses)
         # This is the step's one wait for the device. It brings the logged values along.
         self.result.norms.append(tools.window.read_with(norm))
         return None if math.isfinite(self.result.norms[-1]) else NOT_FINITE
@@ -319,9 +317,3 @@ class _Losses:
             loss = loss.float()  # In fp16, the scaled loss itself could overflow.
         factor = micro.share * self.tools.loss_scaler.scale
         return loss if factor == 1 else loss * factor
-
-
-def _are_finite(losses: list[torch.Tensor], device: torch.device) -> torch.Tensor:
-    if not losses:
-        return torch.ones((), dtype=torch.bool, device=device)
-    return torch.stack([loss.to(device) for loss in losses]).isfinite().all()

@@ -18,6 +18,7 @@ from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.autograd.graph import Node
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.utils.parametrizations import _SpectralNorm
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from torch.utils.data._utils.signal_handling import _remove_worker_pids
@@ -33,6 +34,7 @@ flatten_tensors = _flatten_dense_tensors
 unflatten_tensors = _unflatten_dense_tensors
 current_function_mode = _get_current_function_mode
 without_function_mode = _pop_mode_temporarily
+without_torch_function = torch._C.DisableTorchFunction
 
 ATTRIBUTES_WITHOUT_VALUES = ("_backward_hooks", "_post_accumulate_grad_hooks", "_version", "_base")
 """Private attributes of a tensor that can be read without its values."""
@@ -96,6 +98,9 @@ def compile_modes() -> list[str]:
 # Optimizers
 
 step_hook_tables = attrgetter("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+GLOBAL_STEP_HOOK_TABLES = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
+fused_adam_kernel = torch._fused_adam_
+fused_adamw_kernel = torch._fused_adamw_
 
 
 def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:

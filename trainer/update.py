@@ -1,12 +1,12 @@
 """The update: take the gradient's norm, clip, and step the optimizer unless something is amiss.
 
-Every backend, precision and optimizer goes through `Updater.apply`. It takes a tensor and returns
-one, so a GPU can run the update right behind the backward pass, without waiting for the host.
+Every backend, precision and optimizer goes through `Updater.apply`. It takes and returns
+tensors, so a GPU can run the update right behind the backward pass, without waiting for the host.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -19,27 +19,33 @@ from .errors import TrainerError
 from .messages import warn
 from .model.precision import LossScaler
 from .model.shards import Shard
+from .optim.fused_adam import step_fused_adam
 from .optim.masters import Masters
-from .optim.optimizers import explain_missing_closure
+from .optim.optimizers import step_optimizer
 
-NormFunction = Callable[[list[Shard], World, torch.Tensor], torch.Tensor]
+NormFunction = Callable[[list[Shard], World, list[torch.Tensor]], torch.Tensor]
 
 
-def global_norm(shards: list[Shard], world: World, loss_is_finite: torch.Tensor) -> torch.Tensor:
-    """The norm of all ranks' gradients, in float64. If a loss is not finite, it is NaN on all."""
+def global_norm(shards: list[Shard], world: World, losses: list[torch.Tensor]) -> torch.Tensor:
+    """The norm of all ranks' gradients. If any rank's loss is not finite, it is NaN on all."""
     # Where several ranks hold the same piece of a gradient, only the first of them counts it.
     gradients = _gradients_of([shard for shard in shards if shard.is_primary])
     # The values of a sparse gradient have its norm once its repeated indices are added up.
     values = [each.coalesce().values() if each.is_sparse else each for each in gradients]
-    norm = torch.zeros((), device=world.device)
-    if values:
-        norms = [each.to(world.device) for each in torch._foreach_norm(values)]
-        norm = torch.linalg.vector_norm(torch.stack(norms))
-    norm = torch.where(loss_is_finite, norm.double(), math.nan)
-    if world.size > 1:
-        dist.all_reduce(norm.square_())
-        norm.sqrt_()
-    return norm
+    parts = list(torch._foreach_norm(values)) if values else []
+    # A loss can be infinite although its gradient is finite. This is then NaN, and otherwise zero.
+    parts += [loss - loss for loss in losses]
+    if parts:
+        parts = [part if part.device == world.device else part.to(world.device) for part in parts]
+        norm = torch.linalg.vector_norm(torch.stack(parts))
+    else:
+        norm = torch.zeros((), device=world.device)
+
+    if world.size == 1:
+        return norm
+    square = norm.double().square()
+    dist.all_reduce(square)
+    return square.sqrt()
 
 
 @dataclass
@@ -55,30 +61,33 @@ class Updater:
     norm_function: NormFunction = global_norm
     is_one_of_several: bool = False
 
-    def apply(self, loss_is_finite: torch.Tensor) -> torch.Tensor:
-        """Returns the gradient's norm before clipping. If it is not finite, nothing has changed."""
+    def apply(self, losses: list[torch.Tensor]) -> torch.Tensor:
+        """Returns the gradient's norm before clipping. If it is not finite, nothing has changed.
+
+        `losses` are those of this rank's micro-batches.
+        """
         shards = self._take_gradients()
         gradients = _gradients_of(shards)
         if self.config.half_weights and self.loss_scaler.enabled and gradients:
             # Gradients in fp16 keep the loss scale until they have reached the fp32 masters.
             torch._foreach_mul_(gradients, 1 / self.loss_scaler.scale)
 
-        norm = self.norm_function(shards, self.engine.world, loss_is_finite)
-        if any(gradient.device != norm.device for gradient in gradients):
-            # An offloaded optimizer runs on the host, which therefore needs the norm itself.
-            norm = norm.cpu()
-        skip = ~norm.isfinite()
-        if self.config.max_grad_norm:
-            _clip(gradients, norm, self.config.max_grad_norm)
+        norm = self.norm_function(shards, self.engine.world, losses)
+        max_norm = self.config.max_grad_norm
+        kinds = {(gradient.device, gradient.dtype) for gradient in gradients}
 
-        optimizer = self.masters.optimizer
-        if self.masters.can_skip_on_device():
-            # This is how torch's GradScaler tells a fused kernel to change nothing.
-            vars(optimizer)["found_inf"] = skip.float()
-            self._step_optimizer(shards)
-            del vars(optimizer)["found_inf"]
-        elif not skip:
-            self._step_optimizer(shards)
+        # This is the only fork. A fused kernel can clip and skip by itself, if all gradients are
+        # where the norm is. For any other optimizer, the host has to read the norm and decide.
+        if kinds == {(norm.device, torch.float32)} and self.masters.is_fused_adam():
+            skip = (norm - norm).nan_to_num_(nan=1.0).float()  # 0 for a finite norm, or else 1.
+            divisor = (norm + 1e-6).div_(max_norm).clamp_(min=1.0).float() if max_norm else None
+            with self._with_masters(shards):
+                step_fused_adam(self.masters.optimizer, divisor, skip)
+        elif math.isfinite(norm_on_host := norm.item()):
+            if max_norm and norm_on_host + 1e-6 > max_norm:
+                torch._foreach_mul_(gradients, max_norm / (norm_on_host + 1e-6))
+            with self._with_masters(shards):
+                step_optimizer(self.masters.optimizer)
         self.engine.copy_masters_to_model()
         return norm
 
@@ -99,17 +108,11 @@ class Updater:
             self._report_no_gradient()
         return shards
 
-    def _step_optimizer(self, shards: list[Shard]) -> None:
-        optimizer = self.masters.optimizer
-        try:
-            if self.masters.are_the_parameters:
-                optimizer.step()
-            else:
-                with self.masters.in_the_optimizer(shards):
-                    optimizer.step()
-        except Exception as error:
-            explain_missing_closure(optimizer, error)
-            raise
+    def _with_masters(self, shards: list[Shard]) -> AbstractContextManager:
+        """Inside, the optimizer holds the masters in place of the model's parameters."""
+        if self.masters.are_the_parameters:
+            return nullcontext()
+        return self.masters.in_the_optimizer(shards)
 
     def _report_no_gradient(self) -> None:
         which = f"the optimizer {self.name}" if self.name else "the optimizer"
@@ -125,13 +128,3 @@ class Updater:
 
 def _gradients_of(shards: list[Shard]) -> list[torch.Tensor]:
     return [shard.master.grad for shard in shards if shard.master.grad is not None]
-
-
-def _clip(gradients: list[torch.Tensor], norm: torch.Tensor, max_norm: float) -> None:
-    """By the rule of torch's `clip_grad_norm_`."""
-    factor = (torch.full_like(norm, max_norm) / (norm + 1e-6)).clamp_(max=1.0)
-    alike = defaultdict(list)
-    for gradient in gradients:
-        alike[gradient.device, gradient.dtype].append(gradient)
-    for (device, dtype), group in alike.items():
-        torch._foreach_mul_(group, factor.to(device, dtype.to_real()))

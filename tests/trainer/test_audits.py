@@ -25,6 +25,18 @@ def test_a_write_that_begins_between_audits_is_refused_before_any_save(backend, 
     assert saved_steps("run") == []
 
 
+class WritesAfterTheLastBlock(Toy):
+    def training_step(self, model, batch):
+        loss = super().training_step(model, batch)
+        model.blocks[-1].linear.bias.data.mul_(0.5)
+        return loss
+
+
+def test_a_write_to_a_block_that_is_still_gathered_is_refused():
+    outcome = fit("fsdp", 2, "run", WritesAfterTheLastBlock, **SETTINGS)
+    outcome.refused("The forward pass writes to blocks.1.linear.bias")
+
+
 class Decays(Toy):
     def training_step(self, model, batch):
         model.frozen.weight.data.mul_(0.95)

@@ -15,9 +15,10 @@ from harness import ROOT, difference, saved_steps, shell
 from toy import Toy, build, fit, plain_loop
 
 LAYERS = """
-    __init__ cli.check trainers trainer cli training micro_batch_search evaluate build task loop
-    own_step step update losses audits run callbacks checkpoint engines metrics optim model data
-    store distributed progress config messages errors torch_internals launch version
+    __init__ cli.check trainers trainer cli training micro_batch_search evaluate build
+    audits.unused_flags audits.users_code task loop own_step step update losses audits run callbacks
+    checkpoint engines metrics optim model data store distributed progress config messages errors
+    torch_internals launch version
 """.split()  # noqa: SIM905
 """From the top. Each may import only from itself and from those after it."""
 IN_ORDER = dict(sampler="sequential", max_epochs=2)
@@ -87,7 +88,7 @@ def test_private_names_of_other_libraries_stand_in_two_files():
     ours = {
         name
         for text in files.values()
-        for name in re.findall(r"(?:def |self\.|\n    )(_\w+)", text)
+        for name in re.findall(r"(?:def |self\.|config\.)(_\w+)", text)
     }
     del files["trainer/torch_internals.py"], files["trainer/engines/deepspeed/internals.py"]
     for path, text in files.items():

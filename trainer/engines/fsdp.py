@@ -77,6 +77,11 @@ class FSDPEngine(ShardedEngine):
         self._root = cast(Any, StepModule(model))
         self._gathered: dict[str, tuple[nn.Parameter, torch.Tensor]] = {}
         """What FSDP puts in each parameter's place as it runs, with its own memory."""
+        for unit in units[:-1]:
+            unit.stays_gathered = not self.config.reshard_after_forward
+        if len(blocks) > 1:
+            # The backward pass begins with the last block, which would be gathered again at once.
+            units[-2].stays_gathered = True
         # One block at a time, so that no device ever holds the whole model.
         self._modules: list[Any] = [*blocks, self._root]
         for module, unit in zip(self._modules, units, strict=True):
@@ -85,7 +90,8 @@ class FSDPEngine(ShardedEngine):
                 if style := styles.pop(part, None):
                     parallelize_module(part, self._mesh["tensor"], style(), src_data_rank=None)
             if module is self._root:
-                fully_shard(module, ignored_params=set(ignored), **self._options(is_root=True))
+                # The root's parameters are needed again as soon as the backward pass begins.
+                fully_shard(module, ignored_params=set(ignored), **self._options(reshards=False))
             else:
                 self._shard_block(module, unit, set(ignored))
             for name in unit.places:
@@ -175,7 +181,9 @@ class FSDPEngine(ShardedEngine):
             Hook(lambda _, __, output: (_Hidden(output), tensors_in(output)))
         )
         others = {key for table in tables for key in table}
-        fully_shard(block, ignored_params=ignored, **self._options(is_root=False))
+        fully_shard(
+            block, ignored_params=ignored, **self._options(reshards=not unit.stays_gathered)
+        )
         for table in tables:
             for key in table.keys() - others:
                 table[key] = Hook(self._unless_bypassed, table[key])
@@ -222,12 +230,11 @@ class FSDPEngine(ShardedEngine):
             if isinstance(module, FSDPModule):
                 module.reshard()
 
-    def _options(self, is_root: bool) -> dict[str, Any]:
+    def _options(self, reshards: bool) -> dict[str, Any]:
         config, mesh = self.config, self._mesh
         options: dict[str, Any] = {
             "mesh": mesh["replicate", "shard"] if mesh.size(0) > 1 else mesh["shard"],
-            # The root's parameters are needed again as soon as the backward pass begins.
-            "reshard_after_forward": config.reshard_after_forward and not is_root,
+            "reshard_after_forward": reshards,
         }
         if config.half_weights:
             options["mp_policy"] = MixedPrecisionPolicy(

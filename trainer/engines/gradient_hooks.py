@@ -9,7 +9,7 @@ from ..errors import TrainerError
 from ..model.attached import do_nothing
 from ..model.shards import Shard
 from ..model.whole import WholeWeights
-from ..torch_internals import HookTable, gradient_hook_tables
+from ..torch_internals import HookTable, gradient_hook_tables, without_torch_function
 
 
 class GradientHooks:
@@ -36,8 +36,11 @@ class GradientHooks:
 
     def hold(self) -> set[str]:
         """Switch the user's hooks off. Returns the names of the parameters whose hooks now wait."""
-        for name, _, tensor in self._tensors:
-            for table in gradient_hook_tables(tensor):
+        # A sharded engine looks at each use of a parameter here, which would take a while.
+        with without_torch_function():
+            tables = [(name, gradient_hook_tables(tensor)) for name, _, tensor in self._tensors]
+        for name, tensors_tables in tables:
+            for table in tensors_tables:
                 if table and (hooks := self._users_hooks(table)):
                     self._due.add(name)
                     self._held.append((table, hooks))

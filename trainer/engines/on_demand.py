@@ -52,7 +52,9 @@ class _Substitution(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        leaves = tree_leaves((args, kwargs))
+        leaves = [*args, *kwargs.values()]
+        if any(isinstance(leaf, list | tuple | dict) for leaf in leaves):
+            leaves = tree_leaves(leaves)
         touched = [shard for leaf in leaves if (shard := self._shard_of.get(id(leaf)))]
         if not touched:
             return func(*args, **kwargs)

@@ -140,7 +140,7 @@ class OrderedReduceScatter:
 
 
 def exact_global_norm(
-    shards: list[Shard], world: World, loss_is_finite: torch.Tensor
+    shards: list[Shard], world: World, losses: list[torch.Tensor]
 ) -> torch.Tensor:
     """In place of update.py's `global_norm`. The result does not depend on the sharding."""
     own = []
@@ -149,7 +149,10 @@ def exact_global_norm(
         flat = _as_real(shard.master.grad)
         # The ranks share out the work on a gradient that all of them hold.
         own.append(flat if shard.is_piece else flat.tensor_split(world.size)[world.rank])
-    return exact_norm(own, world, loss_is_finite)
+    is_valid = torch.ones((), dtype=torch.bool, device=world.device)
+    for loss in losses:
+        is_valid &= loss.isfinite().to(world.device)
+    return exact_norm(own, world, is_valid)
 
 
 def exact_norm(pieces: list[torch.Tensor], world: World, is_valid: torch.Tensor) -> torch.Tensor:

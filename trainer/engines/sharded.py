@@ -31,6 +31,8 @@ class Unit:
             path, _, key = name.rpartition(".")
             self.places[name] = (model.get_submodule(path), key)
         self._built = {name: model.get_parameter(name) for name in names}
+        self.stays_gathered = False
+        """Whether a block keeps its gathered weights from its forward pass to its backward."""
 
     def parameters(self) -> dict[str, Any]:
         """As the modules hold them at this moment. Pruning may have renamed one."""
@@ -66,6 +68,7 @@ class ShardedEngine(Engine):
         self._copies: dict[Shard, nn.Parameter] = {}
         self._has_copied = False
         self._audits_of_copies = ExitStack()
+        self._audits_of_blocks = ExitStack()
         self._entered_blocks: list[bool] = []
         """For each block that is running, whether copying was switched off as it began."""
 
@@ -137,7 +140,8 @@ class ShardedEngine(Engine):
         self._ran_without_graph = set()
         lowest_priority = next_backward_priority()
         try:
-            loss = self.run_unit(self.units[-1], self._run_model, compute_loss)
+            with self._audits_of_blocks:
+                loss = self.run_unit(self.units[-1], self._run_model, compute_loss)
         finally:
             self.is_in_training_forward = False
         zeros, self.zeros = self.zeros, {}
@@ -218,6 +222,9 @@ class ShardedEngine(Engine):
         priority = next_backward_priority()
         with self.showing_to_audit(parameters):
             output = forward()
+        if unit.stays_gathered:
+            # The rest of the forward pass can still write to these gathered weights.
+            self._audits_of_blocks.enter_context(self.showing_to_audit(parameters))
         self._count_gradients_of(parameters)
         if needs_zero and (zero := self._zero_for(parameters, priority)) is not None:
             self.zeros[unit] = zero

@@ -15,7 +15,7 @@ from ..errors import TrainerError
 from ..messages import notice
 from ..model.shards import Shard
 from ..model.whole import WholeWeights
-from ..torch_internals import step_hook_tables
+from ..torch_internals import GLOBAL_STEP_HOOK_TABLES, step_hook_tables
 from .optimizers import by_name
 
 _ELEMENTWISE = {
@@ -76,15 +76,17 @@ class Masters:
                 if self.shards[self._name_of[id(key)]] not in known:
                     self._place_initial_state(key)
 
-    def can_skip_on_device(self) -> bool:
-        """Whether the optimizer's `step` runs a fused kernel and nothing else.
-
-        Fused SGD is left out, because a skipped first step leaves its momentum uninitialised.
-        """
-        if type(self.optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
+    def is_fused_adam(self) -> bool:
+        """Whether the optimizer's `step` would call that kernel once a group, and do no more."""
+        optimizer = self.optimizer
+        if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
             return False
-        is_fused = all(group["fused"] for group in self.optimizer.param_groups)
-        return is_fused and has_plain_step(self.optimizer)
+        for group in optimizer.param_groups:
+            if not group["fused"] or group["amsgrad"]:
+                return False
+        if any(GLOBAL_STEP_HOOK_TABLES) or not has_plain_step(optimizer):
+            return False
+        return not self.steps_whole_tensors
 
     @contextmanager
     def in_the_optimizer(self, with_gradients: list[Shard]) -> Iterator[None]:

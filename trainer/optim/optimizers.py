@@ -134,7 +134,11 @@ def check_optimizer(optimizer: Any, model: nn.Module, may_be_frozen: bool = Fals
     return optimizer
 
 
-def explain_missing_closure(optimizer: Optimizer, error: Exception) -> None:
-    """Some optimizers give their closure a default, and insist on one only as they step."""
-    if "closure" in str(error).lower():
-        raise TrainerError(_NO_CLOSURES.format(type(optimizer).__name__)) from error
+def step_optimizer(optimizer: Optimizer) -> None:
+    try:
+        optimizer.step()
+    except Exception as error:
+        # Some optimizers give their closure a default, and insist on one only now.
+        if "closure" in str(error).lower():
+            raise TrainerError(_NO_CLOSURES.format(type(optimizer).__name__)) from error
+        raise

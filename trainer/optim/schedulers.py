@@ -151,9 +151,16 @@ class OneCurve(LambdaLR):
     constant_from = math.inf
     """From this step on it leaves the rates alone, as a loop without a scheduler would."""
 
+    def step(self, epoch: int | None = None) -> None:
+        if self.last_epoch + 1 < self.constant_from:
+            super().step(epoch)
+        else:
+            self.last_epoch += 1
+
+    def get_last_lr(self) -> list[Any]:
+        return [group["lr"] for group in self.optimizer.param_groups]
+
     def get_lr(self) -> list[Any]:
-        if self.last_epoch >= self.constant_from:
-            return [group["lr"] for group in self.optimizer.param_groups]
         factor = self.lr_lambdas[0](self.last_epoch)
         added = self.optimizer.param_groups[len(self.base_lrs) :]
         peaks = [*self.base_lrs, *(group.setdefault("initial_lr", group["lr"]) for group in added)]

@@ -78,11 +78,11 @@ def test_a_program_has_only_the_callbacks_that_it_needs(program, expected):
 def test_shrinking_finds_the_small_case_of_a_planted_fault(monkeypatch, tmp_path):
     apply = Updater.apply
 
-    def forgets_to_clip_after_a_resume(self, loss_is_finite):
+    def forgets_to_clip_after_a_resume(self, losses):
         if was_stopped() and not self.config.stop_at_step:
             self.config = copy.copy(self.config)
             self.config.max_grad_norm = 0.0
-        return apply(self, loss_is_finite)
+        return apply(self, losses)
 
     def was_stopped():
         return any(folders[-1].glob("checkpoints/step-*"))
