@@ -188,7 +188,7 @@ def build_model(task: Task, engine: Engine, weights: Weights | None, trains: boo
     _apply_model_settings(task, engine, blocks, trains)
     task.model_buffers = Buffers(model, world)
     task.parameter_shards = engine.start(model, blocks)
-    task.model_buffers.take_rank_0s()
+    task.model_buffers.synchronize()
     state = ModelState(model, names, task.parameter_shards, task.model_buffers)
     return PlacedModel(state, ModelAudits(model, engine, engine.reducer.is_ordered), len(blocks))
 

@@ -46,7 +46,7 @@ class Evaluator:
     # Evaluation
 
     def evaluate(self) -> dict[str, float]:
-        return _rank_0s(self._own_metrics(self.task.config.max_eval_batches), self.world)
+        return _metrics_of_rank_0(self._own_metrics(self.task.config.max_eval_batches), self.world)
 
     def try_briefly(self) -> None:
         """So that a slip in the evaluation shows before any training. It leaves no trace."""
@@ -57,7 +57,7 @@ class Evaluator:
         batches = min(filter(None, (config.sanity_eval_batches, config.max_eval_batches)))
         buffers = self.task.model_buffers.snapshot()
         with (
-            self.engine.at_rest(),
+            self.engine.in_shards(checks_structure=True),
             self.audits.around_trial(),
             self.media.muted(),
             # A library of metrics would warn about so few samples.
@@ -181,7 +181,7 @@ class Evaluator:
                 return stop  # An engine must come to the end of its call.
 
         autocast = autocast_for(self.task.config.precision, self.world.device)
-        with torch.no_grad(), self.engine.at_rest(), autocast():
+        with torch.no_grad(), self.engine.in_shards(checks_structure=True), autocast():
             with self.audits.around_evaluation():
                 result = self.engine.call_model(until_signalled)
             if not self.engine.has_gradients:
@@ -218,7 +218,7 @@ class Evaluator:
             raise Signalled
 
 
-def _rank_0s(metrics: dict[str, float], world: World) -> dict[str, float]:
+def _metrics_of_rank_0(metrics: dict[str, float], world: World) -> dict[str, float]:
     """Ranks that acted on different metrics would part ways, so all get the same."""
     first, *others = world.all_gather(metrics)
     for name, value in first.items():

@@ -87,7 +87,7 @@ class Loop:
 
                 result = self._take_step(batch, loaded, self._audit_is_due(batch, step_of_launch))
                 status = self._exchange_status()
-                self.buffers.take_rank_0s(status.buffers_were_resized)
+                self.buffers.synchronize(status.buffers_were_resized)
                 self.hooks.call("on_step_end", bool(result.updated))
                 if batch.ends_epoch:
                     self.hooks.call("on_epoch_end")
@@ -113,12 +113,14 @@ class Loop:
         progress.batches_in_epoch = 0 if batch.ends_epoch else progress.batches_in_epoch + 1
         progress.stream_state = batch.stream_state
 
-    def _take_step(self, batch: GlobalBatch, loaded: dict[int, object], audits: bool) -> StepResult:
+    def _take_step(
+        self, batch: GlobalBatch, loaded: dict[int, object], is_audited: bool
+    ) -> StepResult:
         own_part = LoadedBatch(
             batch, loaded, self.fetcher, self.world, self.loss_weight, self.config.sync_batch_norm
         )
         unaudited = nullcontext(self.audits.standing_observers)
-        with self.audits.auditing(batch.step) if audits else unaudited as observers:
+        with self.audits.auditing(batch.step) if is_audited else unaudited as observers:
             step = self.make_step(own_part, observers)
             step.run(self.train_batch)
         self._count_skipped_updates(step.result)

@@ -133,7 +133,7 @@ class MicroBatchSearch:
 
     def _checksums(self) -> dict[str, torch.Tensor]:
         engine = self.tools.engine
-        with engine.at_rest():
+        with engine.in_shards(checks_structure=True):
             return checksums({name: shard.weight() for name, shard in engine.shards.items()})
 
 

@@ -185,7 +185,7 @@ class Step:
         will_be_replayed: bool = False,
     ) -> list[Any]:
         engine = self._tools.engine
-        with engine.at_rest(), torch.no_grad():
+        with engine.in_shards(checks_structure=True), torch.no_grad():
             this_pass = self._begin_pass(function, micro_batches, will_be_replayed)
             outputs = engine.call_model(lambda: [self._forward(function, m) for m in micro_batches])
             self._end_pass(this_pass)

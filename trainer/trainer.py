@@ -59,7 +59,7 @@ class Trainer(Task):
         """Run from the command line. `--task` picks one of `tasks`, by default the first."""
         from .cli import main
 
-        with messages_of_a_run(is_quiet=False), store_session():
+        with store_session():  # One connection serves all that is read before the run.
             main(cls, tasks)
 
     def fit(self) -> dict[str, float]:

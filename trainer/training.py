@@ -159,7 +159,7 @@ class Training:
 
         task.checkpoints.wait()
         if self.is_complete:
-            with self.engine.at_rest():
+            with self.engine.in_shards(checks_structure=True):
                 write_final_weights(
                     config,
                     task.run_folder,

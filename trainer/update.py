@@ -101,8 +101,13 @@ class Updater:
             if not shard.was_trainable:
                 # It is frozen, but a callback has given it a gradient, which a plain loop applies.
                 shard.unfreeze()
-            if shard.master is not shard.parameter:
-                shard.master.grad = gradient.to(shard.master)
+            master = shard.master
+            if not gradient.is_sparse and gradient.stride() != master.stride():
+                # A fused kernel pairs up elements by their place in memory. Autograd gives each
+                # gradient its weight's strides, but one that a user's code has set may have others.
+                master.grad = torch.empty_like(master).copy_(gradient)
+            elif master is not shard.parameter:
+                master.grad = gradient.to(master)
             shards.append(shard)
         if not shards:
             self._report_no_gradient()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from harness import difference, saved_steps
+from harness import difference, saved_steps, weights
 from toy import Toy, build, fit
 from trainer.model.checksums import checksum
 
@@ -49,6 +49,24 @@ def test_a_write_that_an_audit_has_found_is_merged_in_every_later_step():
     build("cpu", Decays, output_dir="run", **unsplit, stop_at_step=2).fit()
     fit("ddp", 2, "run", Decays, **SETTINGS).ok()
     assert difference("run", "whole") < 1e-5
+
+
+class DecaysALargeWeight(Toy):
+    def build_model(self):
+        model = super().build_model()
+        model.large = torch.nn.Parameter(torch.ones(1100, 1000))
+        model.not_a_number = torch.nn.Parameter(torch.tensor([torch.nan]), requires_grad=False)
+        return model
+
+    def training_step(self, model, batch):
+        if self.step >= 2:
+            model.large.data.mul_(0.5)
+        return super().training_step(model, batch)
+
+
+def test_the_first_write_to_a_large_weight_is_merged_too():
+    build("cpu", DecaysALargeWeight, output_dir="run", **SETTINGS | {"max_steps": 3}).fit()
+    assert weights("run")["large"].unique().tolist() == [0.25]
 
 
 @pytest.mark.quick

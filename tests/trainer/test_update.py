@@ -126,6 +126,27 @@ def test_the_fused_kernel_gives_the_bits_and_the_state_of_torchs_own_step(kind, 
     torch.testing.assert_close(optimizer.state[ours], reference.state[torchs], rtol=0, atol=0)
 
 
+def transpose_in_memory(tensor):
+    return tensor.T.contiguous().T
+
+
+class ChangesStrides(trainer.Callback):
+    def before_update(self, trainer):
+        weight = trainer.model.embed.weight
+        weight.grad = transpose_in_memory(weight.grad)
+
+    def on_step_end(self, trainer, updated):
+        weight = trainer.model.blocks[0].linear.weight
+        weight.data = transpose_in_memory(weight.data) if trainer.step % 2 else weight.contiguous()
+
+
+@pytest.mark.quick
+def test_the_strides_of_a_gradient_or_a_weight_change_nothing():
+    task = type("Task", (Toy,), {"build_callbacks": lambda self: [ChangesStrides()]})
+    build("cpu", task, output_dir="run", max_epochs=2, **SETTINGS).fit()
+    assert difference("run", plain_loop(make_optimizer=ADAMW, clip=0.5)[0]) < 1e-5
+
+
 # The order of a GPU's waits, as far as a CPU can show it
 
 

@@ -37,7 +37,7 @@ _PORTED = {
 """Each hook of ours, with the names that it has in Lightning and Hugging Face's Trainer."""
 
 
-def check_config_class(config_class: type) -> None:
+def check_config_class(config_class: type, warns: bool = True) -> None:
     """A dataclass takes no notice of a default that lacks the decorator or an annotation."""
     for owner in (each for each in config_class.__mro__ if issubclass(each, TrainConfig)):
         is_dataclass = "__dataclass_fields__" in vars(owner)
@@ -49,9 +49,9 @@ def check_config_class(config_class: type) -> None:
             remedy = f"Annotate it, as in `{name}: {type(value).__name__} = {value!r}`"
             if not is_dataclass:
                 remedy = f"Put @dataclass above {owner.__name__}, and annotate each field"
-            if name not in fields:
+            if name not in fields and warns:
                 warn(f"{owner.__name__}.{name} is no flag, and is not stored. {remedy}.", once=True)
-            elif field_default(fields[name]) != value:
+            if name in fields and field_default(fields[name]) != value:
                 raise TrainerError(
                     f"{owner.__name__} sets {name} to {value!r}, which would be ignored. {remedy}."
                 )

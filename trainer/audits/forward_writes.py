@@ -17,13 +17,10 @@ from ..engines.base import Engine
 from ..errors import TrainerError
 from ..model.checksums import changed, checksums, has_values
 from ..model.passes import Pass
+from .weight_copies import WeightCopies
 
 if TYPE_CHECKING:
     from ..model.merged_writes import MergedWrites
-
-MOST_COPIED_ELEMENTS = 2**25
-MOST_COPIED_BESIDE_STATE = 2**20
-"""For trained weights once the optimizer has made its state, whose room the copies could use."""
 
 
 class ForwardWriteAudit:
@@ -34,7 +31,6 @@ class ForwardWriteAudit:
         self.merger: MergedWrites | None = None
         self.follows_unaudited_steps = False
         """If so, a write that is seen now may have begun earlier, when nothing merged it."""
-        self.has_optimizer_state = False
         self.has_seen_a_split_pass = False
         self._has_seen_accumulation = False
         self.weights = {
@@ -42,12 +38,15 @@ class ForwardWriteAudit:
             for name, shard in engine.shards.items()
             if shard.is_replicated and has_values(shard.parameter)
         }
-        self._copies: dict[str, torch.Tensor] = {}
         self._checksums: dict[str, torch.Tensor] = {}
+        """From before the pass, of the weights that are not yet known to be written."""
+        self._copies = WeightCopies({})
         self._gathered: list[tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]] = []
         """The checksums of gathered copies, before and after each use."""
         self._found: set[str] = set()
-        self._latest_counts = False
+        """Those that this pass has written on this rank, and that the merger has taken over."""
+        self._has_run_a_micro_batch = False
+        self._latest_has_weight = False
 
         for name in self.weights:
             if any(getattr(module, "max_norm", None) for module, _ in engine.shards[name].owners):
@@ -59,19 +58,19 @@ class ForwardWriteAudit:
             self.merger.before_pass(this_pass)
         self.has_seen_a_split_pass |= this_pass.is_split
         self._has_seen_accumulation |= len(this_pass.micro_batches) > 1
-        # An epoch's last batch may be too short to split, although those before it were split.
-        if this_pass.is_split or self.follows_unaudited_steps:
-            merged = self.merger.names if self.merger else set()
-            others = {name: each for name, each in self.weights.items() if name not in merged}
-            # A copy lets even the first write be merged. A checksum can only reveal it.
-            self._copies = {
-                name: others.pop(name).detach().clone() for name in self._to_copy(others)
-            }
-            self._checksums = checksums(others)
+
+        merged = self.merger.names if self.merger else set()
+        others = {name: weight for name, weight in self.weights.items() if name not in merged}
+        self._checksums = checksums(others)
+        # A checksum can only reveal a write. With a copy, even the first write can be merged.
+        may_merge = this_pass.is_split and not self.follows_unaudited_steps
+        self._copies = WeightCopies(others if may_merge else {})
 
     def before_micro_batch(self, micro: MicroBatch) -> None:
-        self._hand_over(self._written_since_copied())
-        self._latest_counts = micro.weight > 0
+        if self._has_run_a_micro_batch:
+            self._hand_over(self._changed(self._copies.names()))
+        self._has_run_a_micro_batch = True
+        self._latest_has_weight = micro.weight > 0
         if self.merger:
             self.merger.before_micro_batch(micro)
 
@@ -80,16 +79,24 @@ class ForwardWriteAudit:
         self._refuse_writes_to_gathered_copies()
 
         # A rank must take part in the merge even if only the others have written.
-        self._hand_over(self.world.union(self._found | self._written_since_copied()))
-        self._copies, self._found = {}, set()
+        written = self.world.union(self._found | self._changed(set(self._checksums)))
+        # One rank may lack a copy that the others have, if its disk is full.
+        uncopied = self.world.union(written - self._copies.names()) if written else set()
+        self._hand_over(written - uncopied)
+        self._copies.close()
+        self._found, self._has_run_a_micro_batch = set(), False
         if self.merger:
             self.merger.after_pass(this_pass)
 
-        before, self._checksums = self._checksums, {}
-        after = checksums({name: self.weights[name] for name in before})
-        if uncopied := self.world.union(changed(before, after)):
+        if not uncopied:
+            return
+        # An epoch's last batch may be too short to split, although those before it were split.
+        if this_pass.is_split or self.follows_unaudited_steps:
             run_again = this_pass.run_again if self._has_seen_accumulation else None
             self._merging().accept_without_copies(uncopied, run_again)
+        else:
+            # This pass was the plain loop's own, but a later launch may split its batches.
+            self._merging().names.update(uncopied)
 
     def state_dict(self) -> list[str]:
         return sorted(self.merger.names) if self.merger else []
@@ -105,34 +112,15 @@ class ForwardWriteAudit:
             self.merger = MergedWrites(self.engine.shards, self.world)
         return self.merger
 
-    def _to_copy(self, weights: Mapping[str, torch.Tensor]) -> list[str]:
-        """Frozen weights come first, as they may be a teacher's, and then the smallest."""
-        if self.follows_unaudited_steps:
-            return []
-        chosen, elements, trained_elements = [], 0, 0
-        by_priority = sorted(weights.items(), key=lambda x: (x[1].requires_grad, x[1].numel()))
-        for name, weight in by_priority:
-            size = weight.numel()
-            trained_size = size if weight.requires_grad and self.has_optimizer_state else 0
-            fits = elements + size <= MOST_COPIED_ELEMENTS
-            if fits and trained_elements + trained_size <= MOST_COPIED_BESIDE_STATE:
-                chosen.append(name)
-                elements += size
-                trained_elements += trained_size
-        return chosen
-
-    def _written_since_copied(self) -> set[str]:
-        return {
-            name
-            for name, copy in self._copies.items()
-            if not torch.equal(self.weights[name].data, copy)
-        }
+    def _changed(self, names: set[str]) -> set[str]:
+        before = {name: self._checksums[name] for name in names - self._found}
+        return changed(before, checksums({name: self.weights[name] for name in before}))
 
     def _hand_over(self, names: set[str]) -> None:
-        starts = {name: self._copies.pop(name) for name in names & self._copies.keys()}
+        starts = {name: self._copies.read(name, self.world.device) for name in names - self._found}
         if starts:
             self._found |= starts.keys()
-            self._merging().add(starts, self._latest_counts)
+            self._merging().add(starts, self._latest_has_weight)
 
     @contextmanager
     def _comparing_gathered(self, weights: Mapping[str, torch.Tensor]) -> Iterator[None]:

@@ -19,7 +19,7 @@ class ModelAudits:
         self._weights = ForwardWriteAudit(engine)
         self._buffers = BufferWriteAudit(model, engine.world, is_deterministic)
         self._last_audited_step: int | None = None
-        """None while no step has been split, as a write in such a step needs no merging."""
+        """It stays None in a run that splits no batch, where an unaudited write does no harm."""
         self.standing_observers: list[PassObserver] = []
         """Those that this program needs in the steps between the audits. For most, it is none."""
         self._choose_standing_observers()
@@ -30,7 +30,6 @@ class ModelAudits:
         self._engine.needs_structure_check = True
         last = self._last_audited_step
         self._weights.follows_unaudited_steps = last is not None and step > last + 1
-        self._weights.has_optimizer_state = step > 1
         yield [self._weights, self._buffers]
         self._last_audited_step = step if self._weights.has_seen_a_split_pass else None
         self._choose_standing_observers()
@@ -47,7 +46,7 @@ class ModelAudits:
     @contextmanager
     def around_save(self) -> Iterator[None]:
         """A checkpoint takes each weight from one rank, so it must not be a mixture of several."""
-        with self._engine.at_rest():
+        with self._engine.in_shards(checks_structure=True):
             if self._engine.world.size > 1:
                 refuse_different_weights(self._weights.weights, self._engine.world)
             yield

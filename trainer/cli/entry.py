@@ -56,7 +56,7 @@ def build_trainer(
     elif name and name != trainer_class.config_class.task:
         raise TrainerError(f"--task {name} has no effect: this script passes no tasks to main().")
     check_is_complete(trainer_class)
-    check_config_class(trainer_class.config_class)
+    check_config_class(trainer_class.config_class, warns=False)  # The run itself warns.
     config = command.parse(trainer_class.config_class, trainer_class.backend, name)
     # A saved run's task settings may have been set in Python, where they can hold anything.
     owner = TrainConfig if config.mode in ("eval", "predict") else type(config)

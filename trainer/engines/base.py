@@ -229,20 +229,18 @@ class Engine:
             yield
 
     @contextmanager
-    def in_shards(self) -> Iterator[None]:
-        """Inside, every weight is in its shard, with all that was written to it."""
+    def in_shards(self, checks_structure: bool = False) -> Iterator[None]:
+        """Inside, every weight is in its shard, with all that was written to it.
+
+        If asked, or after a user's code, it first checks that no parameter has been replaced.
+        """
         is_in_place = not (self.whole.gathered or self.whole.gathers_on_demand)
         with nullcontext() if is_in_place else self.whole.scattered():
-            if self.needs_structure_check:
+            if checks_structure or self.needs_structure_check:
                 self._structure.check()
                 self.needs_structure_check = False
             self.follow_weights()
             yield
-
-    def at_rest(self) -> AbstractContextManager:
-        """`in_shards`, after a check that the model still has the parameters that it began with."""
-        self.needs_structure_check = True
-        return self.in_shards()
 
     def hold_gradient_hooks(self) -> None:
         """Call this after each forward pass, which may have registered more of them."""

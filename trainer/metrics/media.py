@@ -109,7 +109,9 @@ def histogram_of(values: Any, bins: int = 32) -> tuple[np.ndarray, np.ndarray]:
 
 def forget_after(folder: RunFolder, step: int) -> None:
     """A resumed run takes the later steps again."""
-    for path in (folder.path / FOLDER).rglob("step-*") if folder.info.get(FOLDER) else ():
+    if not folder.info.get(FOLDER):
+        return
+    for path in (folder.path / FOLDER).rglob("step-*"):
         if (found := re.fullmatch(r"step-(\d+)\.(png|csv|txt|html)", path.name)) and int(
             found[1]
         ) > step:

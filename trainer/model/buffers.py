@@ -121,7 +121,7 @@ class Buffers:
         """Whether this rank's differ in name or shape from those that the ranks last shared."""
         return self._layout() != self._shared_layout
 
-    def take_rank_0s(self, were_resized: bool = False) -> None:
+    def synchronize(self, were_resized: bool = False) -> None:
         """So that every rank evaluates the model that is saved. All ranks must call this."""
         if self.world.size == 1:
             return

@@ -38,14 +38,14 @@ class MergedWrites:
         self._read_unwritten: dict[str, torch.Tensor] = {}
         """A plain loop would have read these elements after the other micro-batches' writes."""
         self._read_hooks = ExitStack()
-        self._latest_counts = False
+        self._latest_has_weight = False
         self._latest_pass_wrote = False
 
-    def add(self, starts: Mapping[str, torch.Tensor], latest_counts: bool) -> None:
+    def add(self, starts: Mapping[str, torch.Tensor], latest_has_weight: bool) -> None:
         """Take over more weights in the middle of a pass, given their values before it."""
         self.names |= starts.keys()
         self._start |= starts
-        self._latest_counts = latest_counts
+        self._latest_has_weight = latest_has_weight
 
     def before_pass(self, this_pass: Pass) -> None:
         # One micro-batch on one rank is the plain loop's forward pass already.
@@ -55,7 +55,7 @@ class MergedWrites:
 
     def before_micro_batch(self, micro: MicroBatch) -> None:
         self._collect_writes()
-        self._latest_counts = micro.weight > 0
+        self._latest_has_weight = micro.weight > 0
 
     def after_pass(self, this_pass: Pass) -> None:
         if not this_pass.is_split:
@@ -81,19 +81,25 @@ class MergedWrites:
             run_again()
         conflicts = set()
         for name, own in after_pass.items():
-            rank_0s = own.clone()
+            on_rank_0 = own.clone()
             if self.world.size > 1:
-                dist.broadcast(rank_0s, src=0)
-            if name in names and not (_agree(own, rank_0s) and _agree(own, self._weight(name))):
+                dist.broadcast(on_rank_0, src=0)
+            if name in names and not (_agree(own, on_rank_0) and _agree(own, self._weight(name))):
                 conflicts.add(name)
-            self._weight(name).copy_(rank_0s)
-        _refuse(self.world.union(conflicts))
+            self._weight(name).copy_(on_rank_0)
+        if name := min(self.world.union(conflicts), default=None):
+            raise TrainerError(
+                f"The forward pass writes to {name}, once for each micro-batch and rank. Those "
+                "writes cannot be merged, as they began after the launch's first steps or the "
+                "weight is too large for the audit to copy. Write it in a callback's on_step_end, "
+                "or train on one rank with --micro_batch_size equal to --global_batch_size."
+            )
 
     @contextmanager
     def around_evaluation(self) -> Iterator[None]:
         """Each rank evaluates other samples, and so may write other rows."""
         self._start = self._copies() if self.world.size > 1 else {}
-        self._latest_counts = True
+        self._latest_has_weight = True
         yield
         self._merge()
 
@@ -116,11 +122,11 @@ class MergedWrites:
         for name, start in self._start.items():
             weight = self._weight(name)
             read = self._read.pop(name, None)
-            if read is not None and self._latest_counts:
+            if read is not None and self._latest_has_weight:
                 self._read_unwritten[name] |= read & (weight == start)
-            if weight.shape != start.shape or torch.equal(weight, start):
+            if weight.shape != start.shape or _is_unchanged(weight, start):
                 continue
-            if self._latest_counts:
+            if self._latest_has_weight:
                 earlier = self._written.get(name, start)
                 written_twice = (weight != start) & (earlier != start)
                 if not _agree(weight[written_twice], earlier[written_twice]):
@@ -185,6 +191,10 @@ def _is_tied_to_a_full_reader(shard: Shard) -> bool:
 
 def _remove_hook(handle: torch.utils.hooks.RemovableHandle, node: object) -> None:
     handle.remove()
+
+
+def _is_unchanged(weight: torch.Tensor, start: torch.Tensor) -> bool:
+    return torch.allclose(weight, start, rtol=0, atol=0, equal_nan=True)
 
 
 def _agree(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -27,6 +27,10 @@ def step_fused_adam(optimizer: Optimizer, divisor: torch.Tensor | None, skip: to
                 state["step"] = torch.zeros((), dtype=torch.float32, device=weight.device)
                 state["exp_avg"] = torch.zeros_like(weight)
                 state["exp_avg_sq"] = torch.zeros_like(weight)
+            elif state["exp_avg"].stride() != weight.stride():
+                # The kernel ignores strides, and a user's code has given the weight other ones.
+                for kind in ("exp_avg", "exp_avg_sq"):
+                    state[kind] = torch.empty_like(weight).copy_(state[kind])
 
         steps = [state["step"] for state in states]
         # Without `alpha`, torch would read the tensor as a number, and so wait for the device.

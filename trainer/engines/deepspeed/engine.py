@@ -65,8 +65,7 @@ class DeepSpeedEngine(ShardedEngine):
                 f"ZeRO-{self.zero_stage}",
                 "it lays out the weights and adds up the gradients by itself. Use fsdp_train.py",
             )
-        if self.zero_stage > 0:
-            release_large_tensors(world.device)
+        release_large_tensors(world.device)
         self._deepspeed = internals.import_deepspeed(world)
         if config.half_weights:
             accelerator = self._deepspeed.get_accelerator()
