@@ -26,7 +26,8 @@ class Histograms(Callback):
             if not shard.parameter.requires_grad:
                 continue
             module, key = shard.owners[0]
-            with trainer.whole_weights(module, recurse=False):  # so no rank holds the whole model
+            # One module is gathered at a time, so that no rank holds the whole model.
+            with trainer.whole_weights(module, recurse=False):
                 weight = module._parameters.get(key)
                 if weight is None:  # Pruning has renamed it.
                     weight = shard.parameter

@@ -21,7 +21,8 @@ class LayerNorms(Callback):
     def before_update(self, trainer: Trainer) -> None:
         is_last = trainer.training_data.is_complete(trainer.step, trainer.progress.epoch)
         is_logged = trainer.step % trainer.config.log_every == 0 or is_last or trainer.is_finishing
-        if self._step != trainer.step:  # a step may have several updates
+        # A step may have several updates, whose norms are logged together.
+        if self._step != trainer.step:
             self._squares, self._step = {}, trainer.step
         scale = trainer.loss_scaler.scale if trainer.config.half_weights else 1.0
         if not is_logged:

@@ -28,7 +28,8 @@ class MovingAverage(Callback):
                 self.average[name] = shard.weight().clone()
 
     def before_update(self, trainer: Trainer) -> None:
-        self.on_start(trainer)  # a weight that was unfrozen joins in
+        # A weight that has been unfrozen gets an average from now on.
+        self.on_start(trainer)
 
     def on_step_end(self, trainer: Trainer, updated: bool) -> None:
         if updated:

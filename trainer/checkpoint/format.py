@@ -225,7 +225,8 @@ class WeightsFile:
     def __init__(self, path: Location) -> None:
         self.path, local = path, path if isinstance(path, Path) else temporary_copy(path)
         try:
-            with safe_open(local, "pt") as file:  # which checks the header
+            # Opening the file checks its header.
+            with safe_open(local, "pt") as file:
                 stored = state_json.loads((file.metadata() or {}).get("samestep", "{}"))
         except SafetensorError as error:
             raise TrainerError(

@@ -43,6 +43,8 @@ def setting(default: Any = MISSING, **keywords: Any) -> Any:
     for name in _TRAIT_NAMES:
         if name in keywords:
             metadata[name] = keywords.pop(name)
+    if isinstance(metadata.get("backends"), str):
+        metadata["backends"] = (metadata["backends"],)
     return field(default=default, metadata=metadata, **keywords)
 
 

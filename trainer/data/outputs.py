@@ -107,5 +107,6 @@ def detached(output: Mapping[str, Any], device: torch.device) -> Outputs:
 
 
 def _copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    is_half = tensor.dtype in (torch.bfloat16, torch.float16)  # which NumPy and metrics mishandle
+    # NumPy and the libraries of metrics mishandle half precision.
+    is_half = tensor.dtype in (torch.bfloat16, torch.float16)
     return tensor.detach().to(device, torch.float32 if is_half else tensor.dtype, copy=True)

@@ -164,7 +164,8 @@ class StreamSource:
             batches = itertools.islice(self._read(epoch, 0), start, None)
         else:
             self.stream.load_state_dict(state)
-            if start == 0:  # the state is that of the epoch before
+            # At an epoch's start, the state has brought back the number of the epoch before.
+            if start == 0:
                 _set_epoch(self.stream, epoch)
             batches = self._read(epoch, start)
         current = next(batches, None)

@@ -125,7 +125,8 @@ class FSDPEngine(ShardedEngine):
                     f"The step uses {name} through a reference from before FSDP replaced it. Look "
                     "it up on its module each time, or use ddp_train.py."
                 )
-        self._reshard()  # a frozen block that needs no backward pass is still gathered
+        # A frozen block that needed no backward pass is still gathered.
+        self._reshard()
 
     def take_reduced_gradients(self) -> None:
         if not self.reducer.is_ordered:
@@ -214,7 +215,8 @@ class FSDPEngine(ShardedEngine):
         result = work(*args, **kwargs)
         self._move_back(gathered)
         for name, parameter in gathered.items():
-            if parameter.requires_grad != asked[name]:  # frozen or unfrozen in the forward pass
+            # The forward pass may have frozen or unfrozen the gathered copy.
+            if parameter.requires_grad != asked[name]:
                 self.shards[name].parameter.requires_grad_(parameter.requires_grad)
         return result
 

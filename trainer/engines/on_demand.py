@@ -65,7 +65,8 @@ class _Substitution(TorchFunctionMode):
             like = torch.empty(0, dtype=args[0].dtype, device=args[0].device)
             return func(like, *args[1:], **kwargs)
         tensors = self.substitutes(touched, name)
-        if name == "__deepcopy__":  # of a DTensor, whose own method would give no Parameter
+        # A DTensor's own method would not return a Parameter.
+        if name == "__deepcopy__":
             return copy.deepcopy(tensors[touched[0]])
 
         def substitute(tensor: torch.Tensor) -> torch.Tensor:
@@ -126,7 +127,8 @@ class GatherOnDemand(_Substitution):
                 # Another rank may have asked for another parameter first.
                 while is_sharded and shard not in gathered:
                     self._answer(self._shards.index(shard) + 1, spared=shards)
-        is_hook = function.startswith("register_")  # it must outlast the whole tensor
+        # A hook goes on the parameter itself, as it must outlast the whole tensor.
+        is_hook = function.startswith("register_")
         return {s: s.whole if s in gathered and not is_hook else s.parameter for s in shards}
 
     def _answer(self, own_request: int, spared: list[Shard]) -> bool:

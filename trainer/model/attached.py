@@ -20,7 +20,8 @@ class _Wrapper(partial):
     plain: Callable[..., Any]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., Any]:
-        return copy.deepcopy(self.plain, memo)  # a bound method is bound anew to the copy
+        # A deep copy of a bound method is bound to the copy of its module.
+        return copy.deepcopy(self.plain, memo)
 
 
 def wrapper_of(plain: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:

@@ -119,7 +119,8 @@ def replicate(model: nn.Module, config: TrainConfig, world: World) -> dict[str, 
     """Give each rank the whole model, with rank 0's weights."""
     take_initial_weights(model.parameters(), world)
     shards = {name: replicated_shard(p, config, world) for name, p in model.named_parameters()}
-    model.to(world.device)  # lets a recurrent layer flatten its weights
+    # The weights are there already, but this lets a recurrent layer flatten them.
+    model.to(world.device)
     return shards
 
 
@@ -158,7 +159,8 @@ def empty_parameters() -> Iterator[None]:
     """Modules built in here have parameters without memory. Their buffers are real."""
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-        if parameter.is_meta:  # a tied weight, which must stay the same object
+        # A tied weight is registered twice, and must stay the same object.
+        if parameter.is_meta:
             return None
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 

@@ -60,7 +60,8 @@ class Structure:
         if self._members() != self._known:
             now = {name: id(p) for name, p in self.model.named_parameters(remove_duplicate=False)}
             changed = sorted(name for name, _ in now.items() ^ self._names.items())
-            is_renaming = set(now.values()) == set(self._names.values())  # as pruning does
+            # Pruning keeps each parameter, but under another name.
+            is_renaming = set(now.values()) == set(self._names.values())
             if changed and not (is_renaming and self.may_rename):
                 raise _refusal(
                     changed[0], "was renamed" if is_renaming else "was replaced, added or removed"
@@ -75,7 +76,8 @@ class Structure:
         modules = list(self.model.modules())
         self._tables = [table for m in modules for table in (m._parameters, m._modules)]
         self._known = self._members()
-        self._alive = modules  # so that no new object gets a known id
+        # Keeping the modules alive means that no new object can get one of their ids.
+        self._alive = modules
 
     def _members(self) -> list[int]:
         return [id(member) for table in self._tables for member in table.values()]

@@ -67,7 +67,8 @@ def _optimizer_class(name: str, model: nn.Module) -> Any:
     classes = {k.lower(): v for k, v in vars(torch.optim).items() if _is_optimizer_class(v)}
     classes["muon_adamw"] = MuonWithAdamW
     if any(parameter.ndim != 2 for parameter in model.parameters() if parameter.requires_grad):
-        classes["muon"] = MuonWithAdamW  # torch's takes nothing but matrices
+        # torch's own Muon takes nothing but matrices.
+        classes["muon"] = MuonWithAdamW
     elif name.lower() == "muon":
         notice("all that is trained is a matrix, so this is torch's Muon. See muon_adamw.")
     if name.lower() not in classes:

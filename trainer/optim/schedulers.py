@@ -258,7 +258,8 @@ class Schedule:
         if self._warmup:
             self.scheduler.warm(self.updates)
         for group, (position, rate) in state["edits"].items():
-            if group < len(self._first_rates):  # a new --learning_rate scales the edit too
+            # A new --learning_rate scales the edit too.
+            if group < len(self._first_rates):
                 before = state["first_rates"][group]
                 scale = self._first_rates[group] / before if before else 1.0
                 self._edits[group] = (position, rate * scale)

@@ -119,7 +119,8 @@ def _too_few(
     count: float
     if not monitor.startswith("eval/"):
         count, flag = steps / config.log_every, "--log_every"
-        if not monitor.startswith("train/"):  # a callback's own, which may come with any row
+        # A callback's own metric may come with any row.
+        if not monitor.startswith("train/"):
             count = math.inf
     elif not has_eval_sets:
         return True, 'build_dataset("eval") returned None'

@@ -61,7 +61,8 @@ def _keeping_tf32() -> Iterator[None]:
 
 
 def _tf32_switches() -> tuple[bool, bool] | None:
-    with suppress(RuntimeError):  # which torch raises once a program has used `fp32_precision`
+    # torch refuses to read these once a program has used `fp32_precision`.
+    with suppress(RuntimeError):
         return torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
     return None
 

@@ -75,7 +75,8 @@ def print_summary(
     if config.monitor:
         _report_direction(config.monitor, config.monitor_mode)
     if config.global_batch_tokens or config.micro_batch_tokens:
-        micro_batches = sys.maxsize  # not known ahead
+        # The number of micro-batches is not known ahead.
+        micro_batches = sys.maxsize
     if layers := batch_norms_of(model):
         _report_batch_norm(min(layers), micro_batches, config, world)
 

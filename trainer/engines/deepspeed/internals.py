@@ -34,7 +34,8 @@ def import_deepspeed(world: World) -> ModuleType:
     # Or on a CPU, start-up would probe the compiler and build an op for minutes. A killed build
     # leaves a lock that hangs later runs.
     deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
-    warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated")  # its calls, not ours
+    # These warnings are about DeepSpeed's calls, which a user cannot change.
+    warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated")
     deepspeed.init_distributed(dist.get_backend(), verbose=False)
     return deepspeed
 
@@ -49,7 +50,8 @@ def initialize(
         zero = engine.optimizer
         master, weights = zero.single_partition_of_fp32_groups[0], _own_partition(zero)
         if (master.dtype, master.device) == (weights.dtype, weights.device):
-            master.data = weights  # a second copy would only have to be kept the same
+            # The master shares the weights' memory, which saves a copy.
+            master.data = weights
             zero._link_all_hp_params()
     return engine
 
