@@ -117,6 +117,13 @@ class LanguageModel(FileTask):
         scalars = result if isinstance(result, dict) else {"loss": result}
         return {**scalars, "loss": scalars["loss"] + router_loss, "router_loss": router_loss}
 
+    def has_per_micro_batch_loss(self) -> bool:
+        """A router's balancing loss compares the tokens of a micro-batch with each other."""
+        has_router_loss = not isinstance(self.model, Decoder) and balances_experts(
+            self.model.config
+        )
+        return has_router_loss or super().has_per_micro_batch_loss()
+
     def combine_losses(self, losses: torch.Tensor, batch: Batch) -> Any:
         """From each target's loss to what `training_step` returns."""
         return losses.sum() / len(losses)

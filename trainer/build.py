@@ -165,10 +165,25 @@ def build_batching(task: Task, dataset: Any) -> None:
 # The model
 
 
-def build_model(task: Task, engine: Engine, weights: Weights | None, trains: bool) -> PlacedModel:
-    """Build the model and its optimizer, and let the engine place them. It loads no weights."""
-    config, world = task.config, task.world
-    model = _build_plain_model(task, engine)
+def build_model(task: Task, engine: Engine) -> None:
+    def build() -> None:
+        task.model = task.build_model()
+
+    task.needs_initial_weights = task.world.is_main or not engine.shards_model
+    seed_generators(task.config.seed, "model")
+    # torch gets the seed itself, so that a plain loop can start from the same weights.
+    torch.manual_seed(task.config.seed)
+    # A download may outlast --timeout, and may fail on the one rank that loads the weights.
+    task.world.on_every_rank(build)
+    if not isinstance(task.model, nn.Module):
+        raise TrainerError(f"build_model returned {type(task.model).__name__}, not an nn.Module.")
+    check_model(task.model)
+    start_training_mode(task.model)
+
+
+def place_model(task: Task, engine: Engine, weights: Weights | None, trains: bool) -> PlacedModel:
+    """Build the model's optimizer, and let the engine place both. It loads no weights."""
+    config, world, model = task.config, task.world, task.model
     names = ModelNames(model, task.base_parameters(model), world)
     if weights:
         names.check_fits(weights)
@@ -191,23 +206,6 @@ def build_model(task: Task, engine: Engine, weights: Weights | None, trains: boo
     task.model_buffers.synchronize()
     state = ModelState(model, names, task.parameter_shards, task.model_buffers)
     return PlacedModel(state, ModelAudits(model, engine, engine.reducer.is_ordered), len(blocks))
-
-
-def _build_plain_model(task: Task, engine: Engine) -> nn.Module:
-    def build() -> None:
-        task.model = task.build_model()
-
-    task.needs_initial_weights = task.world.is_main or not engine.shards_model
-    seed_generators(task.config.seed, "model")
-    # torch gets the seed itself, so that a plain loop can start from the same weights.
-    torch.manual_seed(task.config.seed)
-    # A download may outlast --timeout, and may fail on the one rank that loads the weights.
-    task.world.on_every_rank(build)
-    if not isinstance(task.model, nn.Module):
-        raise TrainerError(f"build_model returned {type(task.model).__name__}, not an nn.Module.")
-    check_model(task.model)
-    start_training_mode(task.model)
-    return task.model
 
 
 def _apply_model_settings(

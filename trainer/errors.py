@@ -26,6 +26,10 @@ class TrainerError(ValueError):
         return hide_secrets(super().__str__())
 
 
+class AuditError(TrainerError):
+    """An audit has found that the program breaks a promise, on any backend that splits its work."""
+
+
 class Interrupted(SystemExit):
     """A signal stopped the run, which has been saved. The exit code is 128 plus the signal."""
 

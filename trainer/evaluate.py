@@ -13,6 +13,7 @@ import torch
 
 from .audits.class_mistakes import has_updated_metrics
 from .audits.model_audits import ModelAudits
+from .audits.same_data import SameDataAudit
 from .data.evaluation import EvalBatches, as_metrics
 from .data.outputs import Outputs, concatenate
 from .data.predictions import with_same_columns, written_to
@@ -38,6 +39,9 @@ class Evaluator:
         self.task, self.engine, self.audits, self.media = task, engine, audits, media
         self.world = engine.world
         self.stop_signal = StopSignal()
+        self.around_evaluation: Callable[[], AbstractContextManager] = nullcontext
+        """A training sets this, for an optimizer that has other weights to be evaluated."""
+        self._audited_sets: set[str] = set()
         self._batches: EvalBatches | None = None
         """Those of the pass that is running."""
         self._minds_padding = False
@@ -46,7 +50,9 @@ class Evaluator:
     # Evaluation
 
     def evaluate(self) -> dict[str, float]:
-        return _metrics_of_rank_0(self._own_metrics(self.task.config.max_eval_batches), self.world)
+        with self.around_evaluation():
+            metrics = self._own_metrics(self.task.config.max_eval_batches)
+        return _metrics_of_rank_0(metrics, self.world)
 
     def try_briefly(self) -> None:
         """So that a slip in the evaluation shows before any training. It leaves no trace."""
@@ -98,6 +104,9 @@ class Evaluator:
         metrics = {}
         for name, dataset in self.task.eval_sets.items():
             batches = self._batches_of(dataset, "eval", most_batches=most_batches)
+            if name not in self._audited_sets:
+                self._audited_sets.add(name)
+                batches.check_first = SameDataAudit(dataset, "eval", self.world, self.task).check
             result = self._pass_over(batches, partial(self.task.eval_loop, self.task.model))
             metrics.update(as_metrics(result, f"eval/{name}/" if name else "eval/"))
             if batches.has_padding and not self._minds_padding:
@@ -127,7 +136,9 @@ class Evaluator:
                 outputs = written_to(path, outputs)
             return [each for each in outputs if keep]
 
-        kept = self._pass_over(self._batches_of(dataset, "predict"), write)
+        batches = self._batches_of(dataset, "predict")
+        batches.check_first = SameDataAudit(dataset, "predict", self.world, task).check
+        kept = self._pass_over(batches, write)
         if report := self.world.on_main(partial(self._report_predictions, path)):
             notify(format_metrics({f"predict/{name}": value for name, value in report.items()}))
         notify(f"Predictions: {location}")
@@ -201,9 +212,16 @@ class Evaluator:
         config = self.task.config
         size = size or config.eval_batch_size or config.micro_batch_size or config.global_batch_size
         world = dataclasses.replace(self.world, mesh=self.world.mesh.for_evaluation())
-        collator, before_batch = self.task.collator, self._stop_if_signalled
         return EvalBatches(
-            dataset, collator, config, world, split, before_batch, size, most_batches
+            dataset,
+            self.task.collator,
+            config,
+            world,
+            split,
+            before_batch=self._stop_if_signalled,
+            after_batch=self.engine.check_same_calls,
+            batch_size=size,
+            most_batches=most_batches,
         )
 
     def _pass_over(self, batches: EvalBatches, work: Callable[[EvalBatches], T]) -> T:

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from .audits.model_audits import ModelAudits
+from .audits.same_data import SameDataAudit
 from .callbacks import Hooks
 from .checkpoint.checkpointer import Checkpointer
 from .config import TrainConfig
-from .data.batching import Fetcher, GlobalBatch, LoadedBatch, load
+from .data.batching import Fetcher, GlobalBatch, LoadedBatch, load_epochs
 from .data.loss_weights import LossWeight
 from .data.sources import TrainingData
 from .distributed.signals import StopSignal
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
 AUDIT_FIRST = 10
 """Steps of a launch. One is too few: a teacher that begins as its student's copy changes later."""
 AUDIT_EVERY = 100
+AUDIT_SPLIT_FIRST = 4
+"""The audits of how a batch is split cost about a step each, so they come less often."""
 
 
 class Status(NamedTuple):
@@ -58,6 +61,8 @@ class Loop:
     make_step: Callable[[LoadedBatch, Sequence[PassObserver]], Step]
     train_batch: Callable[[Step], None]
     audits: ModelAudits
+    data_audit: SameDataAudit
+    loss_audit: PassObserver | None
     buffers: Buffers
     loss_scaler: LossScaler
     schedules: Mapping[str, Schedule]
@@ -79,13 +84,15 @@ class Loop:
         if progress.before_evaluation and self._end_saved_step(progress.before_evaluation):
             return
 
-        batches = self.data.global_batches(progress)
-        with closing(load(batches, self.fetcher, self.world, config.num_workers)) as fetched:
+        epochs, status = self.data.epochs(progress), Status()
+        with closing(load_epochs(epochs, self.fetcher, self.world, config.num_workers)) as fetched:
             for step_of_launch, (batch, loaded) in enumerate(fetched, 1):
                 self._advance(batch)
                 self.window.begin_step(batch)
 
-                result = self._take_step(batch, loaded, self._audit_is_due(batch, step_of_launch))
+                audits_split = self._split_audit_is_due(batch, step_of_launch, status)
+                audits_model = audits_split or self._model_audit_is_due(batch, step_of_launch)
+                result = self._take_step(batch, loaded, audits_model, audits_split)
                 status = self._exchange_status()
                 self.buffers.synchronize(status.buffers_were_resized)
                 self.hooks.call("on_step_end", bool(result.updated))
@@ -114,14 +121,17 @@ class Loop:
         progress.stream_state = batch.stream_state
 
     def _take_step(
-        self, batch: GlobalBatch, loaded: dict[int, object], is_audited: bool
+        self, batch: GlobalBatch, loaded: dict[int, object], audits_model: bool, audits_split: bool
     ) -> StepResult:
-        own_part = LoadedBatch(
-            batch, loaded, self.fetcher, self.world, self.loss_weight, self.config.sync_batch_norm
-        )
+        syncs = bool(self.config.sync_batch_norm)
+        own_part = LoadedBatch(batch, loaded, self.fetcher, self.world, self.loss_weight, syncs)
+        if audits_split:
+            self.data_audit.check(batch)
+        loss_audits = [self.loss_audit] if audits_split and self.loss_audit else []
+
         unaudited = nullcontext(self.audits.standing_observers)
-        with self.audits.auditing(batch.step) if is_audited else unaudited as observers:
-            step = self.make_step(own_part, observers)
+        with self.audits.auditing(batch.step) if audits_model else unaudited as observers:
+            step = self.make_step(own_part, [*observers, *loss_audits])
             step.run(self.train_batch)
         self._count_skipped_updates(step.result)
         return step.result
@@ -232,13 +242,20 @@ class Loop:
         )
         return now > before
 
-    def _audit_is_due(self, batch: GlobalBatch, step_of_launch: int) -> bool:
-        """In a launch's first steps, now and then, and before the weights are saved or scored."""
+    def _split_audit_is_due(self, batch: GlobalBatch, step_of_launch: int, last: Status) -> bool:
+        """In a launch's first steps, and at each save: before a planned one, after a timed one."""
         return (
-            step_of_launch <= AUDIT_FIRST
-            or step_of_launch % AUDIT_EVERY == 0
+            step_of_launch <= AUDIT_SPLIT_FIRST
             or batch.step == self.config.stop_at_step
             or self._is_complete()
             or self._save_is_due(batch.ends_epoch)
+            or last.save_is_overdue
+        )
+
+    def _model_audit_is_due(self, batch: GlobalBatch, step_of_launch: int) -> bool:
+        """With those, and also now and then, and before the weights are scored."""
+        return (
+            step_of_launch <= AUDIT_FIRST
+            or step_of_launch % AUDIT_EVERY == 0
             or (self.has_eval_sets and self._evaluation_is_due(batch))
         )

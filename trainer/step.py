@@ -21,10 +21,11 @@ from .data.outputs import gather_outputs, in_samplers_order
 from .data.seeding import seed_generators
 from .engines.base import Engine
 from .errors import TrainerError
+from .losses.denominators import Denominators, Estimates, denominator_of
 from .losses.scalars import as_scalars
 from .metrics.window import MetricWindow
 from .model.buffers import Buffers
-from .model.passes import Objective, Pass, PassObserver
+from .model.passes import MeanLoss, Objective, Pass, PassObserver
 from .model.precision import LossScaler
 from .optim.masters import AllMasters
 from .update import Updater
@@ -47,6 +48,7 @@ class StepTools:
     masters: AllMasters
     updaters: Mapping[str, Updater]
     loss_scaler: LossScaler
+    denominator_estimates: Estimates
     window: MetricWindow
     autocast: Callable[[], AbstractContextManager]
     before_update: Callable[[str], str | None]
@@ -100,11 +102,13 @@ class Step:
 
         `loss_fn` returns what `training_step` would.
         """
-        micro_batches = self._batch.by_loss_weight()
-        losses = _Losses(self._tools, self.is_users_own)
+        batch = self._batch
+        micro_batches = batch.by_loss_weight()
+        losses = _Losses(self._tools, self.is_users_own, self._denominators())
         if micro_batches:
             objective = Objective(loss_fn, self._forward, losses.weigh)
-            self._forward_backward(objective, micro_batches, optimizer)
+            mean_loss = MeanLoss(loss_fn, batch, self.is_users_own, losses.has_denominators)
+            self._forward_backward(objective, micro_batches, optimizer, losses, mean_loss)
         has_targets = bool(micro_batches) and losses.has_targets
         self._await_update(optimizer, losses.values if has_targets else None)
 
@@ -140,7 +144,7 @@ class Step:
             own, self._forward_only(encode, own, will_be_replayed=True)
         )
         objective = joint.objective(encode, loss_fn, self._forward, losses.weigh)
-        self._forward_backward(objective, micro_batches, optimizer, is_replay=True)
+        self._forward_backward(objective, micro_batches, optimizer, losses, is_replay=True)
         joint.finish()
         self._await_update(optimizer, losses.values)
 
@@ -159,11 +163,21 @@ class Step:
 
     # Passes
 
+    def _denominators(self) -> Denominators | None:
+        """They are needed where a batch is split and the task has no `loss_weight`."""
+        batch, estimates = self._batch, self._tools.denominator_estimates
+        count = len(batch.global_batch.micro_batches)
+        if batch.loss_weight is not None or count == 1:
+            return None
+        return Denominators(estimates, self.result.pass_count, count, batch.size, batch.world)
+
     def _forward_backward(
         self,
         objective: Objective,
         micro_batches: list[MicroBatch],
         optimizer: str | None,
+        losses: "_Losses",
+        mean_loss: MeanLoss | None = None,
         is_replay: bool = False,
     ) -> None:
         tools, names = self._tools, self._names(optimizer)
@@ -172,8 +186,12 @@ class Step:
         others = tools.masters.outside(names[0]) if is_for_one_of_several else []
         seed_hooks = partial(self._seed, "hooks", count=self.result.pass_count)
 
-        with tools.engine.accumulating(others, tools.loss_scaler.scale, seed_hooks):
-            this_pass = self._begin_pass(objective.function, micro_batches, is_replay=is_replay)
+        with tools.engine.accumulating(
+            others, tools.loss_scaler.scale, losses.correction, seed_hooks
+        ):
+            this_pass = self._begin_pass(
+                objective.function, micro_batches, is_replay=is_replay, loss=mean_loss
+            )
             tools.engine.forward_backward(objective, micro_batches)
             self._end_pass(this_pass)
         self.result.pass_count += 1
@@ -207,10 +225,11 @@ class Step:
         micro_batches: list[MicroBatch],
         will_be_replayed: bool = False,
         is_replay: bool = False,
+        loss: MeanLoss | None = None,
     ) -> Pass:
         is_split = will_be_replayed or len(micro_batches) > 1 or self._tools.engine.world.size > 1
         run_again = partial(self._run_again, function, micro_batches[-1])
-        this_pass = Pass(micro_batches, is_split, is_replay, run_again)
+        this_pass = Pass(micro_batches, is_split, is_replay, run_again, loss)
         for observer in self._observers:
             observer.before_pass(this_pass)
         return this_pass
@@ -294,6 +313,7 @@ class _Losses:
 
     tools: StepTools
     may_omit_terms: bool
+    denominators: Denominators | None = None
     values: list[torch.Tensor] = field(default_factory=list)
     has_targets: bool = True
     """False if the global batch has no targets for any term that the loss function returns."""
@@ -306,14 +326,28 @@ class _Losses:
             scalars, has_targets = as_scalars(returned, micro, self.may_omit_terms)
             self.has_targets &= has_targets
         loss = scalars["loss"]
+        denominator = denominator_of(loss) if micro.counts_samples else None
+        value = loss.detach()
+        if loss.dtype.itemsize < 4:
+            loss = loss.float()  # In fp16, the scaled loss itself could overflow.
+
+        scale = self.tools.loss_scaler.scale
+        if denominator is not None and self.denominators and micro.weight > 0:
+            share = self.denominators.share_of(micro, denominator)
+            loss = loss * (share * scale).to(loss.dtype)
+            value = value.masked_fill(denominator == 0, 0)  # The mean of nothing is NaN.
+        elif micro.share * scale != 1:
+            loss = loss * (micro.share * scale)
 
         # Every rank computes the loss of the whole batch, but it must be logged only once.
         is_duplicate = micro.index == WHOLE_BATCH and not self.tools.engine.world.is_main
         if micro.weight > 0 and not is_duplicate:
-            self.values.append(loss.detach())
-            self.tools.window.record(scalars, micro.weight)
+            self.values.append(value)
+            self.tools.window.record(scalars, micro.weight if denominator is None else denominator)
+        return loss
 
-        if loss.dtype.itemsize < 4:
-            loss = loss.float()  # In fp16, the scaled loss itself could overflow.
-        factor = micro.share * self.tools.loss_scaler.scale
-        return loss if factor == 1 else loss * factor
+    def correction(self) -> torch.Tensor | None:
+        return self.denominators.correction() if self.denominators else None
+
+    def has_denominators(self) -> bool:
+        return bool(self.denominators and self.denominators.own)

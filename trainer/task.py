@@ -119,7 +119,8 @@ class Task(ABC):
     def loss_weight(self, batch: Any) -> int | torch.Tensor | Mapping[str, Any]:
         """What the mean loss was divided by, such as the batch's target tokens.
 
-        By default, its number of samples. The trainer knows that number, and does not call this.
+        The trainer does not call this default. It takes the denominator of a loss that comes
+        straight from `cross_entropy` or `nll_loss`, and otherwise the number of samples.
         For a sum of several means, return a dict, and a mean under each name from `training_step`.
         """
         while not hasattr(batch, "shape") and isinstance(batch, Mapping | tuple | list):
@@ -128,6 +129,10 @@ class Task(ABC):
                 break
             batch = first
         return len(batch)
+
+    def has_per_micro_batch_loss(self) -> bool:
+        """Whether the loss is meant to depend on the split, so that no audit may refuse that."""
+        return self.config.per_micro_batch_loss
 
     def build_optimizer(self, model: Any) -> Any:
         """One optimizer over the plain module's parameters, or a dict of several by name."""

@@ -60,6 +60,15 @@ def users_of_tensor(tensor: torch.Tensor) -> int:
 gradient_hook_tables = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 """Of a tensor: the hooks before its gradient is accumulated, and those after. Each may be None."""
 
+reduction_of = attrgetter("_saved_reduction")
+total_weight_of = attrgetter("_saved_total_weight")
+"""These two are of the node of an `nll_loss`, in which `cross_entropy` also ends."""
+
+
+def has_class_weights(node: Node) -> bool:
+    """Of such a node, without reading the weights, which a checkpoint would have to recompute."""
+    return node._raw_saved_weight.data is not None  # type: ignore[attr-defined]
+
 
 def next_backward_priority() -> int:
     """Autograd numbers its nodes as they are made, and runs those with higher numbers first."""
@@ -81,6 +90,9 @@ SpectralNormParametrization = _SpectralNorm
 
 CALL_WITH_HOOKS = "_call_impl"
 """The method of a module that runs its hooks around `forward`."""
+
+MANAGED_BY_FSDP = "_is_fsdp_managed_module"
+"""FSDP sets this attribute on modules, and transformers reads it."""
 
 unsaved_buffer_names = attrgetter("_non_persistent_buffers_set")
 forward_hook_tables = attrgetter("_forward_pre_hooks", "_forward_hooks")

@@ -283,7 +283,8 @@ class Trainer(Task):
 
     def __load_model(self, weights: Weights | None) -> None:
         self.collator = self.build_collator()
-        model = build.build_model(self, self.__engine, weights, trains=False)
+        build.build_model(self, self.__engine)
+        model = build.place_model(self, self.__engine, weights, trains=False)
         self.__use_model(model)
         if weights:
             model.state.load_weights(weights)

@@ -4,12 +4,15 @@ This file only hands each part what it needs. loop.py has the loop itself.
 """
 
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 from . import build
+from .audits.same_data import SameDataAudit
+from .audits.split_loss import SplitLossAudit
+from .audits.trial_losses import TrialLosses
 from .audits.unused_flags import report_unused_flags
 from .callbacks import CallbackStates, Hooks
 from .checkpoint.checkpointer import Checkpointer, Stateful
@@ -23,11 +26,13 @@ from .distributed.signals import StopSignal
 from .engines.base import Engine
 from .evaluate import Evaluator
 from .loop import Loop
+from .losses.denominators import Estimates
 from .messages import notice
 from .metrics.media import Media, forget_after
 from .metrics.reporter import Reporter
 from .metrics.window import MetricWindow
 from .model.precision import LossScaler, autocast_for
+from .model.sync_batch_norm import has_batch_norm
 from .optim.masters import AllMasters
 from .optim.optimizers import by_name
 from .progress import Progress
@@ -37,6 +42,7 @@ from .run.guarded_evaluation import GuardedEvaluation
 from .run.idle_settings import report_idle_settings
 from .run.logbook import Logbook
 from .run.micro_batch_size import plan_micro_batches
+from .run.optimizer_modes import OptimizerModes
 from .run.resuming import check_best, has_work_left, is_finished_by_callback
 from .run.settings import check_settings
 from .run.summary import print_summary
@@ -83,13 +89,17 @@ class Training:
         if self.checkpoint:
             refuse_changed_dataset(self.checkpoint, self.fingerprints.train)
         build.build_batching(task, dataset)
+        self.data_audit = SameDataAudit(dataset, "train", self.world, task)
         if self.micro_batches.needs_search:
             from .micro_batch_search import refuse_if_unsearchable
 
             refuse_if_unsearchable(self.config, self.has_own_step, task.train_fetcher.is_stream)
 
-        self.model = build.build_model(task, self.engine, self.weights, trains=True)
+        build.build_model(task, self.engine)
+        self._plan_batch_norm()
+        self.model = build.place_model(task, self.engine, self.weights, trains=True)
         self.masters = AllMasters(task, self.engine.shards, self.engine.whole, self.world)
+        self.optimizer_modes = OptimizerModes(self.masters, self.engine)
         if self.checkpoint:
             # This comes before the weights, as an unfrozen parameter may need a wider master.
             self.model.state.load_state_dict(self.checkpoint.state["model"])
@@ -107,6 +117,7 @@ class Training:
         lengths = task.training_data.lengths
         task.metric_window = MetricWindow(self.world, lengths, flops, config.peak_flops)
         task.progress = Progress()
+        self.denominator_estimates = Estimates()
         build.build_callbacks(task)
 
         optimizers = {name: OptimizerState(self.masters, name) for name in self.masters}
@@ -115,7 +126,7 @@ class Training:
             parts=self._stateful_parts(optimizers),
             facts=self._facts,
             model=self.model.state,
-            around_save=self.model.audits.around_save,
+            around_save=self._around_save,
             on_saved=task.run_folder.note_saved,
         )
         if self.checkpoint:
@@ -127,12 +138,14 @@ class Training:
             optimizer.restore_added_groups()
             if optimizer.was_replaced:
                 self.schedules[name].stop_driving()
+        self.optimizer_modes.train()
         monitors = [config.monitor, *(schedule.monitor for schedule in self.schedules.values())]
         task.run_folder.keeps_old_run = any(monitors)
 
     def run(self, evaluator: Evaluator, evaluate: Callable[[], dict[str, float]]) -> None:
         """Take the steps that are left, and write the final weights if the run is complete."""
         task, config = self.task, self.config
+        evaluator.around_evaluation = self.optimizer_modes.evaluating
         total_steps = task.training_data.total_steps
         task.reporter = Reporter(
             config, self.world, task.run_folder, task.step, total_steps, task.build_loggers
@@ -159,6 +172,7 @@ class Training:
 
         task.checkpoints.wait()
         if self.is_complete:
+            self.optimizer_modes.eval()
             with self.engine.in_shards(checks_structure=True):
                 write_final_weights(
                     config,
@@ -178,7 +192,32 @@ class Training:
 
     # The step and the loop
 
-    def _step_tools(self, window: MetricWindow) -> StepTools:
+    def _plan_batch_norm(self) -> None:
+        """Its statistics are the whole batch's if each rank has one micro-batch, and they share."""
+        task, world = self.task, self.world
+        splits_model = world.data_size < world.size
+        if splits_model or not self.micro_batches.follows_ranks or not has_batch_norm(task.model):
+            return
+        if self.config.sync_batch_norm is None:
+            fill_in(self.config, sync_batch_norm=True)
+        if self.config.sync_batch_norm:
+            task.training_data.most_micro_batches = world.size
+
+    def _loss_audit(self) -> SplitLossAudit | None:
+        task = self.task
+        if task.has_per_micro_batch_loss():
+            return None
+        trials = TrialLosses(
+            task=task,
+            model=task.model,
+            engine=self.engine,
+            buffers=task.model_buffers,
+            undoing_writes=self.model.audits.around_trial,
+            muting_media=self.media.muted,
+        )
+        return SplitLossAudit(trials, self.world)
+
+    def _step_tools(self, window: MetricWindow, estimates: Estimates) -> StepTools:
         task, config = self.task, self.config
         norm_function = global_norm
         if self.engine.reducer.is_ordered:
@@ -205,6 +244,7 @@ class Training:
             masters=self.masters,
             updaters=updaters,
             loss_scaler=task.loss_scaler,
+            denominator_estimates=estimates,
             window=window,
             autocast=autocast_for(config.precision, self.world.device),
             before_update=self.hooks.before_update,
@@ -217,6 +257,10 @@ class Training:
             from .own_step import OwnStep
 
             step_class = OwnStep
+        tools = self._step_tools(task.metric_window, self.denominator_estimates)
+        evaluation = GuardedEvaluation(
+            evaluate, self.optimizer_modes.evaluating, self.hooks, task.checkpoints, stop_signal
+        )
         logbook = Logbook(
             config=self.config,
             position=task,
@@ -237,9 +281,11 @@ class Training:
             data=task.training_data,
             fetcher=task.train_fetcher,
             loss_weight=self.loss_weight,
-            make_step=partial(step_class, self._step_tools(task.metric_window)),
+            make_step=partial(step_class, tools),
             train_batch=task.train_batch,
             audits=self.model.audits,
+            data_audit=self.data_audit,
+            loss_audit=self._loss_audit(),
             buffers=task.model_buffers,
             loss_scaler=task.loss_scaler,
             schedules=self.schedules,
@@ -247,7 +293,7 @@ class Training:
             window=task.metric_window,
             logbook=logbook,
             bar=task.reporter.bar,
-            evaluation=GuardedEvaluation(evaluate, self.hooks, task.checkpoints, stop_signal),
+            evaluation=evaluation,
             has_eval_sets=bool(task.eval_sets),
             checkpointer=task.checkpoints,
             stop_signal=stop_signal,
@@ -259,7 +305,7 @@ class Training:
 
         task = self.task
         search = MicroBatchSearch(
-            tools=self._step_tools(MetricWindow(self.world)),
+            tools=self._step_tools(MetricWindow(self.world), Estimates()),
             training_step=task.training_step,
             loss_weight=self.loss_weight,
             data=task.training_data,
@@ -280,7 +326,9 @@ class Training:
             parts[stored_name("schedule", name)] = schedule
         for optimizer in optimizers.values():
             parts[optimizer.label] = optimizer
+        parts["training_weights"] = self.optimizer_modes
         parts["loss_scale"] = task.loss_scaler
+        parts["denominators"] = self.denominator_estimates
         parts["window"] = task.metric_window
         parts["callbacks"] = CallbackStates(task, task.parameter_shards)
         if self.config.deterministic:
@@ -294,6 +342,11 @@ class Training:
                 self.model.block_count,
             )
         return parts
+
+    @contextmanager
+    def _around_save(self) -> Iterator[None]:
+        with self.optimizer_modes.evaluating(), self.model.audits.around_save():
+            yield
 
     def _facts(self) -> dict[str, Any]:
         """What a checkpoint holds beside the parts' states."""

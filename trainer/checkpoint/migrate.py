@@ -12,6 +12,15 @@ _NO_MORE_ZERO_GRADIENTS = (
     "left unused, so that momentum and decay moved it. From here on, such a parameter stays as it "
     "is, as in a plain loop."
 )
+_DENOMINATORS = (
+    "this run was begun before samestep 1.2. If its loss is a cross-entropy with class weights or "
+    "ignored labels and it has no loss_weight, its micro-batches were weighted wrongly. From here "
+    "on, they are weighted as in a plain loop."
+)
+_NEW_WORKERS = (
+    "this run was begun before samestep 1.2, whose loader workers did not see a callback's changes "
+    "to the dataset. From here on, they see them from the next epoch, as in a plain loop."
+)
 
 
 def migrate(state: State, version: int) -> State:
@@ -70,6 +79,18 @@ def _from_2_to_3(state: State) -> None:
     for name, optimizer in state.items():
         if name.partition("-")[0] == "optimizer" and optimizer.pop("unused_get_zeros"):
             state["corrections"].append(_NO_MORE_ZERO_GRADIENTS)
+
+    # Such a run had no audit of its loss, and synchronised BatchNorm only if it was asked to.
+    settings = state["settings"]
+    settings["per_micro_batch_loss"] = True
+    settings.setdefault("sync_batch_norm", False)
+    state["left_at_default"] = [n for n in state["left_at_default"] if n != "sync_batch_norm"]
+
+    is_split_by_tokens = settings["global_batch_tokens"] or settings["micro_batch_tokens"]
+    if is_split_by_tokens or settings["micro_batch_size"] < settings["global_batch_size"]:
+        state["corrections"].append(_DENOMINATORS)
+    if settings["num_workers"]:
+        state["corrections"].append(_NEW_WORKERS)
 
 
 _TO_THE_NEXT_FORMAT = {1: _from_1_to_2, 2: _from_2_to_3}

@@ -63,7 +63,8 @@ def unpack(
             built.state.update(unpack(state, None, parameter, file))
             for group, values in zip(built.param_groups, groups, strict=False):
                 # The schedule has restored the rate, if these are the outer optimizer's groups.
-                group.update(unpack({**values, "lr": group["lr"]}, None, parameter, file))
+                values = {key: value for key, value in values.items() if key != "lr"}
+                group.update(unpack(values, None, parameter, file))
             unpack(attributes, vars(built), parameter, file)
             return built
         case dict():

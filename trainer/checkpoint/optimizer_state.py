@@ -13,6 +13,7 @@ from . import state_json
 from .fingerprints import refuse
 from .format import Checkpoint
 from .optimizer_attributes import attributes_of, pack, unpack
+from .tensor_subclasses import flattened, is_subclass, rebuild
 from .tensors import Collection, TensorState, entry_of, whole_entry
 
 _NOT_VALUES = ("params", "param_names", "lr")  # the schedule restores the rate
@@ -144,6 +145,8 @@ class OptimizerState(TensorState):
                 tensor = self.masters.tensor_for(shard)
                 value = shard.select(value) if self._is_sharded(name) else value
                 self.optimizer.state[shard.parameter][kind] = value.to(tensor.device, copy=True)
+        for shard in self.shards.values():
+            rebuild(self.optimizer.state.get(shard.parameter, {}))
 
         def file(place: int, is_on_cpu: bool) -> torch.Tensor:
             tensor = checkpoint.read(f"{self.label}_attributes", str(place))
@@ -183,7 +186,13 @@ class OptimizerState(TensorState):
         return [self.masters.names_in(group) for group in self.optimizer.param_groups]
 
     def _state_of(self, name: str) -> dict[str, Any]:
-        return self.optimizer.state.get(self.shards[name].parameter, {})
+        state = self.optimizer.state.get(self.shards[name].parameter, {})
+        if self._is_sharded(name) and any(map(is_subclass, state.values())):
+            raise TrainerError(
+                f"{type(self.optimizer).__name__} keeps its state in a tensor subclass, which "
+                "cannot be saved while it is sharded. Drop `elementwise = True`."
+            )
+        return flattened(state)
 
     def _is_sharded(self, name: str) -> bool:
         return self.shards[name].is_piece and not self.masters.steps_whole_tensors

@@ -92,11 +92,12 @@ def with_setting(config: Config, name: str, value: Any) -> Config:
 def fill_in(config: KnowsOrigins, **values: Any) -> None:
     """Put into a merged config, in place, what is known only once the ranks have met.
 
-    `micro_batch_size` holds for this launch. `output_dir` and `overwrite` hold for the trainer's
-    later calls too, which go on in the same folder and must not replace its run again.
+    `micro_batch_size` and `sync_batch_norm` hold for this launch. `output_dir` and `overwrite`
+    hold for the trainer's later calls too, which go on in the same folder and must not replace its
+    run again.
     """
     for name, value in values.items():
-        if name == "micro_batch_size":
+        if name in ("micro_batch_size", "sync_batch_norm"):
             override(config, {name: value})
         elif name in ("output_dir", "overwrite"):
             _keep(config, {name: value})

@@ -74,7 +74,7 @@ class TrainConfig(KnowsOrigins):
     sampler: SamplerName = setting("random", may_change_on_resume=False)
     """How global batches are picked. The last two need a dataset with `lengths`."""
     num_workers: int = setting(0, is_per_machine=True)
-    """Processes per rank that load batches ahead. They never change the result."""
+    """Processes per rank that load batches ahead. They start anew in each epoch."""
     drop_last: bool = setting(False, may_change_on_resume=False, kw_only=True)
     """Leave out an epoch's last batch if it is short. Evaluation still sees every sample."""
     overfit_batches: int | None = setting(None, kw_only=True)
@@ -133,8 +133,10 @@ class TrainConfig(KnowsOrigins):
     """Use the moving average for the final weights, the export, and eval and predict modes."""
     use_best: bool = setting(False, shapes_export=True, kw_only=True)
     """Take the final weights and the export from the step with the best `monitor`."""
-    sync_batch_norm: bool = setting(False, kw_only=True)
-    """BatchNorm takes its statistics over all ranks. Exact with one micro-batch on each."""
+    sync_batch_norm: bool | None = setting(None, kw_only=True)
+    """BatchNorm takes its statistics over all ranks. Unset: on, unless you choose a split."""
+    per_micro_batch_loss: bool = setting(False, changes_result=False, kw_only=True)
+    """The loss is meant to depend on the split, as with in-batch negatives. Do not audit it."""
 
     # Cadence
     log_every: int = setting(50, changes_result=False)

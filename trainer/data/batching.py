@@ -43,6 +43,8 @@ class GlobalBatch:
     steps_in_epoch: int | None = None
     micro_batch_size: int = 1
     """The most samples that a micro-batch may hold."""
+    most_micro_batches: int | None = None
+    """If set, micro-batches grow past that size where there would be more of them than this."""
 
 
 @dataclass(slots=True)
@@ -77,6 +79,10 @@ def split_batch(
     return parts
 
 
+def size_for(samples: int, size: int, most_micro_batches: int | None) -> int:
+    return max(size, -(-samples // most_micro_batches)) if most_micro_batches else size
+
+
 def assign_to_rank(count: int, rank: int, ranks: int) -> list[int]:
     """A rank's micro-batch in each round. An index of `count` or more calls for padding.
 
@@ -96,15 +102,23 @@ class Fetcher(Dataset):
         self.epoch: int | None = None
 
     def fetch(self, step: int, epoch: int, index: int, items: list[Any]) -> Any:
+        self._set_epoch(epoch)  # This may draw, and so comes before the seed.
+        seed_generators(self.seed, self.split, step, index)
+        return self.collate(self.read(epoch, items))
+
+    def read(self, epoch: int, items: list[Any]) -> Any:
+        """What the collator is given."""
+        self._set_epoch(epoch)
+        if self.is_stream:
+            return items
+        if hasattr(self.dataset, "__getitems__"):
+            return self.dataset.__getitems__(items)
+        return [self.dataset[item] for item in items]
+
+    def _set_epoch(self, epoch: int) -> None:
         if epoch != self.epoch and hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(epoch)
         self.epoch = epoch
-        seed_generators(self.seed, self.split, step, index)
-        if self.is_stream:
-            return self.collate(items)
-        if hasattr(self.dataset, "__getitems__"):
-            return self.collate(self.dataset.__getitems__(items))
-        return self.collate([self.dataset[item] for item in items])
 
     def __getitem__(self, request: Request) -> dict[int, Any]:
         step, epoch, wanted = request
@@ -137,6 +151,14 @@ def load(
             yield waiting.popleft(), micro_batches
 
 
+def load_epochs(
+    epochs: Iterable[Iterable[GlobalBatch]], fetcher: Fetcher, world: World, workers: int
+) -> Generator[tuple[GlobalBatch, dict[int, Any]], None, None]:
+    """Each epoch gets new workers, which see what a callback has done to the dataset before it."""
+    for global_batches in epochs:
+        yield from load(global_batches, fetcher, world, workers)
+
+
 class LoadedBatch:
     """A global batch as one rank has it: its own micro-batches, and everyone's weights."""
 
@@ -154,7 +176,7 @@ class LoadedBatch:
         self.world = world
         self.size = sum(map(len, global_batch.micro_batches))
         self._loaded = loaded
-        self._loss_weight = loss_weight
+        self.loss_weight = loss_weight
         self._syncs_batch_norm = syncs_batch_norm
         self._weighted: list[MicroBatch] | None = None
 
@@ -164,7 +186,7 @@ class LoadedBatch:
         `loss_weight` is called only now, as a batch that is only generated from may lack targets.
         """
         if self._weighted is None:
-            self._weighted = self._with_weights(self._loss_weight)
+            self._weighted = self._with_weights(self.loss_weight)
         return self._weighted
 
     def by_samples(self) -> list[MicroBatch]:
@@ -176,14 +198,14 @@ class LoadedBatch:
     def of_other_samples(self, samples: list[Any], number: int) -> "LoadedBatch":
         """`number` tells these from the step's other samples, for the collator's seeds."""
         step, epoch = self.global_batch.step, self.global_batch.epoch
-        size = self.global_batch.micro_batch_size
-        parts = split_batch(list(range(len(samples))), size)
-        batch = GlobalBatch(step, epoch, parts, micro_batch_size=size)
+        size, most = self.global_batch.micro_batch_size, self.global_batch.most_micro_batches
+        parts = split_batch(list(range(len(samples))), size_for(len(samples), size, most))
+        batch = GlobalBatch(step, epoch, parts, micro_batch_size=size, most_micro_batches=most)
         fetcher = Fetcher(samples, self.fetcher.collate, self.fetcher.seed, f"samples {number}")
         own = assign_to_rank(len(parts), self.world.data_rank, self.world.data_size)
         loaded = fetcher[step, epoch, {index: parts[index] for index in own if index < len(parts)}]
         return LoadedBatch(
-            batch, loaded, fetcher, self.world, self._loss_weight, self._syncs_batch_norm
+            batch, loaded, fetcher, self.world, self.loss_weight, self._syncs_batch_norm
         )
 
     def _with_weights(self, loss_weight: LossWeight | None) -> list[MicroBatch]:

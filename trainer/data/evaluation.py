@@ -32,11 +32,14 @@ class EvalBatches:
         world: World,
         split: str,
         before_batch: Callable[[], None],
+        after_batch: Callable[[], None],
         batch_size: int,
         most_batches: int | None,
     ) -> None:
         self.dataset, self.config, self.world, self.split = dataset, config, world, split
-        self.before_batch = before_batch
+        self.before_batch, self.after_batch = before_batch, after_batch
+        self.check_first: Callable[[GlobalBatch], None] | None = None
+        """If set, it is shown all ranks' first batches."""
         self.fetcher = Fetcher(dataset, collate, config.seed, split)
         self.batch_size, self.most_batches = batch_size, most_batches
         self.rows: list[list[int] | None] = []
@@ -77,6 +80,8 @@ class EvalBatches:
         world = self.world
         for group, batches in load(self._rounds(), self.fetcher, world, self.config.num_workers):
             self.before_batch()
+            if self.check_first and not self.rows:
+                self.check_first(group)
             number = group.first_index + world.data_rank
             self.has_padding |= len(group.micro_batches) < world.data_size
             if number in batches:
@@ -89,6 +94,7 @@ class EvalBatches:
                 self.rows.append(None)
             seed_generators(self.config.seed, self.split, "step", number, device=world.device)
             yield to_device(batch, world.device)
+            self.after_batch()
         self.is_finished = True
         if not self.rows:
             raise TrainerError(f"The {self.split} dataset is empty: its stream yielded nothing.")
@@ -108,6 +114,7 @@ class EvalBatches:
 
     def gather_latest(self, output: Mapping[str, Any]) -> Outputs:
         """All ranks' outputs for the batch that each has just been handed."""
+        self.after_batch()
         return self._merge([(self.rows[-1], detached(output, torch.device("cpu")))])
 
     def _merge(self, own: list[tuple[list[int] | None, Outputs]]) -> Outputs:

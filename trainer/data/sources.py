@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from ..config import TrainConfig
 from ..errors import TrainerError
 from ..progress import Progress
-from .batching import GlobalBatch, split_batch
+from .batching import GlobalBatch, size_for, split_batch
 from .samplers import (
     DistributedBucketSampler,
     DistributedLengthGroupedSampler,
@@ -200,6 +200,8 @@ class TrainingData:
     ) -> None:
         self.config = config
         self.lengths = lengths_of(dataset)
+        self.most_micro_batches: int | None = None
+        """For BatchNorm, which sees the whole batch only with one micro-batch on each rank."""
         self.source: SampledSource | StreamSource
         if isinstance(dataset, IterableDataset):
             if config.sampler not in ("random", "sequential") or config.global_batch_tokens:
@@ -246,33 +248,37 @@ class TrainingData:
     def is_complete(self, step: int, epoch: int) -> bool:
         return step >= (self.config.max_steps or np.inf) or epoch >= (self.max_epochs or np.inf)
 
-    def global_batches(self, progress: Progress) -> Iterator[GlobalBatch]:
-        micro_batch_size = self.config.micro_batch_size
-        assert isinstance(micro_batch_size, int)
-        step, epoch = progress.step, progress.epoch
+    def epochs(self, progress: Progress) -> Iterator[Iterator[GlobalBatch]]:
+        """The batches that are left. `progress` must have passed one epoch before the next."""
         start, state = progress.batches_in_epoch, progress.stream_state
-        while not self.is_complete(step, epoch):
-            step_before = step
-            for items, ends_epoch, after in self.source.batches(epoch, start, state):
-                if self._overfitted:
-                    items = self._overfitted[step % len(self._overfitted)]
-                step += 1
-                parts = split_batch(
-                    items, micro_batch_size, self.lengths, self.config.micro_batch_tokens
-                )
-                batch = GlobalBatch(step, epoch, parts, ends_epoch, after)
-                batch.unsorted = items
-                batch.steps_in_epoch = self.source.count
-                batch.micro_batch_size = micro_batch_size
-                yield batch
-                if self.is_complete(step, epoch):
-                    return
-            if step == step_before:
-                raise TrainerError(
-                    f"The train dataset is empty in epoch {epoch}, from batch {start} on. A stream "
-                    "or sampler must begin again each time that it is iterated."
-                )
-            epoch, start, state = epoch + 1, 0, None
+        while not self.is_complete(progress.step, progress.epoch):
+            yield self._batches_of(progress.step, progress.epoch, start, state)
+            start, state = 0, None
+
+    def _batches_of(self, step: int, epoch: int, start: int, state: Any) -> Iterator[GlobalBatch]:
+        step_before = step
+        for items, ends_epoch, state_after in self.source.batches(epoch, start, state):
+            if self._overfitted:
+                items = self._overfitted[step % len(self._overfitted)]
+            step += 1
+            yield self._split(GlobalBatch(step, epoch, [], ends_epoch, state_after), items)
+            if self.is_complete(step, epoch):
+                return
+        if step == step_before:
+            raise TrainerError(
+                f"The train dataset is empty in epoch {epoch}, from batch {start} on. A stream "
+                "or sampler must begin again each time that it is iterated."
+            )
+
+    def _split(self, batch: GlobalBatch, items: list[Any]) -> GlobalBatch:
+        assert isinstance(self.config.micro_batch_size, int)
+        batch.unsorted = items
+        batch.steps_in_epoch = self.source.count
+        batch.micro_batch_size = self.config.micro_batch_size
+        batch.most_micro_batches = self.most_micro_batches
+        size = size_for(len(items), batch.micro_batch_size, self.most_micro_batches)
+        batch.micro_batches = split_batch(items, size, self.lengths, self.config.micro_batch_tokens)
+        return batch
 
 
 def _set_epoch(owner: Any, epoch: int) -> None:

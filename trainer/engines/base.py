@@ -7,7 +7,7 @@ An engine places the model, runs the backward passes, and says where each parame
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any, ClassVar, TypeVar
+from typing import ClassVar, TypeVar
 
 import torch
 from torch import nn
@@ -124,6 +124,12 @@ class Engine:
         """Run code that calls the model outside a backward pass."""
         return work()
 
+    def check_same_calls(self) -> None:
+        """Inside `call_model`: refuse ranks that have not made the same calls to a sharded model.
+
+        It comes before any other collective, in which a rank that is done would wait for ever.
+        """
+
     def gathering_on_demand(self, sees_gradients: bool) -> AbstractContextManager:
         """Inside, a parameter is whole as soon as any code touches it."""
         return nullcontext()
@@ -162,13 +168,17 @@ class Engine:
 
     @contextmanager
     def accumulating(
-        self, left_out: list[Shard], loss_scale: float, seed_hooks: Callable[[], None]
+        self,
+        left_out: list[Shard],
+        loss_scale: float,
+        correction: Callable[[], torch.Tensor | None],
+        seed_hooks: Callable[[], None],
     ) -> Iterator[None]:
         """Around `forward_backward`. Afterwards, `.grad` is what a plain loop's would be.
 
         Each pass starts without gradients, so that no backend needs to know of several passes or
         optimizers. The earlier gradients are set aside and added back, and `left_out` gets no new
-        one.
+        one. `correction` may give a factor for the new gradients that only the pass has revealed.
         """
         with self.in_shards():
             earlier = self._set_gradients_aside()
@@ -181,7 +191,7 @@ class Engine:
 
             for shard in left_out:
                 shard.clear_gradient()
-            self._rescale_gradients(loss_scale)
+            self._rescale_gradients(loss_scale, correction())
             if self._holds_hooks_back:
                 self.gradient_hooks.run(self.whole, self.usage.repeated, earlier, seed_hooks)
             self.usage.repeated.clear()
@@ -267,14 +277,20 @@ class Engine:
             self.clear_gradients()
         return earlier
 
-    def _rescale_gradients(self, loss_scale: float) -> None:
+    def _rescale_gradients(self, loss_scale: float, correction: torch.Tensor | None) -> None:
         # Gradients in half precision keep the loss scale until the update.
         factor = 1 if self.config.half_weights else 1 / loss_scale
         if not self.reducer.leaves_sums:
             # Each loss is already its share of the batch's, so the ranks' gradients must add up.
             factor *= self.world.data_size
-        if factor == 1:
+        if factor == 1 and correction is None:
             return
-        gradients: list[Any] = [shard.gradient() for shard in self.shards.values()]
-        if present := [gradient for gradient in gradients if gradient is not None]:
-            torch._foreach_mul_(present, factor)
+        by_device: dict[torch.device, list[torch.Tensor]] = {}
+        for shard in self.shards.values():
+            if (gradient := shard.gradient()) is not None:
+                by_device.setdefault(gradient.device, []).append(gradient)
+        for device, gradients in by_device.items():
+            if correction is None:
+                torch._foreach_mul_(gradients, factor)
+            else:
+                torch._foreach_mul_(gradients, (correction * factor).to(device, torch.float32))

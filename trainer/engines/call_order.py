@@ -48,8 +48,11 @@ class CallOrder:
     def _compare(self, flags: Sequence[bool]) -> list[bool]:
         *maxima, highest, negated_lowest = self.world.max([*flags, self._digest, -self._digest])
         if highest != -negated_lowest:
+            self._checks_each_call = False  # The ranks are out of step, so no message may follow.
             raise TrainerError(
-                "The ranks called different blocks of the model, but a sharded block needs all "
-                "of them at once. Name larger units with --blocks, or use --blocks none."
+                "The ranks called different blocks of the model, as happens with LayerDrop or a "
+                "generation that ends at different lengths. But a sharded block needs all of them "
+                "at once. Let all ranks make the same calls, name larger units with --blocks, or "
+                "use --blocks none."
             )
         return list(map(bool, maxima))

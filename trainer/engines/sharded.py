@@ -15,7 +15,12 @@ from ..messages import notice
 from ..model.containers import tensors_in
 from ..model.layout import Splitting
 from ..model.shards import Shard, average_gradients, sparse_parameters
-from ..torch_internals import next_backward_priority, tree_map_only, without_function_mode
+from ..torch_internals import (
+    MANAGED_BY_FSDP,
+    next_backward_priority,
+    tree_map_only,
+    without_function_mode,
+)
 from .base import Engine, Reducer, T
 from .call_order import CallOrder
 from .on_demand import CopyOnDemand, GatherOnDemand
@@ -57,6 +62,9 @@ class ShardedEngine(Engine):
         """For each unit that the forward pass has run so far: see zero_gradients.py."""
         self.is_in_training_forward = False
         self.call_order = CallOrder(world)
+        self._calls_outside_training: CallOrder | None = None
+        """Those of the `call_model` that is running. Each is compared, as they have no pattern."""
+        self._generating_modules: list[nn.Module] = []
         self._is_model_running = False
         """In a training step's forward pass, or in an evaluation."""
         self._ran_without_graph: set[Unit] = set()
@@ -100,6 +108,13 @@ class ShardedEngine(Engine):
 
     def start(self, model: nn.Module, blocks: list[nn.Module]) -> dict[str, Shard]:
         shards = super().start(model, blocks)
+        # transformers takes this mark to mean that all ranks must call the same modules. It then
+        # turns LayerDrop off, which is wrong, and lets `generate` wait for all, which is needed.
+        inside_blocks = {module for block in blocks for module in block.modules()}
+        for module in set(model.modules()) - inside_blocks:
+            vars(module).pop(MANAGED_BY_FSDP, None)
+        if self._copy_on_demand:
+            self._generating_modules = [m for m in model.modules() if hasattr(type(m), "generate")]
         self._names = {shard: name for name, shard in shards.items()}
         self._has_pieces = any(shard.is_piece for shard in shards.values())
         self._gather_on_demand = GatherOnDemand(self.whole, self.world)
@@ -162,9 +177,19 @@ class ShardedEngine(Engine):
     def root_call(self, work: Callable[[], T]) -> T:
         """Outside training, with the root's parameters gathered."""
         steps_copies, self._copies = self._copies, {}
-        result = self._run_model(work)
+        outer_calls = self._calls_outside_training
+        self._calls_outside_training = CallOrder(self.world, self._copy_on_demand is not None)
+        try:
+            result = self._run_model(work)
+            self.check_same_calls()
+        finally:
+            self._calls_outside_training = outer_calls
         self._copies = steps_copies
         return result
+
+    def check_same_calls(self) -> None:
+        if self._calls_outside_training:
+            self._calls_outside_training.end_micro_batch()
 
     def run_unit(self, unit: Unit, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A unit's forward pass, for which the backend has gathered its parameters."""
@@ -192,8 +217,9 @@ class ShardedEngine(Engine):
     def enter_block(self, number: int, *_: object) -> None:
         if self.is_bypassed():
             return
-        if self.is_in_training_forward and torch.is_grad_enabled():
-            self.call_order.note(number)
+        # Without a graph, a block needs the other ranks only if its weights must be gathered.
+        if torch.is_grad_enabled() or self.shards_model:
+            self._note_call(number)
         # Inside a block its weights are whole, and looking at every operation would cost time.
         copying = self._copy_on_demand
         self._entered_blocks.append(copying is not None and copying.is_active)
@@ -205,13 +231,23 @@ class ShardedEngine(Engine):
         if self._copy_on_demand and was_copying:
             self._copy_on_demand.__enter__()
 
+    def _note_call(self, number: int) -> None:
+        if self._calls_outside_training:
+            self._calls_outside_training.note(number)
+        elif self.is_in_training_forward:
+            self.call_order.note(number)
+
     def _run_model(self, work: Callable[[], T]) -> T:
         self._is_model_running = True
+        for module in self._generating_modules:
+            vars(module)[MANAGED_BY_FSDP] = True
         try:
             with self._copy_on_demand or nullcontext():
                 return work()
         finally:
             self._is_model_running = False
+            for module in self._generating_modules:
+                vars(module).pop(MANAGED_BY_FSDP, None)
 
     def _run_in_forward(
         self, unit: Unit, parameters: dict[str, Any], forward: Callable[[], Any]
@@ -281,8 +317,7 @@ class ShardedEngine(Engine):
                 "such weight through the step."
             )
             self._has_copied = True
-        if self.is_in_training_forward:
-            self.call_order.note(len(self.units) + list(self.shards).index(name))
+        self._note_call(len(self.units) + list(self.shards).index(name))
         whole = shard.assemble(shard.weight()).clone()
         copy = self._copies[shard] = nn.Parameter(whole, shard.parameter.requires_grad)
         if self.is_in_pass:

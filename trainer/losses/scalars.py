@@ -18,7 +18,7 @@ Scalars = dict[str, Any]
 def as_scalars(returned: Any, micro: MicroBatch, may_omit_terms: bool) -> tuple[Scalars, bool]:
     """Also returns whether the global batch has any targets for this loss."""
     if not isinstance(returned, torch.Tensor) and hasattr(returned, "loss"):
-        returned = _of_model_output(returned, micro)
+        returned = _of_model_output(returned)
     scalars = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
     has_targets = True
     if micro.terms is not None:
@@ -88,17 +88,10 @@ def _with_terms_added_up(scalars: Scalars, terms: dict[str, Term], micro: MicroB
     return logged
 
 
-def _of_model_output(output: Any, micro: MicroBatch) -> Scalars:
+def _of_model_output(output: Any) -> Scalars:
     """Hugging Face's, which has the logits and more beside its losses."""
     if output.loss is None:
         raise TrainerError(f"The {type(output).__name__} has no loss. Pass `labels` to the model.")
-    has_token_logits = getattr(getattr(output, "logits", None), "ndim", 0) > 2
-    if has_token_logits and micro.counts_samples:
-        warn(
-            "this loss looks like a mean over tokens. Unless every sample has as many, "
-            "return their number from loss_weight, or the update depends on the micro-batches.",
-            once=True,
-        )
     fields = output if isinstance(output, Mapping) else {"loss": output.loss}
     return {
         name: value

@@ -36,12 +36,18 @@ class Ratio(NamedTuple):
 
 @dataclass(slots=True)
 class _Value:
-    """It adds `value * factor` to its name's total, and `weight` to that name's weight."""
+    """It adds to its name's total, and `weight` to that name's weight."""
 
     name: str
     value: Any
-    factor: float
     weight: Any
+    is_mean: bool
+
+    def total(self) -> float:
+        if not self.is_mean:
+            return float(self.value)
+        # The mean of nothing is NaN, and must add nothing.
+        return float(self.value) * float(self.weight) if self.weight else 0.0
 
 
 @dataclass
@@ -108,7 +114,7 @@ class MetricWindow:
         loss_name = f"{optimizers[0]}/loss" if has_own_name else "loss"
         self._passes.append(_Pass(list(optimizers), loss_name))
 
-    def record(self, scalars: Mapping[str, Any], weight: float) -> None:
+    def record(self, scalars: Mapping[str, Any], weight: float | torch.Tensor) -> None:
         """Note a micro-batch's scalars, without reading them from the device."""
         if self.world.repeats_another_rank:
             return
@@ -116,9 +122,9 @@ class MetricWindow:
         for name, value in scalars.items():
             name = this_pass.loss_name if name == "loss" else name
             if isinstance(value, Ratio):
-                entry = _Value(name, _detached(value.total), 1.0, _detached(value.count))
+                entry = _Value(name, _detached(value.total), _detached(value.count), is_mean=False)
             else:
-                entry = _Value(name, _detached(value), weight, weight)
+                entry = _Value(name, _detached(value), weight, is_mean=True)
             this_pass.values.append(entry)
             self._unread.append(entry)
 
@@ -144,7 +150,8 @@ class MetricWindow:
             if not optimizer or optimizer in each.waits_for:
                 losses += [entry for entry in each.values if entry.name == each.loss_name]
         sums = _add_up(self.world.all_gather(_sums_of(losses))).values()
-        return float(sum(total for total, _ in sums) / sum(weight for _, weight in sums))
+        total_weight = sum(weight for _, weight in sums)
+        return float(sum(total for total, _ in sums) / total_weight) if total_weight else math.nan
 
     def keep_step(self, gradient_norm: float, optimizer: str) -> None:
         self._gradient_norms.pop(optimizer, None)
@@ -165,7 +172,7 @@ class MetricWindow:
 
     # Rows and checkpoints
 
-    def flush(self, rates: Mapping[str, float], skipped_steps: int) -> dict[str, float]:
+    def flush(self, rates: Mapping[str, float | None], skipped_steps: int) -> dict[str, float]:
         """The row to log, which empties the window. `rates` has one for each optimizer.
 
         All ranks must call this.
@@ -184,8 +191,9 @@ class MetricWindow:
             if weight
         }
         for name, rate in rates.items():
-            row.setdefault("lr", rate)
-            if name:
+            if rate is not None:
+                row.setdefault("lr", rate)
+            if rate is not None and name:
                 row[f"{name}/lr"] = rate
             if f"{name}/loss" in row:
                 row["loss"] = row.get("loss", 0.0) + row[f"{name}/loss"]
@@ -259,8 +267,7 @@ def _stored(number: Exact) -> float | str:
 
 def _sums_of(values: Iterable[_Value]) -> Sums:
     return _add_up(
-        {each.name: (_exact(float(each.value) * each.factor), _exact(float(each.weight)))}
-        for each in values
+        {each.name: (_exact(each.total()), _exact(float(each.weight)))} for each in values
     )
 
 

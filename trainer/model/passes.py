@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from ..data.batching import MicroBatch
+from ..data.batching import LoadedBatch, MicroBatch
 
 
 class Objective(NamedTuple):
@@ -21,6 +21,16 @@ class Objective(NamedTuple):
     weigh: Callable[[Any, MicroBatch], torch.Tensor]
 
 
+class MeanLoss(NamedTuple):
+    """A loss that is taken to be the weighted mean of its micro-batches' losses."""
+
+    function: Callable[[Any, Any], Any]
+    batch: LoadedBatch
+    may_omit_terms: bool
+    has_denominators: Callable[[], bool]
+    """After the pass: whether this rank has weighted any loss by a denominator from its graph."""
+
+
 class Pass(NamedTuple):
     micro_batches: list[MicroBatch]
     is_split: bool
@@ -29,6 +39,7 @@ class Pass(NamedTuple):
     """Whether it runs the samples of the pass before it again, as `backward_joint` does."""
     run_again: Callable[[], None]
     """One more forward pass over the last micro-batch. All ranks must call it together."""
+    loss: MeanLoss | None = None
 
 
 class PassObserver(Protocol):

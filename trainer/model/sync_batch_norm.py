@@ -15,6 +15,11 @@ from ..torch_internals import BatchNorm
 from .attached import replace_forward
 
 
+def has_batch_norm(model: nn.Module) -> bool:
+    """Also in eval mode, from which a callback may bring it back."""
+    return any(isinstance(module, BatchNorm) for module in model.modules())
+
+
 def batch_norms_of(model: nn.Module) -> dict[str, nn.Module]:
     """Those that use the statistics of the batch."""
     return {k: m for k, m in model.named_modules() if isinstance(m, BatchNorm) and m.training}
@@ -59,8 +64,9 @@ class SyncBatchNorm(TorchFunctionMode):
         momentum: float = 0.1,
         eps: float = 1e-5,
     ) -> torch.Tensor:
-        count, mean, variance = self._statistics(x) if training else (0, x, x)
-        if count <= 1:  # a single sample has no variance
+        count, mean, variance = self._statistics(x) if training else (x, x, x)
+        # A single sample has no variance. Only a rank that has one must read the device to know.
+        if not training or (x.numel() == x.shape[1] and count <= 1):
             has_none = running_mean is None
             return F.batch_norm(x, running_mean, running_var, weight, bias, has_none, 0.0, eps)
         if running_mean is not None:
@@ -72,7 +78,7 @@ class SyncBatchNorm(TorchFunctionMode):
         normalized = (x - mean.view(shape)) * scale.view(shape)
         return (normalized if bias is None else normalized + bias.view(shape)).to(x.dtype)
 
-    def _statistics(self, x: torch.Tensor) -> tuple[float, torch.Tensor, torch.Tensor]:
+    def _statistics(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """In one message, which has a row for each rank."""
         wide = x.to(torch.promote_types(x.dtype, torch.float32))
         variance, mean = torch.var_mean(wide, [0, *range(2, x.ndim)], correction=0)
@@ -83,7 +89,7 @@ class SyncBatchNorm(TorchFunctionMode):
         total = counts.detach().sum(0)
         shares = counts.detach() / total.clamp(min=1)
         mean = (shares * means).sum(0)
-        return total[0].item(), mean, (shares * (variances + (means - mean).square())).sum(0)
+        return total[0], mean, (shares * (variances + (means - mean).square())).sum(0)
 
 
 class _SumOverRanks(torch.autograd.Function):

@@ -16,7 +16,7 @@ from ..messages import notice
 from ..model.shards import Shard
 from ..model.whole import WholeWeights
 from ..torch_internals import GLOBAL_STEP_HOOK_TABLES, step_hook_tables
-from .optimizers import by_name
+from .optimizers import by_name, rates_of
 
 _ELEMENTWISE = {
     *("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "ASGD"),
@@ -190,10 +190,10 @@ class AllMasters(dict[str, Masters]):
         self._has_noticed: set[str] = set()
         self.follow_optimizers()
 
-    def rates(self) -> dict[str, float]:
+    def rates(self) -> dict[str, float | None]:
         """Of each optimizer's first group."""
         optimizers = by_name(self._owner.optimizer)
-        return {name: float(each.param_groups[0]["lr"]) for name, each in optimizers.items()}
+        return {name: rates_of(each)[0] for name, each in optimizers.items()}
 
     def outside(self, name: str) -> list[Shard]:
         """The shards that the named optimizer does not hold."""

@@ -24,7 +24,7 @@ _NO_CLOSURES = (
 def optimizer_from_flags(model: nn.Module, config: TrainConfig) -> Optimizer:
     optimizer_class = _optimizer_class(config.optimizer, model)
     for argument, flag in (("lr", "learning_rate"), ("weight_decay", "weight_decay")):
-        if argument in config.optimizer_args:
+        if config.optimizer_args.get(argument) is not None:
             raise TrainerError(f"Set --{flag}, not `{argument}` in --optimizer_args.")
 
     accepted = inspect.signature(optimizer_class).parameters
@@ -133,6 +133,20 @@ def check_optimizer(optimizer: Any, model: nn.Module, may_be_frozen: bool = Fals
     if not (may_be_frozen or any(parameter.requires_grad for parameter in held)):
         raise TrainerError("The model has no parameters to train: all are frozen.")
     return optimizer
+
+
+def rates_of(optimizer: Optimizer) -> list[float | None]:
+    """Of each group. One that finds its own step size, as Adafactor can, has None."""
+    rates = [group.get("lr") for group in optimizer.param_groups]
+    return [None if rate is None else float(rate) for rate in rates]
+
+
+def set_rate(group: dict[str, Any], rate: float) -> None:
+    """An optimizer that holds its rate in a tensor needs it to stay that tensor."""
+    if isinstance(group["lr"], torch.Tensor):
+        group["lr"].fill_(rate)
+    else:
+        group["lr"] = rate
 
 
 def step_optimizer(optimizer: Optimizer) -> None:

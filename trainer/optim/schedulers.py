@@ -13,6 +13,7 @@ from ..config import TrainConfig, better_direction
 from ..errors import TrainerError
 from ..messages import notice, warn
 from ..torch_internals import mark_as_stepped
+from .optimizers import rates_of, set_rate
 
 _FOR_CYCLES = {"cycles", "rewarmup", "peak_factor"}
 _ARGUMENTS = {
@@ -25,7 +26,14 @@ _ARGUMENTS = {
 
 def scheduler_from_flags(
     optimizer: Optimizer, total_steps: int | None, config: TrainConfig
-) -> dict[str, Any]:
+) -> dict[str, Any] | None:
+    if None in rates_of(optimizer):
+        if config.scheduler == "constant" and not config.warmup:
+            return None
+        raise TrainerError(
+            f"{type(optimizer).__name__} has a group without a learning rate, which --scheduler "
+            "and --warmup cannot move. Use --scheduler constant --warmup 0, or give it a rate."
+        )
     described = {"scheduler": named_scheduler(optimizer, total_steps, config), "interval": "step"}
     if config.scheduler == "plateau":
         described["monitor"] = config.monitor or "eval/loss"
@@ -173,11 +181,11 @@ class WarmedPlateau(ReduceLROnPlateau):
     def __init__(self, optimizer: Optimizer, warmup: int, **arguments: Any) -> None:
         super().__init__(optimizer, **arguments)
         self.warmup = warmup
-        self.peaks = [group["lr"] for group in optimizer.param_groups]
+        self.peaks = [float(group["lr"]) for group in optimizer.param_groups]
 
     def warm(self, updates: int) -> None:
         for group, peak in zip(self.optimizer.param_groups, self.peaks, strict=False):
-            group["lr"] = peak * min(1.0, (updates + 1) / max(1, self.warmup))
+            set_rate(group, peak * min(1.0, (updates + 1) / max(1, self.warmup)))
 
 
 class Schedule:
@@ -217,7 +225,8 @@ class Schedule:
         self.scheduler, self._warmup = None, 0
 
     def named_rate(self) -> dict[str, float]:
-        return {f"train/{self.name}": self._rates()[0]} if self.name else {}
+        rate = self._rates()[0]
+        return {f"train/{self.name}": rate} if self.name and rate is not None else {}
 
     def observe(self, metrics: Mapping[str, float]) -> None:
         if self.monitor is not None and self.monitor in metrics:
@@ -260,8 +269,8 @@ class Schedule:
         for group, (position, rate) in state["edits"].items():
             # A new --learning_rate scales the edit too.
             if group < len(self._first_rates):
-                before = state["first_rates"][group]
-                scale = self._first_rates[group] / before if before else 1.0
+                before, first = state["first_rates"][group], self._first_rates[group]
+                scale = first / before if before and first is not None else 1.0
                 self._edits[group] = (position, rate * scale)
         history: list[tuple[float, ...]] = []
         if self.monitor is None:
@@ -275,13 +284,13 @@ class Schedule:
         self._repeat_edits()
         self._scheduled_rates = now = self._rates()
         if any(rate != saved for rate, saved in zip(now, state["rates"], strict=False)):
-            rates = [", ".join(f"{rate:.3g}" for rate in each) for each in (now, state["rates"])]
+            rates = [", ".join(map(_as_text, each)) for each in (now, state["rates"])]
             notice("the learning rate goes on from {}, where it stood at {}.".format(*rates))
 
     def _note_edits(self) -> None:
         rates = self._rates()
         for group, (rate, scheduled) in enumerate(zip(rates, self._scheduled_rates, strict=False)):
-            if rate != scheduled:
+            if rate is not None and rate != scheduled:
                 self._edits[group] = (self._scheduler_steps, rate)
                 if (
                     isinstance(self.scheduler, OneCurve)
@@ -297,18 +306,22 @@ class Schedule:
     def _repeat_edits(self) -> None:
         for group, (position, rate) in self._edits.items():
             if position == self._scheduler_steps:
-                self.optimizer.param_groups[group]["lr"] = rate
+                set_rate(self.optimizer.param_groups[group], rate)
 
     def _count(self) -> int:
         return self.updates if self.interval == "step" else self.epochs
 
-    def _rates(self) -> list[float]:
-        return [float(group["lr"]) for group in self.optimizer.param_groups]
+    def _rates(self) -> list[float | None]:
+        return rates_of(self.optimizer)
 
     def _step(self, *value: float) -> None:
         self._scheduler_steps += 1
         if self.scheduler is not None:
             self.scheduler.step(*value)
+
+
+def _as_text(rate: float | None) -> str:
+    return "none" if rate is None else f"{rate:.3g}"
 
 
 def _checked(described: Any, optimizer: Optimizer) -> dict[str, Any]:

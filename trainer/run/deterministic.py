@@ -36,7 +36,7 @@ _SETTINGS_THAT_CHANGE_BITS = (
 
 def use_deterministic_kernels(config: TrainConfig) -> None:
     for name, reason in _REFUSED.items():
-        if getattr(config, name) != getattr(TrainConfig, name):
+        if getattr(config, name) and getattr(config, name) != getattr(TrainConfig, name):
             raise cannot_be_deterministic(f"--{name}", reason)
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.set_deterministic_debug_mode("error")

@@ -1,6 +1,7 @@
 """The loop's evaluations. One may fail or be preempted, and must not take the training along."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import NoReturn
 
 from ..callbacks import Hooks
@@ -15,11 +16,13 @@ class GuardedEvaluation:
     def __init__(
         self,
         evaluate: Callable[[], dict[str, float]],
+        around: Callable[[], AbstractContextManager],
         hooks: Hooks,
         checkpointer: Checkpointer,
         stop_signal: StopSignal,
     ) -> None:
-        self.evaluate, self.hooks = evaluate, hooks
+        """`around` also covers `on_evaluate`, which must see the weights that were evaluated."""
+        self.evaluate, self.around, self.hooks = evaluate, around, hooks
         self.checkpointer, self.stop_signal = checkpointer, stop_signal
         self._is_first = True
 
@@ -49,11 +52,12 @@ class GuardedEvaluation:
     def _evaluate(self, is_saved: bool) -> dict[str, float]:
         metrics = None
         try:
-            self.stop_signal.may_end_evaluation = True
-            metrics = self.evaluate()
-            # A callback may swap the weights as it evaluates, and that state must never be saved.
-            self.stop_signal.may_end_evaluation = is_saved
-            self.hooks.call("on_evaluate", metrics)
+            with self.around():
+                self.stop_signal.may_end_evaluation = True
+                metrics = self.evaluate()
+                # A callback may swap the weights as it evaluates. That state must never be saved.
+                self.stop_signal.may_end_evaluation = is_saved
+                self.hooks.call("on_evaluate", metrics)
         except (Signalled, Exception) as error:
             # Saving takes every rank, and an exception may have struck only one.
             is_on_all_ranks = isinstance(error, Signalled) or self.checkpointer.world.size == 1

@@ -12,7 +12,7 @@ from ..config import TrainConfig, field_default
 from ..data.sources import SampledSource, TrainingData
 from ..messages import notice
 from ..metrics.window import MetricWindow
-from ..model.sync_batch_norm import batch_norms_of
+from ..model.sync_batch_norm import has_batch_norm
 from ..optim.schedulers import OneCurve, Schedule, WarmedPlateau
 
 Finding = tuple[str, object, str]
@@ -68,7 +68,11 @@ def _without_their_partners(
     yield "decay_norms_and_biases", not (decays or config.weight_decay), "--weight_decay is 0"
     yield "global_batch_size", config.global_batch_tokens, "--global_batch_tokens fills each step"
     yield "drop_last", config.global_batch_tokens, "--global_batch_tokens fills each step"
-    yield "sync_batch_norm", not batch_norms_of(model), "the model trains no BatchNorm"
+    yield (
+        "sync_batch_norm",
+        config.sync_batch_norm and not has_batch_norm(model),
+        "the model has no BatchNorm",
+    )
     for name in ("compile_backend", "compile_mode"):
         yield name, not config.compile, "--compile is off"
     yield "tf32", window.world.device.type == "cpu", "only a GPU has TF32"

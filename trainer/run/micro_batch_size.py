@@ -17,6 +17,8 @@ class MicroBatchPlan:
     """Whether `--micro_batch_size auto` has yet to search. Until it has, `size` stands in."""
     is_from_search: bool
     """For the checkpoint's `micro_batch_size_was_found`, so that a resume does not search again."""
+    follows_ranks: bool
+    """Whether nothing has fixed the size, so that each rank can take its share in one pass."""
 
 
 def known_micro_batch_size(config: TrainConfig, saved: Weights | None) -> int | None:
@@ -31,7 +33,8 @@ def plan_micro_batches(
     config: TrainConfig, checkpoint: Checkpoint | None, data_ranks: int
 ) -> MicroBatchPlan:
     """For training, with a merged config and the checkpoint that is resumed."""
-    size = known_micro_batch_size(config, checkpoint) or _default_size(config, data_ranks)
+    known_size = known_micro_batch_size(config, checkpoint)
+    size = known_size or _default_size(config, data_ranks)
     kept_size = _kept_size(config, checkpoint)
     keeps_found_size = False
     if checkpoint and size == kept_size:
@@ -43,14 +46,20 @@ def plan_micro_batches(
         size,
         needs_search=is_auto and not keeps_found_size,
         is_from_search=is_auto or keeps_found_size,
+        follows_ranks=not (
+            known_size or is_auto or config.micro_batch_tokens or config.deterministic
+        ),
     )
 
 
 def _kept_size(config: TrainConfig, saved: Weights | None) -> int | None:
     if saved is None:
         return None
-    if config.sync_batch_norm and config.mode == "train":
-        return None  # it is exact only with one micro-batch on each rank, however many there are
+    syncs_batch_norm = config.sync_batch_norm
+    if syncs_batch_norm is None:
+        syncs_batch_norm = saved.stored_settings.get("sync_batch_norm")
+    if syncs_batch_norm and config.mode == "train":
+        return None  # It is exact only with one micro-batch on each rank, however many there are.
     return saved.stored_settings.get("micro_batch_size")
 
 

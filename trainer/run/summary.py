@@ -77,7 +77,7 @@ def print_summary(
     if config.global_batch_tokens or config.micro_batch_tokens:
         # The number of micro-batches is not known ahead.
         micro_batches = sys.maxsize
-    if layers := batch_norms_of(model):
+    if (layers := batch_norms_of(model)) and not data.most_micro_batches:
         _report_batch_norm(min(layers), micro_batches, config, world)
 
 

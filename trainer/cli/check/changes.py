@@ -1,19 +1,15 @@
 """Callbacks with which some of check mode's runs depart from the user's program."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
-from torch.overrides import TorchFunctionMode
 
+from ...audits.noise import SkipDropoutCalls, zero_dropout_rates
 from ...callbacks import Callback
 from ...data.seeding import seed_generators
 from ...model.sync_batch_norm import batch_norms_of
 from ...trainer import Trainer
 from .dataset_wrapper import DatasetWrapper, loads_whole_micro_batches
-
-_DROPOUT_FUNCTIONS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"}
 
 
 class AddRounding(Callback):
@@ -72,37 +68,11 @@ class TurnOffDropout(Callback):
     """Both in the modules that have a rate, and in calls such as `F.dropout(x, 0.1)`."""
 
     def __init__(self) -> None:
-        self._mode = _SkipDropoutCalls()
+        self._mode = SkipDropoutCalls()
 
     def on_start(self, trainer: Trainer) -> None:
-        # A fused kernel, such as an LSTM's, takes its module's rate and calls no dropout function.
-        for module in trainer.model.modules():
-            for name, value in vars(module).items():
-                if isinstance(value, float) and _is_dropout_rate(module, name):
-                    setattr(module, name, 0.0)
+        zero_dropout_rates(trainer.model)
         self._mode.__enter__()
 
     def on_end(self, trainer: Trainer) -> None:
         self._mode.__exit__(None, None, None)
-
-
-def _is_dropout_rate(module: nn.Module, attribute: str) -> bool:
-    if attribute == "p":
-        return "Dropout" in type(module).__name__
-    return "dropout" in attribute
-
-
-class _SkipDropoutCalls(TorchFunctionMode):
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        if getattr(func, "__name__", "") in _DROPOUT_FUNCTIONS:
-            return args[0]
-        kwargs = kwargs or {}
-        if "dropout_p" in kwargs:  # This is how scaled_dot_product_attention takes its rate.
-            kwargs = {**kwargs, "dropout_p": 0.0}
-        return func(*args, **kwargs)

@@ -1,0 +1,91 @@
+"""Weigh a cross-entropy by what it was divided by, for a task that has no `loss_weight`.
+
+With class weights or ignored labels, that is not the number of samples. Only the forward pass
+reveals it, so the batch's total is known only after the last one. Each loss is therefore weighted
+by an estimate of the total, and the gradient, which is linear in the loss, is corrected afterwards.
+"""
+
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from ..data.batching import MicroBatch
+from ..distributed.world import World
+from ..torch_internals import has_class_weights, reduction_of, total_weight_of
+
+_MEAN = 1
+_LOSS_NODES = ("NllLossBackward0", "NllLoss2DBackward0")
+_NODES_THAT_KEEP_A_SCALAR = ("ToCopyBackward0", "ViewBackward0", "MeanBackward0", "SumBackward0")
+
+
+def denominator_of(loss: torch.Tensor) -> torch.Tensor | None:
+    """Of a mean that comes straight from `cross_entropy` or `nll_loss`. Any other loss has none.
+
+    Where it is zero the loss is NaN, and this sees to it that the gradient is zero.
+    """
+    node = loss.grad_fn
+    while node is not None and node.name() in _NODES_THAT_KEEP_A_SCALAR:
+        node = node.next_functions[0][0]
+    if node is None or node.name() not in _LOSS_NODES or reduction_of(node) != _MEAN:
+        return None
+    denominator = total_weight_of(node).detach().double()
+    if has_class_weights(node):
+        # torch gives an ignored label no gradient, but gives a class of weight zero 0 / 0.
+        node.register_hook(partial(_clear_gradient_if, denominator == 0))
+    return denominator
+
+
+def _clear_gradient_if(is_empty: torch.Tensor, gradients: tuple[torch.Tensor], _: object) -> None:
+    gradients[0].masked_fill_(is_empty, 0)
+
+
+class Estimates(dict[int, torch.Tensor]):
+    """The denominator per sample that the last step had, for each of its passes.
+
+    An estimate only keeps gradients in the range of fp16. It is saved because it affects rounding.
+    """
+
+    def state_dict(self) -> dict[int, float]:
+        return {number: estimate.item() for number, estimate in self.items()}
+
+    def load_state_dict(self, state: dict[int, float]) -> None:
+        for number, estimate in state.items():
+            self[number] = torch.tensor(estimate, dtype=torch.float64)
+
+
+class Denominators:
+    """Those of one pass over a global batch of `count` micro-batches and `size` samples."""
+
+    def __init__(
+        self, estimates: Estimates, pass_number: int, count: int, size: int, world: World
+    ) -> None:
+        self._estimates, self._pass_number = estimates, pass_number
+        self._count, self._size, self._world = count, size, world
+        self._estimate = estimates.get(pass_number, torch.ones((), dtype=torch.float64))
+        self.own: dict[int, torch.Tensor] = {}
+        """By the indices of this rank's micro-batches."""
+
+    def share_of(self, micro: MicroBatch, denominator: torch.Tensor) -> torch.Tensor:
+        """What the loss is multiplied by. It is right up to the factor that `correction` gives."""
+        self.own[micro.index] = denominator
+        return denominator / (self._estimate * self._size)
+
+    def correction(self) -> torch.Tensor | None:
+        """The factor for the pass's gradient. All ranks must call this, after the last backward."""
+        world = self._world
+        if world.size == 1 and not self.own:
+            return None
+        # Each micro-batch has its own column, so the sum's order does not depend on the ranks.
+        table = torch.zeros(2, self._count, dtype=torch.float64, device=world.device)
+        if not world.repeats_another_rank:
+            for index, denominator in self.own.items():
+                table[0, index], table[1, index] = denominator, 1
+        if world.size > 1:
+            dist.all_reduce(table)
+        total, found = table.sum(1)
+
+        per_sample = total / self._size
+        self._estimates[self._pass_number] = torch.where(total > 0, per_sample, self._estimate)
+        # A batch without any target gets an infinite factor, so its update is skipped.
+        return torch.where(found > 0, self._estimate / per_sample, 1.0)
