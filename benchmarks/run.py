@@ -23,6 +23,8 @@ BENCHMARKS = {
     "reading": "ten times the data (needs beijing_pm25.csv, tiny_shakespeare.txt)",
     "limits": "ten times the rows or columns of a table, and files past the limits",
     "programs": "1,000 generated programs beside a plain loop; writes docs/supported.md",
+    "wide_programs": "1,000 generated programs with other losses, data and optimizers",
+    "audits": "what the audits cost over 1,000 steps",
     "families": "every causal model type beside its own loss; writes docs/model-families.md",
     "templates": "the tokens that are learnt, under the chat templates that TRL ships",
     "dpo_parity": "DPO's loss and gradient beside TRL's",
@@ -31,7 +33,11 @@ BENCHMARKS = {
     "kills_across_backends": "1,000 kills of --deterministic runs, each restarted on other ranks",
     "deterministic": "what --deterministic costs in time, memory and traffic",
 }
-MODULES = {name: f"{name}.benchmark" for name in ("gpu", "programs")}
+MODULES = {
+    "gpu": "gpu.benchmark",
+    "programs": "programs.benchmark",
+    "wide_programs": "programs.wide",
+}
 RESULTS = Path(__file__).parent / "results"
 
 

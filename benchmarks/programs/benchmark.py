@@ -9,14 +9,17 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from queue import SimpleQueue
 
 from tests.programs.choices import OPTIONS, PROGRAM_COUNT, command, draw, parse, words
 from tests.programs.compare import BACKENDS, Verdict
+from tests.programs.generated import judge_generated
 
 from ..report import Table
-from .launches import FAILURES, Case, judge_in_launches
+from .launches import FAILURES, Case, Judge, judge_in_launches
 from .page import count_verdicts, render_page
 
 ROUNDS = PROGRAM_COUNT
@@ -28,33 +31,54 @@ def measure(data: Path, rounds: int) -> list[Table]:
     drawn = [words(draw(seed)) for seed in range(rounds)]
     alone = [f"{name}={option}" for name, options in OPTIONS.items() for option in options]
     programs = list(dict.fromkeys(alone + drawn))
+    groups = [[(backend, program) for backend in BACKENDS] for program in programs]
     version = _code_version()
-    path = ROOT / f"benchmarks/results/programs-{version or 'unversioned'}.jsonl"
+    verdicts = judge_on_all_cores(groups, verdicts_file("programs"), judge_generated)
+    if rounds >= ROUNDS:
+        (ROOT / "docs/supported.md").write_text(render_page(drawn, verdicts, version))
+    refuse_failures(verdicts, lambda backend, program: command(parse(program), backend))
+    return [count_verdicts(drawn, verdicts)]
+
+
+def verdicts_file(name: str) -> Path:
+    version = _code_version()
+    path = ROOT / f"benchmarks/results/{name}-{version or 'unversioned'}.jsonl"
     path.parent.mkdir(exist_ok=True)
-    if version is None:  # nothing tells whether the code has changed
+    if version is None:  # Nothing tells whether the code has changed.
         path.unlink(missing_ok=True)
+    return path
+
+
+def judge_on_all_cores(groups: list[list[Case]], path: Path, judge: Judge) -> dict[Case, Verdict]:
+    """Each group has the cases of one program, which share its plain loop."""
     kept = _read_verdicts(path)
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
-    def work(core: int) -> None:
-        own = programs[core::cores]
-        for start in range(0, len(own), PROGRAMS_PER_LAUNCH):
-            cases = [(b, p) for p in own[start : start + PROGRAMS_PER_LAUNCH] for b in BACKENDS]
-            due = [case for case in cases if case not in kept or kept[case].kind in FAILURES]
-            for case, verdict in judge_in_launches(due, core):
+    def work(first: int) -> None:
+        cases = [case for group in groups[first : first + PROGRAMS_PER_LAUNCH] for case in group]
+        due = [case for case in cases if case not in kept or kept[case].kind in FAILURES]
+        core = free_cores.get()
+        try:
+            for case, verdict in judge_in_launches(due, judge, core):
                 with path.open("a") as file:
                     file.write(json.dumps([*case, *verdict]) + "\n")
+        finally:
+            free_cores.put(core)
 
+    free_cores: SimpleQueue[int] = SimpleQueue()
+    for core in range(cores):
+        free_cores.put(core)
     with ThreadPoolExecutor(cores) as pool:
-        list(pool.map(work, range(cores)))
+        list(pool.map(work, range(0, len(groups), PROGRAMS_PER_LAUNCH)))
     verdicts = _read_verdicts(path)
-    if rounds >= ROUNDS:
-        (ROOT / "docs/supported.md").write_text(render_page(drawn, verdicts, version))
-    failed = [(b, p) for p in programs for b in BACKENDS if verdicts[b, p].kind in FAILURES]
+    return {case: verdicts[case] for group in groups for case in group}
+
+
+def refuse_failures(verdicts: dict[Case, Verdict], command_for: Callable[[str, str], str]) -> None:
+    failed = [command_for(*case) for case, verdict in verdicts.items() if verdict.kind in FAILURES]
     if failed:
-        commands = "\n".join(command(parse(program), backend) for backend, program in failed)
+        commands = "\n".join(failed)
         raise RuntimeError(f"These failed. Each command repeats one, and shrinks it:\n{commands}")
-    return [count_verdicts(drawn, verdicts)]
 
 
 def _code_version() -> str | None:

@@ -8,38 +8,44 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch.distributed as dist
 
 from tests.programs.compare import Verdict
-from tests.programs.generated import judge_generated
 from trainer.metrics.loggers import LOGGERS
 
 Case = tuple[str, str]
 """A backend, and a program's choices in words."""
+Judge = Callable[[str, str, Path], Verdict]
+"""Of a case, in a folder."""
 
-FAILURES = ("wrong", "crashed")
+FAILURES = ("wrong", "wrongly refused", "crashed")
 PATIENCE = 60  # seconds without a verdict
 
 
-def judge_in_launches(cases: list[Case], core: int | None = None) -> Iterator[tuple[Case, Verdict]]:
+def judge_in_launches(
+    cases: list[Case], judge: Judge, core: int | None = None
+) -> Iterator[tuple[Case, Verdict]]:
     """Each verdict as it comes. The cpu backend is one process, and the others are two."""
     for ranks in (1, 2):
         waiting = [case for case in cases if (case[0] == "cpu") == (ranks == 1)]
         while waiting:
-            for verdict in _launch(waiting, ranks, core):
+            for verdict in _launch(waiting, judge, ranks, core):
                 yield waiting.pop(0), verdict
 
 
-def _launch(cases: list[Case], ranks: int, core: int | None) -> Iterator[Verdict]:
+def _launch(cases: list[Case], judge: Judge, ranks: int, core: int | None) -> Iterator[Verdict]:
     """Ends after a failure, which may have left the ranks out of step."""
     from ..processes import start_ranks  # not above: the tests have their own fork server
 
     multiprocessing.set_forkserver_preload(
         [
             __name__,
+            judge.__module__,
+            "transformers.optimization",
+            "torchao.optim",
             "trainer.engines.fsdp",
             "deepspeed.runtime.engine",
             "deepspeed.runtime.zero.muon.muon_optimizer",
@@ -48,7 +54,7 @@ def _launch(cases: list[Case], ranks: int, core: int | None) -> Iterator[Verdict
     os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu", WANDB_MODE="offline")
     with tempfile.TemporaryDirectory(dir="/dev/shm" if os.path.isdir("/dev/shm") else None) as name:
         folder = Path(name)
-        processes = start_ranks(ranks, 1, folder, _rank_main, cases, core)
+        processes = start_ranks(ranks, 1, folder, _rank_main, cases, judge, core)
         try:
             for number in range(len(cases)):
                 paths = [folder / f"verdict-{number}-{rank}" for rank in range(ranks)]
@@ -77,15 +83,16 @@ def _await_verdict(paths: list[Path], processes: list) -> Verdict:
         time.sleep(0.05)
 
 
-def _rank_main(cases: list[Case], core: int | None) -> None:
+def _rank_main(cases: list[Case], judge: Judge, core: int | None) -> None:
     if core is not None and sys.platform == "linux":
         # Tiny ranks mostly wait for each other, and gloo spins while a woken thread has its lock.
         os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[core]})
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    multiprocessing.set_start_method("fork", force=True)  # for loader workers
     LOGGERS.pop("curves")  # drawing would take most of the time
     for number, case in enumerate(cases):
         if number % 10 == 0:
             gc.freeze()  # DeepSpeed collects garbage as it starts
         draft = Path(f"draft-{os.getpid()}")
-        draft.write_text(json.dumps(judge_generated(*case, Path(str(number)))))
+        draft.write_text(json.dumps(judge(*case, Path(str(number)))))
         draft.rename(f"verdict-{number}-{dist.get_rank() if dist.is_initialized() else 0}")

@@ -14,7 +14,6 @@ from torch.utils.data import Dataset, IterableDataset
 
 from ..distributed.world import World
 from ..errors import TrainerError
-from ..messages import warn
 from .loss_weights import LossWeight, Terms, exchange_weights
 from .seeding import seed_generators
 
@@ -217,11 +216,7 @@ class LoadedBatch:
         if not total:
             return []
         if self._syncs_batch_norm and not all(weights):
-            warn(
-                "a micro-batch whose loss_weight is 0 does not run, so BatchNorm's statistics "
-                "lack its samples, and the step depends on the number of ranks.",
-                once=True,
-            )
+            return self._without_empty_micro_batches(weights).by_loss_weight()
 
         micro_batches = []
         for index in assign_to_rank(len(weights), self.world.data_rank, self.world.data_size):
@@ -235,6 +230,20 @@ class LoadedBatch:
             micro.counts_samples = loss_weight is None
             micro_batches.append(micro)
         return micro_batches
+
+    def _without_empty_micro_batches(self, weights: list[float]) -> "LoadedBatch":
+        """One without targets cannot run, but BatchNorm must see its samples. Others take them."""
+        batch, world = self.global_batch, self.world
+        weighted = list(zip(batch.micro_batches, weights, strict=True))
+        parts = [list(part) for part, weight in weighted if weight]
+        others = [item for part, weight in weighted if not weight for item in part]
+        for number, item in enumerate(others):
+            parts[number % len(parts)].append(item)
+        own = assign_to_rank(len(parts), world.data_rank, world.data_size)
+        wanted = {index: parts[index] for index in own if index < len(parts)}
+        loaded = self.fetcher[batch.step, batch.epoch, wanted]
+        merged = dataclasses.replace(batch, micro_batches=parts)
+        return LoadedBatch(merged, loaded, self.fetcher, world, self.loss_weight)
 
     def _padding(self, weights: list[float]) -> tuple[int, Any]:
         """The index and a copy of a micro-batch with targets, since zero times NaN is NaN."""

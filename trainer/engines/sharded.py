@@ -26,6 +26,16 @@ from .call_order import CallOrder
 from .on_demand import CopyOnDemand, GatherOnDemand
 from .zero_gradients import zero_with_gradients_for
 
+_COMPILED_CALLER = (
+    "Your own torch.compile includes a call to a sharded block, whose gathering and reducing "
+    "cannot be compiled. Drop it and use --compile, which compiles the inside of each block."
+)
+
+
+@torch.compiler.disable(reason=_COMPILED_CALLER)
+def _refuse_compiled_caller() -> None:
+    raise TrainerError(_COMPILED_CALLER)
+
 
 class Unit:
     """Parameters that are gathered and reduced together."""
@@ -132,6 +142,8 @@ class ShardedEngine(Engine):
 
     def is_bypassed(self) -> bool:
         """Whether a user's code is calling the model between the passes, on whole weights."""
+        if torch.compiler.is_compiling():  # Every call of a block begins by asking this.
+            _refuse_compiled_caller()
         if self._gather_on_demand and self._gather_on_demand.is_active:
             return True
         return bool(self.whole.gathered)
@@ -244,6 +256,10 @@ class ShardedEngine(Engine):
         try:
             with self._copy_on_demand or nullcontext():
                 return work()
+        except RuntimeError as error:
+            if _COMPILED_CALLER in str(error):  # With fullgraph=True, torch only quotes it.
+                raise TrainerError(_COMPILED_CALLER) from None
+            raise
         finally:
             self._is_model_running = False
             for module in self._generating_modules:

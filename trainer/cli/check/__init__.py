@@ -26,6 +26,7 @@ from .processes import FOLDER_VARIABLE, launch_one_process, launch_two_ranks
 from .record import Record
 from .report import conclude, print_not_checked, print_table
 from .runs import DETERMINISTIC_RUNS, Runs, installed_backends
+from .settings import syncs_batch_norm
 from .verdicts import compare_runs
 
 
@@ -43,7 +44,7 @@ def check(trainer: Trainer) -> None:
         launch_one_process(folder)
         notify(f"Taking them on 2 ranks under {', '.join(backends.values())} ...")
         launch_two_ranks(folder, [*backends, *DETERMINISTIC_RUNS])
-        rows = compare_runs(folder, backends)
+        rows = compare_runs(folder, backends, syncs_batch_norm(trainer.config))
         whole = Record.load(folder, "whole")
 
     print_table(rows)

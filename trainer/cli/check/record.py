@@ -39,6 +39,10 @@ class Record:
     """The names of the layers that use the statistics of the batch."""
     refusal: str = ""
     """Why this program cannot run with this backend or these settings."""
+    fault: str = ""
+    """What an audit has found wrong with the program."""
+    is_per_micro_batch: bool = False
+    """Whether the program says that its loss is meant to depend on the split."""
     crash: str = ""
     """The error output, if the run's process failed."""
 

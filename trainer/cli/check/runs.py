@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ...callbacks import Callback
 from ...distributed.groups import launched_ranks
-from ...errors import TrainerError
+from ...errors import AuditError, TrainerError
 from ...metrics.loggers import LOGGERS
 from ...trainer import Trainer
 from ...trainers import CPUTrainer, DDPTrainer, DeepSpeedTrainer, FSDPTrainer
@@ -18,7 +18,14 @@ from .changes import AddRounding, FreezeBatchNorm, SeedEachSample, TurnOffDropou
 from .draws import DATASET, DrawWatcher
 from .processes import CURRENT_RUN, REQUESTED_RUNS
 from .record import Record, Recorder
-from .settings import DETERMINISTIC, STEPS, WHOLE_BATCHES, Settings, config_for_run
+from .settings import (
+    DETERMINISTIC,
+    STEPS,
+    WHOLE_BATCHES,
+    Settings,
+    config_for_run,
+    syncs_batch_norm,
+)
 
 _ON_TWO_RANKS: dict[str, tuple[type[Trainer], Settings]] = {
     "ddp": (DDPTrainer, {}),
@@ -58,15 +65,26 @@ class Runs:
             self.in_one_process()
 
     def on_two_ranks(self, names: list[str]) -> None:
+        has_batch_norm = bool(Record.load(self.folder, "whole").batch_norms)
         for name in names:
             backend, changes = _ON_TWO_RANKS[name]
-            self._run(name, changes, backend=backend)
+            callbacks = []
+            if (
+                has_batch_norm
+                and syncs_batch_norm(self.users_config)
+                and name not in DETERMINISTIC_RUNS
+            ):
+                # These are compared with one process on whole batches.
+                changes = {**changes, "micro_batch_size": None}
+                callbacks = _without_random_numbers()
+            self._run(name, changes, callbacks, backend)
 
     def in_one_process(self) -> None:
         first = self._run("one", {})
         if first.refusal:
             raise TrainerError(first.refusal)
         self._run("again", {})
+        self._run("audited", {"per_micro_batch_loss": self.users_config.per_micro_batch_loss})
         self._run("deterministic", DETERMINISTIC)
         self._run("rounded", {}, [AddRounding()])
         self._run("resumed", {"stop_at_step": STEPS - 1})
@@ -79,8 +97,9 @@ class Runs:
             self._run("noiseless", {}, _without_noise())
             self._run_on_whole_batches("whole-noiseless", _without_noise())
         if whole.batch_norms:
-            self._run("batch-norm", {}, _without_random_numbers())
             self._run_on_whole_batches("whole-batch-norm", _without_random_numbers())
+        if whole.batch_norms and not syncs_batch_norm(self.users_config):
+            self._run("batch-norm", {}, _without_random_numbers())
 
     def _run(
         self,
@@ -93,6 +112,9 @@ class Runs:
         trainer = self._new_trainer(name, backend, changes)
         try:
             _fit(trainer, [Recorder(record), *callbacks])
+            record.is_per_micro_batch = trainer.has_per_micro_batch_loss()
+        except AuditError as error:
+            record.fault = str(error)
         except TrainerError as error:
             record.refusal = str(error)
         if os.environ.get("RANK", "0") == "0":

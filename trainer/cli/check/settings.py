@@ -38,6 +38,8 @@ _SHORT_RUN: Settings = {
     "stop_at_step": None,
     "stop_after_minutes": None,
     "timeout": 120,
+    # The runs are compared with each other, which shows more than an audit's refusal would.
+    "per_micro_batch_loss": True,
     # Log every step, to no service.
     "log_every": 1,
     "loggers": [],
@@ -77,6 +79,12 @@ def config_for_run(users_config: TrainConfig, output_dir: Path, changes: Setting
     for name, value in settings.items():
         setattr(config, name, copy.copy(value))
     return config
+
+
+def syncs_batch_norm(config: TrainConfig) -> bool:
+    """Whether the user's own run would give BatchNorm the whole batch, on any number of ranks."""
+    chooses_split = config.micro_batch_size or config.micro_batch_tokens or config.deterministic
+    return not chooses_split and config.sync_batch_norm is not False
 
 
 def _micro_batch_size(config: TrainConfig) -> int:

@@ -36,10 +36,18 @@ class _Varied(Enum):
     SPLIT_WITH_BATCH_NORM = auto()
     RESUME = auto()
     RANKS = auto()
+    RANKS_AND_SPLIT = auto()
     DETERMINISTIC_RANKS = auto()
 
 
 _EXACT = (_Varied.NOTHING, _Varied.RESUME, _Varied.DETERMINISTIC_RANKS)
+_SPLIT = "micro-batches"
+_LOSS_DEPENDS_ON_SPLIT = (
+    "the loss is not a mean over what loss_weight counts. For a mean over tokens, or over the rows "
+    "that the collator keeps, return their number from loss_weight. Or the loss couples samples, "
+    "and needs backward_joint or --per_micro_batch_loss. Or padding is not masked, or each forward "
+    "pass changes a buffer."
+)
 
 
 class _Comparison(NamedTuple):
@@ -49,34 +57,50 @@ class _Comparison(NamedTuple):
     reference: str
 
 
-def compare_runs(folder: Path, backends: dict[str, str]) -> dict[str, Row]:
+def compare_runs(folder: Path, backends: dict[str, str], syncs_batch_norm: bool) -> dict[str, Row]:
     """The table's rows by title. `backends` has a title for each backend's run on two ranks."""
     one = Record.load(folder, "one")
     repeats = not _too_large(exact_gaps(Record.load(folder, "again"), one))
     drift = exact_gaps(Record.load(folder, "rounded"), one)
 
     rows = {}
-    for comparison in _comparisons(Record.load(folder, "whole"), backends):
+    for comparison in _comparisons(Record.load(folder, "whole"), backends, syncs_batch_norm):
         run = Record.load(folder, comparison.run)
         reference = Record.load(folder, comparison.reference)
         rows[comparison.title] = _compare(comparison.varied, run, reference, repeats, drift)
+    rows[_SPLIT] = _with_the_audit(rows[_SPLIT], Record.load(folder, "audited"))
     return rows
 
 
-def _comparisons(whole: Record, backends: dict[str, str]) -> list[_Comparison]:
+def _with_the_audit(row: Row, audited: Record) -> Row:
+    """The row for micro-batches must agree with what the user's own run will do."""
+    if audited.fault and not row.cause:
+        return Row(Verdict.DIFFERS, "the audit of the loss refuses it", audited.fault)
+    if audited.is_per_micro_batch and row.cause == _LOSS_DEPENDS_ON_SPLIT:
+        return Row(Verdict.KNOWN_LIMIT, "the loss is declared to depend on them", gaps=row.gaps)
+    return row
+
+
+def _comparisons(
+    whole: Record, backends: dict[str, str], syncs_batch_norm: bool
+) -> list[_Comparison]:
     found = [_Comparison("one process, run twice", _Varied.NOTHING, "again", "one")]
     if whole.has_noise:
-        found.append(_Comparison("micro-batches", _Varied.SPLIT, "noiseless", "whole-noiseless"))
+        found.append(_Comparison(_SPLIT, _Varied.SPLIT, "noiseless", "whole-noiseless"))
     else:
-        found.append(_Comparison("micro-batches", _Varied.SPLIT, "one", "whole"))
-    if whole.batch_norms:
+        found.append(_Comparison(_SPLIT, _Varied.SPLIT, "one", "whole"))
+    if whole.batch_norms and not syncs_batch_norm:
         title = "BatchNorm in micro-batches"
         found.append(
             _Comparison(title, _Varied.SPLIT_WITH_BATCH_NORM, "batch-norm", "whole-batch-norm")
         )
     found.append(_Comparison("stop and resume", _Varied.RESUME, "resumed", "one"))
     for name, backend in backends.items():
-        found.append(_Comparison(f"{backend}, 2 ranks", _Varied.RANKS, name, "one"))
+        title = f"{backend}, 2 ranks"
+        if whole.batch_norms and syncs_batch_norm:
+            found.append(_Comparison(title, _Varied.RANKS_AND_SPLIT, name, "whole-batch-norm"))
+        else:
+            found.append(_Comparison(title, _Varied.RANKS, name, "one"))
     if backends:
         for name, backend in DETERMINISTIC_RUNS.items():
             title = f"--deterministic, {backend}"
@@ -90,6 +114,8 @@ def _compare(
     """`repeats`: whether the program gives the same bits when it is simply run twice."""
     if run.crash:
         return Row(Verdict.FAILED, "with an error", run.crash)
+    if run.fault:
+        return Row(Verdict.DIFFERS, "an audit refuses it", run.fault)
     if run.refusal:
         return Row(Verdict.REFUSED, run.refusal)
     if reference.refusal:
@@ -128,7 +154,7 @@ def _explain(varied: _Varied, run: Record, reference: Record, gaps: tuple[Gap, .
     first = (in_training or large)[0]
     detail = f"at {first.place}, by {first.size:.1e}"
     if varied is _Varied.SPLIT_WITH_BATCH_NORM:
-        cause = "BatchNorm, whose statistics depend on the micro-batch. Use GroupNorm or LayerNorm."
+        cause = "BatchNorm, whose statistics depend on the micro-batch. Leave its size unset."
         return Row(Verdict.KNOWN_LIMIT, detail, cause, gaps)
     same_batches = run.batch_hashes == reference.batch_hashes
     cause = _likely_cause(varied, same_batches, only_in_evaluation=not in_training)
@@ -136,14 +162,10 @@ def _explain(varied: _Varied, run: Record, reference: Record, gaps: tuple[Gap, .
 
 
 def _likely_cause(varied: _Varied, same_batches: bool, only_in_evaluation: bool) -> str:
-    if varied is _Varied.SPLIT:
+    if varied in (_Varied.SPLIT, _Varied.RANKS_AND_SPLIT):
         if only_in_evaluation:
             return "eval_loop averages over batches. Pass per-sample values through self.gather."
-        return (
-            "the loss is not a mean over what loss_weight counts. For a mean over tokens, return "
-            "their number from loss_weight. Or the loss couples samples and needs backward_joint, "
-            "padding is not masked, or each forward pass changes a buffer."
-        )
+        return _LOSS_DEPENDS_ON_SPLIT
     # In all other rows, both runs must have loaded the same micro-batches.
     if not same_batches:
         return (

@@ -1,0 +1,1 @@
+"""Generated programs that vary all but the model: the loss, the data and the optimizer."""
