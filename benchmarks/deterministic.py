@@ -18,7 +18,7 @@ ROUNDS, RANKS_PER_NODE = 11, 8
 
 def _step_time(backend: str, deterministic: bool) -> float:
     clock = Clock(WARM_UP, STEPS)
-    sizes = {"global_batch_size": BATCH, "micro_batch_size": BATCH // 2}
+    sizes: dict[str, Any] = {"global_batch_size": BATCH, "micro_batch_size": BATCH // 2}
     decoder_job(backend, SHAPE, STEPS * BATCH, [clock], deterministic=deterministic, **sizes).fit()
     return clock.milliseconds_per_step
 

@@ -39,7 +39,7 @@ class _TimesSaves(Callback):
 def _launch(folder: str, environment: dict[str, str]) -> list[float]:
     os.environ.update(environment)
     timer, backend = _TimesSaves(), "DDP" if torch.cuda.is_available() else "one process"
-    settings = {"global_batch_size": 1, "max_steps": SAVES + 1, "keep_last": 1}
+    settings: dict[str, Any] = {"global_batch_size": 1, "max_steps": SAVES + 1, "keep_last": 1}
     output_dir = f"{folder}/{secrets.token_hex(4)}"
     decoder_job(backend, LARGE, 100, [timer], output_dir=output_dir, **settings).fit()
     return [statistics.median(values) for values in zip(*timer.figures, strict=True)]

@@ -27,7 +27,6 @@ class Config(TrainConfig):
 
     max_epochs: int | None = 12
     learning_rate: float = 3e-3
-    sync_batch_norm: bool = True  # so that any number of ranks takes the same step
     drop_last: bool = True  # a few samples would give poor statistics
 
 

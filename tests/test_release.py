@@ -118,6 +118,8 @@ def test_a_released_toy_run_resumes_with_all_its_state(name, backend, monkeypatc
     before = (run / "metrics.jsonl").read_text()
     _, *command = json.loads((run / "run.json").read_text())["command"]
     flags = [flag for flag in command if not flag.startswith(("--stop_at_step", "--zero_stage"))]
+    if (name, backend) == ("cooldown", "deepspeed"):
+        flags.append("--zero_stage=0")  # That run is deterministic, which the other stages refuse.
     monkeypatch.setenv("TRAINER", f"{TRAINERS[backend]}Trainer")
     run_script(Path("release/toy_train.py").resolve(), *flags, ranks=BACKENDS[backend]).ok()
     assert (run / "metrics.jsonl").read_text().startswith(before)  # so it did not start afresh

@@ -9,6 +9,7 @@ from torch import nn
 
 from .audits.class_mistakes import check_hook_names
 from .audits.model_audits import ModelAudits
+from .audits.same_data import SameDataAudit
 from .audits.unused_flags import report_unused_data_flag
 from .callbacks import Callback
 from .checkpoint.fingerprints import fingerprint_dataset
@@ -119,6 +120,7 @@ def as_eval_sets(task: Task, built: Any) -> dict[str, Any]:
     sets = dict(built) if isinstance(built, Mapping) else {"": built}
     for dataset in sets.values():
         check_dataset(dataset, "eval")
+        SameDataAudit(dataset, "eval", task.world, task).check_indexed()
     if sets and not (overrides(task, "eval_step") or overrides(task, "eval_loop")):
         raise TrainerError(
             f"{type(task).__name__} must define eval_step or eval_loop, or return None from "
@@ -146,6 +148,7 @@ def build_datasets(task: Task, weights: Weights | None) -> tuple[Any, DataFinger
             "order (beware of sets and unseeded generators): the trainer assigns the samples. "
             "If they are in fact the same, give the dataset a `fingerprint` string."
         )
+    SameDataAudit(dataset, "train", world, task).check_indexed()
 
     def of_eval_sets() -> dict[str, Fingerprint]:
         source = config.eval_data and copy_in_use(config.eval_data)

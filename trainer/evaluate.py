@@ -106,7 +106,7 @@ class Evaluator:
             batches = self._batches_of(dataset, "eval", most_batches=most_batches)
             if name not in self._audited_sets:
                 self._audited_sets.add(name)
-                batches.check_first = SameDataAudit(dataset, "eval", self.world, self.task).check
+                batches.checking = SameDataAudit(dataset, "eval", self.world, self.task).checking
             result = self._pass_over(batches, partial(self.task.eval_loop, self.task.model))
             metrics.update(as_metrics(result, f"eval/{name}/" if name else "eval/"))
             if batches.has_padding and not self._minds_padding:
@@ -136,8 +136,10 @@ class Evaluator:
                 outputs = written_to(path, outputs)
             return [each for each in outputs if keep]
 
+        audit = SameDataAudit(dataset, "predict", self.world, task)
+        audit.check_indexed()
         batches = self._batches_of(dataset, "predict")
-        batches.check_first = SameDataAudit(dataset, "predict", self.world, task).check
+        batches.checking = audit.checking
         kept = self._pass_over(batches, write)
         if report := self.world.on_main(partial(self._report_predictions, path)):
             notify(format_metrics({f"predict/{name}": value for name, value in report.items()}))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from .audits.model_audits import ModelAudits
-from .audits.same_data import SameDataAudit
+from .audits.same_data import SameDataAudit, refuse_different_batches
 from .callbacks import Hooks
 from .checkpoint.checkpointer import Checkpointer
 from .config import TrainConfig
@@ -84,7 +84,8 @@ class Loop:
         if progress.before_evaluation and self._end_saved_step(progress.before_evaluation):
             return
 
-        epochs, status = self.data.epochs(progress), Status()
+        status = Status()
+        epochs = map(self.data_audit.checking, self.data.epochs(progress))
         with closing(load_epochs(epochs, self.fetcher, self.world, config.num_workers)) as fetched:
             for step_of_launch, (batch, loaded) in enumerate(fetched, 1):
                 self._advance(batch)
@@ -125,8 +126,8 @@ class Loop:
     ) -> StepResult:
         syncs = bool(self.config.sync_batch_norm)
         own_part = LoadedBatch(batch, loaded, self.fetcher, self.world, self.loss_weight, syncs)
-        if audits_split:
-            self.data_audit.check(batch)
+        if audits_split and not self.fetcher.is_stream:
+            refuse_different_batches(batch, self.world)
         loss_audits = [self.loss_audit] if audits_split and self.loss_audit else []
 
         unaudited = nullcontext(self.audits.standing_observers)

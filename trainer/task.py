@@ -132,7 +132,8 @@ class Task(ABC):
 
     def has_per_micro_batch_loss(self) -> bool:
         """Whether the loss is meant to depend on the split, so that no audit may refuse that."""
-        return self.config.per_micro_batch_loss
+        # In 8 bits, each tensor is scaled by its largest value in the micro-batch.
+        return self.config.per_micro_batch_loss or self.config.fp8
 
     def build_optimizer(self, model: Any) -> Any:
         """One optimizer over the plain module's parameters, or a dict of several by name."""

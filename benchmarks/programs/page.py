@@ -30,8 +30,8 @@ freezes and hooks until that step, except `table=max_norm`, `extra=teacher` and 
 | wrong | It finished with another result |
 | crashed | Any other exception, a hang, or ranks that disagree |
 
-The generator leaves out BatchNorm, dropout, half precision and losses that couple samples, which
-are [known limits](../README.md#promises), and combinations that PyTorch itself cannot run.
+These programs vary the model. [Another thousand](benchmarks.md#wide-programs) vary the loss, the data
+and the optimizer, with BatchNorm, dropout and half precision. What PyTorch cannot run is left out.
 This command runs one program, and shrinks it if it fails:
 
 ```sh

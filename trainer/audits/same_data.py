@@ -6,8 +6,8 @@ A sampler or dataset that is already split by rank would be split twice, and los
 import copy
 import itertools
 import os
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -30,48 +30,64 @@ Digests = dict[str, str]
 """For each field of some samples, a hash of its values in all of them."""
 
 
+def refuse_different_batches(batch: GlobalBatch, world: World) -> None:
+    """For a batch of indices."""
+    if world.describe_difference(str(batch.micro_batches)):
+        raise AuditError(
+            f"The ranks' samplers picked different batches for step {batch.step}. build_sampler "
+            "must give every rank the same global batches, which the trainer then shares out. "
+            "Drop any split by rank, as in a DistributedSampler, and seed any generator alike."
+        )
+
+
 class SameDataAudit:
-    """For one dataset. All ranks must call `check` together."""
+    """Compares samples before any is collated, as a collator may change those of its own rank."""
 
     def __init__(self, dataset: Any, split: str, world: World, task: object) -> None:
         self._dataset, self._split, self._world, self._task = dataset, split, world, task
         self._is_stream = isinstance(dataset, IterableDataset)
-        # The ranks' fingerprints have been compared, and one that the user gave is trusted.
-        self._has_seen_samples = hasattr(dataset, "fingerprint")
+        # A fingerprint is the user's word for what the dataset holds.
+        self._is_due = world.size > 1 and not hasattr(dataset, "fingerprint")
 
-    def check(self, batch: GlobalBatch) -> None:
-        if self._world.size == 1:
+    def check_indexed(self) -> None:
+        """Reads a few samples, spread over the dataset. A stream is left to `checking`."""
+        if self._is_stream or not self._is_due:
             return
-        items = [item for part in batch.micro_batches for item in part]
-        if not self._is_stream and self._world.describe_difference(str(items)):
-            raise self._different_batches(batch.step)
-        if self._has_seen_samples:
-            return
-        self._has_seen_samples = True
+        size = len(self._dataset)
+        indices = list(range(0, size, max(1, size // _SAMPLES)))
+        read = partial(Fetcher(self._dataset, already_collated, 0, self._split).read, 0, indices)
+        with self._leaving_no_trace():
+            if self._differing(_digests_of(read)):
+                self._compare_what_repeats(read)
 
-        owners = with_inner_datasets(self._dataset)
-        with keeping_process_state(), keeping_generators(owners), keeping_attributes(owners):
-            if self._is_stream:
-                self._compare(_digests(items[:_SAMPLES]), self._stream_reader)
-            else:
-                read = partial(self._read_spread, batch.epoch)
-                self._compare(_digests_of(read), lambda: read)
+    def checking(self, batches: Iterable[GlobalBatch]) -> Iterator[GlobalBatch]:
+        """Passes the batches on. A stream is read again only if its first batches differ."""
+        for batch in batches:
+            if self._is_stream and self._is_due:
+                self._is_due = False
+                samples = [sample for part in batch.micro_batches for sample in part]
+                if self._differing(_digests(samples[:_SAMPLES])):
+                    with self._leaving_no_trace():
+                        self._compare_what_repeats(self._stream_reader())
+            yield batch
 
-    def _compare(self, at_hand: Digests, make_reader: Callable[[], Callable[[], Any]]) -> None:
-        """A dataset may have a generator of its own, so only what repeats must be the same."""
-        if not self._differing(at_hand):
-            return
-        read = make_reader()
+    def _compare_what_repeats(self, read: Callable[[], Any]) -> None:
+        """A dataset may have a generator of its own, whose numbers may differ between ranks."""
         first = _digests_of(read)
-        unstable: set[str] = set()
+        random_fields: set[str] = set()
         for _ in range(_READS):
             again = _digests_of(read)
-            unstable |= {name for name in first if again.get(name) != first[name]}
-        unstable = self._world.union(unstable)
+            random_fields |= {name for name in first if again.get(name) != first[name]}
+        random_fields = self._world.union(random_fields)
 
-        if self._differing(first) - unstable:
-            raise self._different_samples()
-        if self._is_stream and self._world.any(first.keys() <= unstable):
+        if self._differing(first) - random_fields:
+            raise AuditError(
+                f"The ranks read different samples from the {self._split} dataset. build_dataset "
+                "must give every rank all of it, in one order, as the trainer shares out the "
+                "samples. Drop any split by rank, such as split_dataset_by_node. If they are in "
+                "fact the same, give the dataset a `fingerprint` string."
+            )
+        if self._is_stream and self._world.any(first.keys() <= random_fields):
             warn(
                 f"the ranks read different samples from the {self._split} stream, and nothing in "
                 "it repeats when it is read again. If it is split by rank, most samples are lost: "
@@ -80,17 +96,10 @@ class SameDataAudit:
 
     def _differing(self, own: Digests) -> set[str]:
         first, *others = self._world.all_gather(own)
-        return {
-            name
-            for name in first
-            for other in others
-            if other.get(name, first[name]) != first[name]
-        }
-
-    def _read_spread(self, epoch: int) -> Any:
-        size = len(self._dataset)
-        indices = list(range(0, size, max(1, size // _SAMPLES)))
-        return Fetcher(self._dataset, already_collated, 0, self._split).read(epoch, indices)
+        names = set()
+        for other in others:
+            names |= {name for name in first.keys() & other.keys() if first[name] != other[name]}
+        return names
 
     def _stream_reader(self) -> Callable[[], list[Any]]:
         """It reads a copy, as the stream itself is in use and may keep its position."""
@@ -99,22 +108,11 @@ class SameDataAudit:
             stream = copy.deepcopy(self._dataset, {id(self._task): self._task})
         return lambda: list(itertools.islice(stream, _SAMPLES))
 
-    def _different_batches(self, step: int) -> AuditError:
-        if self._split != "train":
-            return self._different_samples()
-        return AuditError(
-            f"The ranks' samplers picked different batches for step {step}. build_sampler must "
-            "give every rank the same global batches, which the trainer then shares out. Drop any "
-            "split by rank, as in a DistributedSampler, and seed a generator of your own alike."
-        )
-
-    def _different_samples(self) -> AuditError:
-        return AuditError(
-            f"The ranks read different samples from the {self._split} dataset. build_dataset must "
-            "give every rank all of it, in one order, as the trainer shares out the samples. Drop "
-            "any split by rank, such as split_dataset_by_node. If they are in fact the same, give "
-            "the dataset a `fingerprint` string."
-        )
+    @contextmanager
+    def _leaving_no_trace(self) -> Iterator[None]:
+        owners = with_inner_datasets(self._dataset)
+        with keeping_process_state(), keeping_generators(owners), keeping_attributes(owners):
+            yield
 
 
 def _digests_of(read: Callable[[], Any]) -> Digests:

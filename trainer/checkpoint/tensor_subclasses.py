@@ -74,6 +74,7 @@ def _find_class(name: str) -> type:
 
 
 def _subclasses_of(base: type) -> Iterator[type]:
-    for subclass in base.__subclasses__():
+    subclasses: list[type] = base.__subclasses__()
+    for subclass in subclasses:
         yield subclass
         yield from _subclasses_of(subclass)

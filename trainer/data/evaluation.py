@@ -38,8 +38,8 @@ class EvalBatches:
     ) -> None:
         self.dataset, self.config, self.world, self.split = dataset, config, world, split
         self.before_batch, self.after_batch = before_batch, after_batch
-        self.check_first: Callable[[GlobalBatch], None] | None = None
-        """If set, it is shown all ranks' first batches."""
+        self.checking: Callable[[Iterator[GlobalBatch]], Iterator[GlobalBatch]] = iter
+        """An audit may set this, to see all ranks' batches before they are loaded."""
         self.fetcher = Fetcher(dataset, collate, config.seed, split)
         self.batch_size, self.most_batches = batch_size, most_batches
         self.rows: list[list[int] | None] = []
@@ -77,11 +77,9 @@ class EvalBatches:
 
     def __iter__(self) -> Iterator[Any]:
         self.rows, self.is_finished = [], False
-        world = self.world
-        for group, batches in load(self._rounds(), self.fetcher, world, self.config.num_workers):
+        world, rounds = self.world, self.checking(self._rounds())
+        for group, batches in load(rounds, self.fetcher, world, self.config.num_workers):
             self.before_batch()
-            if self.check_first and not self.rows:
-                self.check_first(group)
             number = group.first_index + world.data_rank
             self.has_padding |= len(group.micro_batches) < world.data_size
             if number in batches:

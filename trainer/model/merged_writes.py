@@ -87,9 +87,9 @@ class MergedWrites:
             if name in names and not (_agree(own, on_rank_0) and _agree(own, self._weight(name))):
                 conflicts.add(name)
             self._weight(name).copy_(on_rank_0)
-        if name := min(self.world.union(conflicts), default=None):
+        if first := min(self.world.union(conflicts), default=None):
             raise TrainerError(
-                f"The forward pass writes to {name}, once for each micro-batch and rank. Those "
+                f"The forward pass writes to {first}, once for each micro-batch and rank. Those "
                 "writes cannot be merged, as they began after the launch's first steps or the "
                 "weight is too large for the audit to copy. Write it in a callback's on_step_end, "
                 "or train on one rank with --micro_batch_size equal to --global_batch_size."

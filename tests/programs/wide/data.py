@@ -26,7 +26,7 @@ def samples(count: int) -> list[dict[str, Any]]:
             "label": label,
             "partial": torch.tensor(IGNORED) if index in (3, 4, 5, 8) else label,
         }
-        made.append({**sample, "is_odd": index in (1, 10, 15)})
+        made.append({**sample, "is_odd": index in (1, 10, 13)})
     return made
 
 

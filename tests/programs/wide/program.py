@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 
 import trainer
 
@@ -96,8 +96,8 @@ def eval_losses(model: nn.Module, batch: Any) -> torch.Tensor:
     return F.cross_entropy(model(batch["x"])[:, 0], batch["label"], reduction="none")
 
 
-def eval_samples() -> list[dict[str, Any]]:
-    return [{**sample, "is_odd": False} for sample in data.samples(5)]
+def eval_samples() -> Any:
+    return Subset(data.Rows({}), range(2, 7))
 
 
 def in_a_plain_loop(choices: Choices) -> Result:
@@ -115,7 +115,7 @@ def in_a_plain_loop(choices: Choices) -> Result:
     step, has_modes = 0, hasattr(optimizer, "eval")
     if has_modes:
         optimizer.train()
-    for epoch in itertools.takewhile(lambda _: step < STEPS, itertools.count()):
+    for epoch in itertools.count():
         if choices.get("data") == "set_epoch":
             dataset.set_epoch(epoch)
         for batch in itertools.islice(loader, STEPS - step):
@@ -130,10 +130,12 @@ def in_a_plain_loop(choices: Choices) -> Result:
             step += 1
         if choices.get("data") == "curriculum":
             dataset.scale = 0.5 ** (epoch + 1)
+        if step == STEPS:
+            break
     if has_modes:
         optimizer.eval()
     with torch.no_grad():
-        losses = eval_losses(model.eval(), collate(eval_samples()))
+        losses = eval_losses(model.eval(), collate([eval_samples()[index] for index in range(5)]))
     return Result(model.state_dict(), losses.mean().item())
 
 
