@@ -30,8 +30,8 @@ freezes and hooks until that step, except `table=max_norm`, `extra=teacher` and 
 | wrong | It finished with another result |
 | crashed | Any other exception, a hang, or ranks that disagree |
 
-These programs vary the model. [Another thousand](benchmarks.md#wide-programs) vary the loss, the data
-and the optimizer, with BatchNorm, dropout and half precision. What PyTorch cannot run is left out.
+These programs vary the model. [Another thousand](benchmarks.md#wide-programs) vary the loss,
+the data and the optimizer. Combinations that PyTorch itself cannot run are left out.
 This command runs one program, and shrinks it if it fails:
 
 ```sh

@@ -62,7 +62,7 @@ def check(mistake, *flags):
 def rows_in_one_process(task, settings):
     """The rows that need no launch of their own."""
     Runs(build("cpu", task, **settings), Path.cwd()).in_one_process()
-    return compare_runs(Path.cwd(), backends={})
+    return compare_runs(Path.cwd(), backends={}, syncs_batch_norm=False)
 
 
 def rows(task, **settings):
