@@ -343,7 +343,7 @@ class _Losses:
         is_duplicate = micro.index == WHOLE_BATCH and not self.tools.engine.world.is_main
         if micro.weight > 0 and not is_duplicate:
             self.values.append(value)
-            self.tools.window.record(scalars, micro.weight if denominator is None else denominator)
+            self.tools.window.record(scalars, micro.weight, denominator)
         return loss
 
     def correction(self) -> torch.Tensor | None:

@@ -12,7 +12,7 @@ from typing import Any
 from . import build
 from .audits.same_data import SameDataAudit
 from .audits.split_loss import SplitLossAudit
-from .audits.trial_losses import TrialLosses
+from .audits.trial_losses import TrialTools
 from .audits.unused_flags import report_unused_flags
 from .callbacks import CallbackStates, Hooks
 from .checkpoint.checkpointer import Checkpointer, Stateful
@@ -117,7 +117,7 @@ class Training:
         lengths = task.training_data.lengths
         task.metric_window = MetricWindow(self.world, lengths, flops, config.peak_flops)
         task.progress = Progress()
-        self.denominator_estimates = Estimates()
+        self.denominator_estimates = Estimates(is_fp16=task.loss_scaler.enabled)
         build.build_callbacks(task)
 
         optimizers = {name: OptimizerState(self.masters, name) for name in self.masters}
@@ -207,7 +207,7 @@ class Training:
         task = self.task
         if task.has_per_micro_batch_loss():
             return None
-        trials = TrialLosses(
+        tools = TrialTools(
             task=task,
             model=task.model,
             engine=self.engine,
@@ -215,7 +215,7 @@ class Training:
             undoing_writes=self.model.audits.around_trial,
             muting_media=self.media.muted,
         )
-        return SplitLossAudit(trials, self.world)
+        return SplitLossAudit(tools)
 
     def _step_tools(self, window: MetricWindow, estimates: Estimates) -> StepTools:
         task, config = self.task, self.config
@@ -304,8 +304,9 @@ class Training:
         from .micro_batch_search import MicroBatchSearch
 
         task = self.task
+        estimates = Estimates(is_fp16=task.loss_scaler.enabled)
         search = MicroBatchSearch(
-            tools=self._step_tools(MetricWindow(self.world), Estimates()),
+            tools=self._step_tools(MetricWindow(self.world), estimates),
             training_step=task.training_step,
             loss_weight=self.loss_weight,
             data=task.training_data,

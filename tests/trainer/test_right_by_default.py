@@ -5,10 +5,12 @@ The programs are those of programs/wide/. The benchmark `wide_programs` runs a t
 
 import json
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 import trainer
@@ -17,7 +19,9 @@ from programs.choices import words
 from programs.compare import BACKENDS
 from programs.wide.choices import draw, parse
 from programs.wide.program import as_a_trainer, in_a_plain_loop, judge_wide
+from trainer.audits.same_data import SameDataAudit
 from trainer.audits.split_loss import SplitLossAudit
+from trainer.distributed.membership import join
 from trainer.losses.denominators import Denominators
 from trainer.metrics.loggers import LOGGERS
 
@@ -193,6 +197,99 @@ def test_a_fault_that_begins_later_is_refused_before_the_next_save():
     assert saved_steps("run") == [4]
     state = json.loads(Path("run/checkpoints/step-00000004/state.json").read_text())
     assert state["settings"]["per_micro_batch_loss"] is False
+
+
+def cancels_to_zero(model, batch):
+    """An on-policy loss, whose advantages add up to zero in each group of two."""
+    scores = model(batch).view(-1, 2)
+    advantages = batch[:, 0].view(-1, 2) - batch[:, 0].view(-1, 2).mean(1, keepdim=True)
+    return ((scores - scores.detach()).exp() * advantages * 1000).mean()
+
+
+def in_bf16(model, batch):
+    return model(batch).bfloat16().square().mean().float()
+
+
+def turns_batch_norm_on(model, batch):
+    return model.train()(batch).square().mean()
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("loss", [cancels_to_zero, in_bf16, turns_batch_norm_on])
+def test_rounding_and_batch_norm_do_not_set_the_audit_off(loss):
+    class Mine(KeepsState):
+        def build_model(self):
+            norm = torch.nn.BatchNorm1d(2, track_running_stats=False)
+            has_norm = loss is turns_batch_norm_on
+            return torch.nn.Sequential(*[norm] * has_norm, torch.nn.Linear(2, 1))
+
+        def training_step(self, model, batch):
+            return loss(model, batch)
+
+    Mine(trainer.TrainConfig(output_dir="run", global_batch_size=8, micro_batch_size=4)).fit()
+    assert saved_steps("run") == [3]
+
+
+class AddsNoise(KeepsState):
+    def build_collator(self):
+        generator = torch.Generator().manual_seed(0)
+        return lambda rows: torch.stack(rows) + torch.randn(len(rows), 2, generator=generator)
+
+
+@pytest.mark.quick
+def test_the_audit_says_that_it_abstains_and_rewinds_a_closures_generator(capsys):
+    settings = dict(global_batch_size=4, micro_batch_size=2)
+    AddsNoise(trainer.TrainConfig(output_dir="run", **settings)).fit()
+    assert capsys.readouterr().out.count("the audit cannot tell") == 1
+    AddsNoise(trainer.TrainConfig(output_dir="off", per_micro_batch_loss=True, **settings)).fit()
+    assert difference("run", "off") == 0
+
+
+class ManyTokens(KeepsState):
+    def build_model(self):
+        return torch.nn.Linear(2, 3)
+
+    def build_dataset(self, split):
+        return list(torch.randn(8, 500, 2)) if split == "train" else None
+
+    def training_step(self, model, batch):
+        labels = (batch[..., 0] > 0).long()
+        return torch.nn.functional.cross_entropy(model(batch).flatten(0, 1), labels.flatten())
+
+
+@pytest.mark.quick
+def test_an_unknown_denominator_costs_no_step_in_fp16():
+    settings = dict(global_batch_size=4, precision="fp16", optimizer="sgd", learning_rate=0.1)
+    result = ManyTokens(trainer.TrainConfig(output_dir="run", micro_batch_size=2, **settings)).fit()
+    ManyTokens(trainer.TrainConfig(output_dir="whole", **settings)).fit()
+    assert result["train/skipped_steps"] == 0 and difference("run", "whole") < 1e-4
+
+
+@dataclass(slots=True)
+class Pictured:
+    picture: Image.Image
+
+
+class MakesItsOwnPictures:
+    def __init__(self, rank):
+        self.rank = rank
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return {"inner": Pictured(Image.new("L", (2, 2), 2 * index + self.rank))}
+
+
+def check_pictures():
+    world = join(30)
+    SameDataAudit(MakesItsOwnPictures(0), "train", world, None).check_indexed()
+    with pytest.raises(trainer.TrainerError, match="different samples"):
+        SameDataAudit(MakesItsOwnPictures(world.rank), "train", world, None).check_indexed()
+
+
+def test_pictures_inside_objects_are_compared():
+    on_ranks(2, check_pictures).ok()
 
 
 class ScoresItsOwnShare(trainer.DDPTrainer):

@@ -1,6 +1,7 @@
 """An audit calls a user's code more often than a plain loop would. These undo what that changes."""
 
 import copy
+import gc
 import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-_DEPTH = 4
+_DEPTH = 5
 """How many attributes away a generator is looked for, as in `dataset.transform.steps[0].random`."""
 _LONGEST_CONTAINER = 32
 """A longer one holds data, and would take long to search."""
@@ -82,7 +83,8 @@ def _parts_of(owner: Any) -> Iterable[object]:
     if isinstance(owner, partial):
         return [owner.func, *owner.args, *owner.keywords.values()]
     if isinstance(owner, FunctionType):
-        return [owner.__globals__.get(name) for name in owner.__code__.co_names]
+        named = [owner.__globals__.get(name) for name in owner.__code__.co_names]
+        return [*named, *gc.get_referents(*owner.__closure__ or ())]
     if type(owner).__module__.startswith(_LIBRARY):
         return ()
     attributes = getattr(owner, "__dict__", {})

@@ -10,7 +10,8 @@ from torch.overrides import TorchFunctionMode
 _DROPOUT_FUNCTIONS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"}
 _PRODUCTS = {"linear", "matmul", "__matmul__", "bmm", "addmm", "einsum"}
 _PRODUCTS |= {"conv1d", "conv2d", "conv3d"}
-_LEAST_JITTER = 1e-5
+_SUMS = {"sum", "mean"}
+_LEAST_ERROR = 1e-5
 """A product of long vectors in fp32 is off by far more than the last bit of its result."""
 
 
@@ -45,16 +46,39 @@ class SkipDropoutCalls(TorchFunctionMode):
 class VaryNoise(SkipDropoutCalls):
     """Lets all remaining noise follow the global seed, so that it does not repeat under another.
 
-    Rounding would repeat, so each product gets a random error of about that size.
+    Rounding would repeat, so products, and the terms of sums, get random errors of about its size.
     """
+
+    def __init__(self, skips_batch_norm: bool) -> None:
+        """Eval mode is not enough for a layer without running statistics, or one that leaves it."""
+        super().__init__()
+        self._skips_batch_norm = skips_batch_norm
+        self.coarsest_rounding = 0.0
+        """The largest `eps` among the types of all results so far."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs = {name: value for name, value in (kwargs or {}).items() if name != "generator"}
+        name = getattr(func, "__name__", "")
+        kwargs = {key: value for key, value in (kwargs or {}).items() if key != "generator"}
+        if name == "batch_norm" and self._skips_batch_norm:
+            return args[0].clone()
+        # A sum without a gradient may be a count, which must stay whole.
+        if name in _SUMS and args and args[0].requires_grad:
+            args = (_with_errors(args[0]), *args[1:])
         result = super().__torch_function__(func, types, args, kwargs)
-        is_product = getattr(func, "__name__", "") in _PRODUCTS
-        if is_product and type(result) is torch.Tensor and result.is_floating_point():
-            size = max(_LEAST_JITTER, torch.finfo(result.dtype).eps)
-            return result + result.detach() * torch.randn_like(result) * size
-        return result
+        if _is_plain_float(result):
+            self.coarsest_rounding = max(self.coarsest_rounding, torch.finfo(result.dtype).eps)
+        return _with_errors(result) if name in _PRODUCTS else result
+
+
+def _is_plain_float(value: object) -> bool:
+    return type(value) is torch.Tensor and value.is_floating_point()
+
+
+def _with_errors(value: Any) -> Any:
+    # A scalar may be a cross-entropy, whose graph must stay as it is.
+    if not _is_plain_float(value) or value.ndim == 0 or value.layout != torch.strided:
+        return value
+    size = max(_LEAST_ERROR, torch.finfo(value.dtype).eps)
+    return value * (1 + size * torch.randn_like(value))

@@ -4,6 +4,7 @@ A sampler or dataset that is already split by rank would be split twice, and los
 """
 
 import copy
+import dataclasses
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,6 +12,8 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
+import torch
 from torch.utils.data import IterableDataset
 
 from ..checkpoint.fingerprints import fingerprint_dataset
@@ -23,6 +26,7 @@ from ..run.process_state import keeping_process_state
 from .no_trace import keeping_attributes, keeping_generators, with_inner_datasets
 
 _SAMPLES = 16
+_DEPTH = 4
 _READS = 6
 """A random field, such as a flipped picture, may repeat once by chance, but not so often."""
 
@@ -66,7 +70,7 @@ class SameDataAudit:
             if self._is_stream and self._is_due:
                 self._is_due = False
                 samples = [sample for part in batch.micro_batches for sample in part]
-                if self._differing(_digests(samples[:_SAMPLES])):
+                if self._differing(_digests_of(partial(list, samples[:_SAMPLES]))):
                     with self._leaving_no_trace():
                         self._compare_what_repeats(self._stream_reader())
             yield batch
@@ -87,11 +91,11 @@ class SameDataAudit:
                 "samples. Drop any split by rank, such as split_dataset_by_node. If they are in "
                 "fact the same, give the dataset a `fingerprint` string."
             )
-        if self._is_stream and self._world.any(first.keys() <= random_fields):
+        if self._world.any(first.keys() <= random_fields):
             warn(
-                f"the ranks read different samples from the {self._split} stream, and nothing in "
-                "it repeats when it is read again. If it is split by rank, most samples are lost: "
-                "give every rank the whole stream."
+                f"the ranks read different samples from the {self._split} dataset, and nothing "
+                "in it repeats when it is read again. If it is split by rank, most samples are "
+                "lost: give every rank all of it."
             )
 
     def _differing(self, own: Digests) -> set[str]:
@@ -127,16 +131,37 @@ def _digests_of(read: Callable[[], Any]) -> Digests:
 def _digests(samples: list[Any]) -> Digests:
     columns: dict[str, list[Any]] = {}
     for sample in samples:
-        for name, value in _fields_of(sample).items():
-            if isinstance(value, str) and os.path.isabs(value):
-                value = os.path.basename(value)  # Each machine may keep its files elsewhere.
-            columns.setdefault(str(name), []).append(value)
+        for name, value in _fields_of(sample, ""):
+            columns.setdefault(name, []).append(value)
     return {name: fingerprint_dataset(values, None)["sha256"] for name, values in columns.items()}
 
 
-def _fields_of(sample: Any) -> Mapping[Any, Any]:
-    if isinstance(sample, Mapping):
-        return sample
-    if isinstance(sample, tuple | list):
-        return dict(enumerate(sample))
-    return getattr(sample, "__dict__", None) or {"": sample}
+def _fields_of(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """Each array, number, text or long list inside a sample, with the way to it."""
+    parts = _parts_of(value) if path.count(".") < _DEPTH else {}
+    for name, part in parts.items():
+        yield from _fields_of(part, f"{path}.{name}")
+    if parts:
+        return
+    if isinstance(value, str) and os.path.isabs(value):
+        value = os.path.basename(value)  # Each machine may keep its files elsewhere.
+    yield path, np.asarray(value) if _is_picture(value) else value
+
+
+def _parts_of(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, tuple | list):
+        return dict(enumerate(value)) if len(value) <= _SAMPLES else {}
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, torch.Tensor) or _is_picture(value):
+        return {}
+    # A private attribute may be a handle or a cache, which is each process's own.
+    attributes = getattr(value, "__dict__", {})
+    return {name: part for name, part in attributes.items() if not name.startswith("_")}
+
+
+def _is_picture(value: Any) -> bool:
+    """PIL's, or anything else that NumPy can read."""
+    return hasattr(type(value), "__array_interface__")

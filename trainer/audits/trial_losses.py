@@ -18,7 +18,7 @@ from ..engines.base import Engine
 from ..losses.denominators import denominator_of
 from ..losses.scalars import as_scalars
 from ..model.buffers import Buffers
-from ..model.passes import MeanLoss, Pass
+from ..model.passes import MeanLoss
 from ..model.precision import allow_tf32
 from ..run.process_state import keeping_process_state
 from ..torch_internals import BatchNorm
@@ -39,10 +39,12 @@ class Losses(NamedTuple):
         return self.split - self.joined
 
 
-@dataclass(kw_only=True)
-class TrialLosses:
-    """The trials run without autocast and dropout, and BatchNorm uses its running statistics."""
+Trial = Callable[[int, AbstractContextManager], Losses]
+"""From a seed, and what the model runs under, to the losses of one pair."""
 
+
+@dataclass(kw_only=True)
+class TrialTools:
     task: object
     model: nn.Module
     engine: Engine
@@ -51,112 +53,126 @@ class TrialLosses:
     """Takes back what a forward pass writes to the weights."""
     muting_media: Context
 
-    @contextmanager
-    def of_pass(self, this_pass: Pass) -> Iterator[Callable[[Pair], Callable[..., Losses]]]:
-        """Gives a maker of trials. All ranks must make and run theirs together."""
-        loss = this_pass.loss
-        assert loss is not None
-        fetcher, modules = loss.batch.fetcher, list(self.model.modules())
-        owners = [self.task, *modules, fetcher.collate, *with_inner_datasets(fetcher.dataset)]
+
+class Trials:
+    """Those of one pass. All ranks must make and run theirs together."""
+
+    def __init__(self, tools: TrialTools, loss: MeanLoss, run_again: Callable[[], None]) -> None:
+        self._tools, self._loss, self._run_again = tools, loss, run_again
+        self._world = tools.engine.world
+        self._modules = list(tools.model.modules())
         # The step cannot see a denominator inside compiled code, and then the trials must not.
-        self._uses_denominators = self.engine.world.any(loss.has_denominators())
+        self._uses_denominators = self._world.any(loss.has_denominators())
         self._keeps_activations = False
-        with ExitStack() as stack:
-            stack.enter_context(keeping_process_state())
-            stack.enter_context(keeping_generators([*owners, loss.function]))
-            stack.enter_context(keeping_attributes(owners))
-            stack.enter_context(self.muting_media())
-            # Each new shape would be compiled anew.
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        self.failure = ""
+        """The kind of error that has last kept a trial from its result on this rank."""
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Inside, there is no autocast or dropout, and BatchNorm uses its running statistics."""
+        tools, fetcher = self._tools, self._loss.batch.fetcher
+        datasets = with_inner_datasets(fetcher.dataset)
+        owners = [tools.task, *self._modules, fetcher.collate, *datasets]
+        with (
+            keeping_process_state(),
+            keeping_generators([*owners, self._loss.function]),
+            keeping_attributes(owners),
+            tools.muting_media(),
+            torch.compiler.set_stance("force_eager"),  # Each new shape would be compiled anew.
+        ):
             allow_tf32(False)
-            zero_dropout_rates(self.model)
-            for module in modules:
+            zero_dropout_rates(tools.model)
+            for module in self._modules:
                 if isinstance(module, BatchNorm):
                     module.training = False
-            yield lambda pair: partial(self._run, this_pass, *_read_once(loss, pair))
+            yield
+
+    def of_pair(self, pair: Pair) -> Trial:
+        return partial(self._run, *_read_once(self._loss.batch, pair))
 
     def _run(
-        self, this_pass: Pass, fetcher: Fetcher, pair: Pair, seed: int, noise: Context
+        self, fetcher: Fetcher, pair: Pair, seed: int, noise: AbstractContextManager
     ) -> Losses:
-        loss, world = this_pass.loss, self.engine.world
-        assert loss is not None
-        attempt = partial(self._attempt, loss, fetcher, pair, seed, noise)
+        def attempt() -> Losses:
+            joined = self._loss_of(fetcher, [pair[0] + pair[1]], seed, noise)
+            return Losses(joined, split=self._loss_of(fetcher, list(pair), seed, noise))
+
         losses = self._call_model(attempt)
-        has_failed = world.any(losses is None)
+        has_failed = self._world.any(losses is None)
         if has_failed and not self._keeps_activations:
             # A loss that takes a gradient of its own needs them.
-            self._keeps_activations = True
+            self._keeps_activations, self.failure = True, ""
             losses = self._call_model(attempt)
-            has_failed = world.any(losses is None)
-        if has_failed and self.engine.shards_model:
+            has_failed = self._world.any(losses is None)
+        if has_failed and self._tools.engine.shards_model:
             # An error inside a sharded block leaves it gathered, until a pass has gone through it.
             with self._from_the_same_state():
-                this_pass.run_again()
+                self._run_again()
         return losses or Losses()
 
-    def _call_model(self, work: Callable[[], Losses]) -> Losses | None:
+    def _call_model(self, attempt: Callable[[], Losses]) -> Losses | None:
+        engine = self._tools.engine
+
         def unless_it_fails() -> Losses | None:
-            # The step has just run. So an error, as for want of memory, is no fault of the program.
-            with suppress(Exception):
-                try:
-                    return work()
-                finally:
-                    self.engine.check_same_calls()
-            return None
+            try:
+                with ExitStack() as afterwards:
+                    afterwards.callback(engine.check_same_calls)
+                    return attempt()
+            except Exception as error:
+                # The step has just run, so this is no fault of the program. Memory may be short.
+                self.failure = f"a {type(error).__name__}"
+                return None
 
         # To the user's code and to the engine, these are repeats that must not count.
-        self.engine.micro_batch = MicroBatch(None, WHOLE_BATCH, 0, 0, 0)
+        engine.micro_batch = MicroBatch(None, WHOLE_BATCH, weight=0, total_weight=0, share=0)
         with torch.no_grad():
-            return self.engine.call_model(unless_it_fails)
-
-    def _attempt(
-        self, loss: MeanLoss, fetcher: Fetcher, pair: Pair, seed: int, noise: Context
-    ) -> Losses:
-        joined = self._loss_of(loss, fetcher, [pair[0] + pair[1]], seed, noise)
-        return Losses(joined, self._loss_of(loss, fetcher, list(pair), seed, noise))
+            return engine.call_model(unless_it_fails)
 
     def _loss_of(
-        self, loss: MeanLoss, fetcher: Fetcher, parts: list[list[Any]], seed: int, noise: Context
+        self, fetcher: Fetcher, parts: list[list[Any]], seed: int, noise: AbstractContextManager
     ) -> float:
         """What a step on one rank would take as the loss of a batch with these micro-batches."""
-        device, epoch = self.engine.world.device, loss.batch.global_batch.epoch
+        loss, device = self._loss, self._world.device
+        epoch = loss.batch.global_batch.epoch
         loaded = fetcher[seed, epoch, dict(enumerate(parts))]
         batch = LoadedBatch(
             GlobalBatch(seed, epoch, parts), loaded, fetcher, World(device), loss.batch.loss_weight
         )
-        results = []
+        by_weight, by_denominator = [], []
         for micro in batch.by_loss_weight():
             seed_generators("trial", seed, len(parts), micro.index, device=device)
             with self._from_the_same_state(), torch.enable_grad(), self._saving():
-                with noise():
-                    returned = loss.function(self.model, to_device(micro.batch, device))
+                with noise:
+                    returned = loss.function(self._tools.model, to_device(micro.batch, device))
                 value = as_scalars(returned, micro, loss.may_omit_terms)[0]["loss"]
                 denominator = denominator_of(value) if self._uses_denominators else None
-            results.append((value.item(), micro.weight, denominator))
-
-        if any(denominator is not None for _, _, denominator in results):
-            weighted = [(value, float(denominator or 0)) for value, _, denominator in results]
-        else:
-            weighted = [(value, weight) for value, weight, _ in results]
-        total = sum(weight for _, weight in weighted)
-        if not total:
-            return math.nan
-        return sum(value * weight for value, weight in weighted if weight) / total
+            by_weight.append((value.item(), micro.weight))
+            if denominator is not None:
+                by_denominator.append((value.item(), denominator.item()))
+        return _weighted_mean(by_denominator or by_weight)
 
     @contextmanager
     def _from_the_same_state(self) -> Iterator[None]:
-        buffers = self.buffers.snapshot()
-        with self.undoing_writes(), keeping_attributes([self.task, *self.model.modules()]):
+        tools = self._tools
+        buffers = tools.buffers.snapshot()
+        with tools.undoing_writes(), keeping_attributes([tools.task, *self._modules]):
             try:
                 yield
             finally:
-                self.buffers.go_back_to(buffers)
+                tools.buffers.go_back_to(buffers)
 
     def _saving(self) -> AbstractContextManager:
         """The graph is needed for its denominator alone. Without activations, two batches fit."""
         if self._keeps_activations:
             return nullcontext()
         return torch.autograd.graph.saved_tensors_hooks(_only_scalars, _unless_dropped)
+
+
+def _weighted_mean(values_and_weights: list[tuple[float, float]]) -> float:
+    counted = [(value, weight) for value, weight in values_and_weights if weight]
+    if not counted:
+        return math.nan
+    return sum(value * weight for value, weight in counted) / sum(weight for _, weight in counted)
 
 
 def _only_scalars(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -169,13 +185,13 @@ def _unless_dropped(tensor: torch.Tensor | None) -> torch.Tensor:
     return tensor
 
 
-def _read_once(loss: MeanLoss, pair: Pair) -> tuple[Fetcher, Pair]:
+def _read_once(batch: LoadedBatch, pair: Pair) -> tuple[Fetcher, Pair]:
     """A fetcher that gives each sample with the same augmentation in every split."""
-    fetcher, items = copy.copy(loss.batch.fetcher), pair[0] + pair[1]
+    fetcher, items = copy.copy(batch.fetcher), pair[0] + pair[1]
     samples = None
     seed_generators("trial")
     with suppress(Exception):  # The trial will meet the same error, together with the other ranks.
-        samples = fetcher.read(loss.batch.global_batch.epoch, items)
+        samples = fetcher.read(batch.global_batch.epoch, items)
     if not isinstance(samples, list) or len(samples) != len(items):
         return fetcher, pair  # The dataset makes whole batches, which cannot be taken apart.
     places = list(range(len(items)))

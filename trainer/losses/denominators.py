@@ -40,18 +40,32 @@ def _clear_gradient_if(is_empty: torch.Tensor, gradients: tuple[torch.Tensor], _
     gradients[0].masked_fill_(is_empty, 0)
 
 
-class Estimates(dict[int, torch.Tensor]):
+class Estimates:
     """The denominator per sample that the last step had, for each of its passes.
 
-    An estimate only keeps gradients in the range of fp16. It is saved because it affects rounding.
+    An estimate only keeps gradients at about their true size. It is saved as it affects rounding.
     """
 
+    def __init__(self, is_fp16: bool) -> None:
+        self.latest: dict[int, torch.Tensor] = {}
+        # In fp16 too low an estimate would cost the step, and too high a one only a few bits.
+        self._first, self._margin = (256.0, 8.0) if is_fp16 else (1.0, 1.0)
+
+    def of_pass(self, number: int) -> torch.Tensor:
+        first = torch.tensor(self._first, dtype=torch.float64)
+        return self.latest.get(number, first) * self._margin
+
+    def update(self, number: int, per_sample: torch.Tensor) -> None:
+        """A pass without any target changes nothing."""
+        earlier = self.latest.get(number, self._first)
+        self.latest[number] = torch.where(per_sample > 0, per_sample, earlier)
+
     def state_dict(self) -> dict[int, float]:
-        return {number: estimate.item() for number, estimate in self.items()}
+        return {number: estimate.item() for number, estimate in self.latest.items()}
 
     def load_state_dict(self, state: dict[int, float]) -> None:
         for number, estimate in state.items():
-            self[number] = torch.tensor(estimate, dtype=torch.float64)
+            self.latest[number] = torch.tensor(estimate, dtype=torch.float64)
 
 
 class Denominators:
@@ -62,7 +76,7 @@ class Denominators:
     ) -> None:
         self._estimates, self._pass_number = estimates, pass_number
         self._count, self._size, self._world = count, size, world
-        self._estimate = estimates.get(pass_number, torch.ones((), dtype=torch.float64))
+        self._estimate = estimates.of_pass(pass_number)
         self.own: dict[int, torch.Tensor] = {}
         """By the indices of this rank's micro-batches."""
 
@@ -86,6 +100,6 @@ class Denominators:
         total, found = table.sum(1)
 
         per_sample = total / self._size
-        self._estimates[self._pass_number] = torch.where(total > 0, per_sample, self._estimate)
+        self._estimates.update(self._pass_number, per_sample)
         # A batch without any target gets an infinite factor, so its update is skipped.
         return torch.where(found > 0, self._estimate / per_sample, 1.0)

@@ -107,9 +107,11 @@ class MergedWrites:
     def undone(self) -> Iterator[None]:
         """Around a trial, which must leave no trace."""
         before = self._copies()
-        yield
-        for name, values in before.items():
-            self._weight(name).copy_(values)
+        try:
+            yield
+        finally:
+            for name, values in before.items():
+                self._weight(name).copy_(values)
 
     def _weight(self, name: str) -> torch.Tensor:
         return self.shards[name].parameter.data

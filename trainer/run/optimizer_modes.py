@@ -17,7 +17,7 @@ from ..engines.base import Engine
 from ..optim.masters import AllMasters, Masters
 
 _LABEL = "training_weights"
-_ROUNDING = 1e-4
+_ROUNDING = 1e-5
 """Of a tensor's largest element."""
 
 

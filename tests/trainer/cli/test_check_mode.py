@@ -1,5 +1,6 @@
 """`--mode check` passes sound trainers and catches planted mistakes."""
 
+import os
 import random
 import sys
 from pathlib import Path
@@ -10,11 +11,13 @@ import torch
 import own_steps
 import trainer
 from harness import ROOT, on_ranks, shell
+from programs.wide.choices import parse
+from programs.wide.program import as_a_trainer
 from tiny_models import make_model, write_reviews, write_sums, write_text
 from toy import VOCABULARY, Augmented, Net, Toy, build, collate, fit, make_samples
 from trainer.cli.check.record import Record
 from trainer.cli.check.runs import DETERMINISTIC_RUNS, Runs
-from trainer.cli.check.settings import UNCHECKED_SETTINGS
+from trainer.cli.check.settings import UNCHECKED_SETTINGS, syncs_batch_norm
 from trainer.cli.check.verdicts import compare_runs
 from trainer.metrics.loggers import LOGGERS
 
@@ -61,8 +64,9 @@ def check(mistake, *flags):
 
 def rows_in_one_process(task, settings):
     """The rows that need no launch of their own."""
-    Runs(build("cpu", task, **settings), Path.cwd()).in_one_process()
-    return compare_runs(Path.cwd(), backends={}, syncs_batch_norm=False)
+    made = build("cpu", task, **settings)
+    Runs(made, Path.cwd()).in_one_process()
+    return compare_runs(Path.cwd(), {}, syncs_batch_norm(made.config))
 
 
 def rows(task, **settings):
@@ -281,7 +285,7 @@ def test_zero3_leaves_nothing_behind_that_changes_the_bits_of_later_runs():
     """DeepSpeed replaces `F.linear` in the whole process. Only some CPUs then give other bits."""
     rows(WithWideHead)
     has_torchs_linear = on_ranks(2, deterministic_runs_after_zero3).ok().results
-    found = compare_runs(Path.cwd(), {"zero3": "ZeRO-3"})
+    found = compare_runs(Path.cwd(), {"zero3": "ZeRO-3"}, syncs_batch_norm=False)
     assert [row.verdict for row in found.values()] == ["same"] * 6
     assert has_torchs_linear == [True, True]
 
@@ -306,7 +310,43 @@ class WithBoth(WithBatchNorm, Summed):
 
 @pytest.mark.parametrize(("task", "verdict"), [(WithBatchNorm, "same"), (WithBoth, "DIFFERS")])
 def test_batch_norm_hides_no_other_row(task, verdict):
-    assert verdicts(task) == ["same", verdict, "known limit", "same"]
+    assert verdicts(task, micro_batch_size=4) == ["same", verdict, "known limit", "same"]
+
+
+def wide_rows(program):
+    made = as_a_trainer(parse(program), "cpu")
+    if "RANK" in os.environ:
+        Runs(made, Path.cwd()).on_two_ranks(["ddp", *DETERMINISTIC_RUNS])
+    else:
+        Runs(made, Path.cwd()).in_one_process()
+    return syncs_batch_norm(made.config)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("program", "title", "cause"),
+    [
+        ("loss=class_weights norm=batch noise=dropout optimizer=schedule_free", None, None),
+        ("sampler=distributed", "DDP, 2 ranks", "DistributedSampler"),
+        ("data=stream_by_rank", "DDP, 2 ranks", "split by rank"),
+        ("collator=drops_rows", "micro-batches", "rows that the collator keeps"),
+        ("loss=in_batch_negatives", "micro-batches", "backward_joint"),
+    ],
+)
+def test_each_fault_of_the_audits_is_found_under_its_cause(program, title, cause):
+    syncs = on_ranks(1, wide_rows, program).ok().results[0]
+    on_ranks(2, wide_rows, program).ok()
+    found = compare_runs(Path.cwd(), {"ddp": "DDP"}, syncs)
+    faults = [name for name, row in found.items() if row.cause]
+    if title is None:
+        assert not faults and found["DDP, 2 ranks"].verdict == "same", found
+    else:
+        assert faults[0] == title and cause in found[title].cause, found
+
+
+def test_a_loss_that_is_declared_to_depend_on_the_split_is_no_fault():
+    row = rows(Summed, per_micro_batch_loss=True)["micro-batches"]
+    assert row.verdict == "known limit" and not row.cause
 
 
 class Unseeded(Toy):
@@ -374,7 +414,7 @@ def test_a_crash_leaves_the_other_backends_their_rows():
     ids=["token mean", "batch norm", "unseeded", "no gather"],
 )
 def test_a_planted_mistake_is_caught(mistake, words):
-    check(mistake).refused(*words)
+    check(mistake, "--micro_batch_size=4").refused(*words)
 
 
 @pytest.mark.slow
