@@ -22,7 +22,7 @@ from .data.seeding import seed_generators
 from .engines.base import Engine
 from .errors import TrainerError
 from .losses.denominators import Denominators, Estimates, denominator_of
-from .losses.scalars import as_scalars
+from .losses.scalars import Scalars, as_scalars
 from .metrics.window import MetricWindow
 from .model.buffers import Buffers
 from .model.passes import MeanLoss, Objective, Pass, PassObserver
@@ -326,25 +326,31 @@ class _Losses:
             scalars, has_targets = as_scalars(returned, micro, self.may_omit_terms)
             self.has_targets &= has_targets
         loss = scalars["loss"]
-        denominator = denominator_of(loss) if micro.counts_samples else None
-        value = loss.detach()
+        denominator = denominator_of(loss) if self.denominators else None
         if loss.dtype.itemsize < 4:
             loss = loss.float()  # In fp16, the scaled loss itself could overflow.
-
-        scale = self.tools.loss_scaler.scale
-        if denominator is not None and self.denominators and micro.weight > 0:
-            share = self.denominators.share_of(micro, denominator)
-            loss = loss * (share * scale).to(loss.dtype)
-            value = value.masked_fill(denominator == 0, 0)  # The mean of nothing is NaN.
-        elif micro.share * scale != 1:
-            loss = loss * (micro.share * scale)
+        if denominator is not None and micro.weight > 0:
+            return self._weigh_by(denominator, loss, scalars, micro)
 
         # Every rank computes the loss of the whole batch, but it must be logged only once.
         is_duplicate = micro.index == WHOLE_BATCH and not self.tools.engine.world.is_main
         if micro.weight > 0 and not is_duplicate:
-            self.values.append(value)
-            self.tools.window.record(scalars, micro.weight, denominator)
-        return loss
+            self.values.append(loss.detach())
+            self.tools.window.record(scalars, micro.weight)
+        factor = micro.share * self.tools.loss_scaler.scale
+        return loss if factor == 1 else loss * factor
+
+    def _weigh_by(
+        self, denominator: torch.Tensor, loss: torch.Tensor, scalars: Scalars, micro: MicroBatch
+    ) -> torch.Tensor:
+        """Where the denominator is zero, the loss is NaN and the micro-batch must not count."""
+        assert self.denominators
+        window = self.tools.window
+        self.values.append(loss.detach().masked_fill(denominator == 0, 0))
+        window.record({"loss": scalars.pop("loss")}, self.denominators.weights[micro.index])
+        window.record(scalars, micro.weight * denominator.sign())
+        factor = self.denominators.share_of(micro, denominator) * self.tools.loss_scaler.scale
+        return loss * factor.to(loss.dtype)
 
     def correction(self) -> torch.Tensor | None:
         return self.denominators.correction() if self.denominators else None

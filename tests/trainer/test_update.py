@@ -14,7 +14,7 @@ from harness import difference, on_ranks, series
 from test_bad_steps import Troubled
 from toy import Net, Toy, build, call, plain_loop
 from trainer.data.batching import to_device
-from trainer.optim.fused_adam import step_fused_adam
+from trainer.update import step_fused_adam
 from waits import noting_waits
 
 SETTINGS = dict(sampler="sequential", micro_batch_size=2, optimizer="adamw", max_grad_norm=0.5)

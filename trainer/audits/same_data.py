@@ -7,7 +7,7 @@ import copy
 import dataclasses
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -64,16 +64,17 @@ class SameDataAudit:
             if self._differing(_digests_of(read)):
                 self._compare_what_repeats(read)
 
-    def checking(self, batches: Iterable[GlobalBatch]) -> Iterator[GlobalBatch]:
-        """Passes the batches on. A stream is read again only if its first batches differ."""
-        for batch in batches:
-            if self._is_stream and self._is_due:
-                self._is_due = False
-                samples = [sample for part in batch.micro_batches for sample in part]
-                if self._differing(_digests_of(partial(list, samples[:_SAMPLES]))):
-                    with self._leaving_no_trace():
-                        self._compare_what_repeats(self._stream_reader())
-            yield batch
+    def checking(self, batches: Iterator[GlobalBatch]) -> Iterator[GlobalBatch]:
+        """The same batches. A stream is read again only if the ranks' first ones differ."""
+        if not (self._is_stream and self._is_due):
+            return batches
+        self._is_due = False
+        first = list(itertools.islice(batches, 1))
+        samples = [sample for batch in first for part in batch.micro_batches for sample in part]
+        if self._differing(_digests_of(lambda: samples[:_SAMPLES])):
+            with self._leaving_no_trace():
+                self._compare_what_repeats(self._stream_reader())
+        return itertools.chain(first, batches)
 
     def _compare_what_repeats(self, read: Callable[[], Any]) -> None:
         """A dataset may have a generator of its own, whose numbers may differ between ranks."""

@@ -79,6 +79,8 @@ class Denominators:
         self._estimate = estimates.of_pass(pass_number)
         self.own: dict[int, torch.Tensor] = {}
         """By the indices of this rank's micro-batches."""
+        self.weights = torch.zeros(count, dtype=torch.float64, device=world.device)
+        """What each micro-batch's loss counts for in the logs. `correction` fills them in."""
 
     def share_of(self, micro: MicroBatch, denominator: torch.Tensor) -> torch.Tensor:
         """What the loss is multiplied by. It is right up to the factor that `correction` gives."""
@@ -100,6 +102,7 @@ class Denominators:
         total, found = table.sum(1)
 
         per_sample = total / self._size
+        self.weights.copy_(table[0] / per_sample).nan_to_num_()
         self._estimates.update(self._pass_number, per_sample)
         # A batch without any target gets an infinite factor, so its update is skipped.
         return torch.where(found > 0, self._estimate / per_sample, 1.0)

@@ -114,25 +114,17 @@ class MetricWindow:
         loss_name = f"{optimizers[0]}/loss" if has_own_name else "loss"
         self._passes.append(_Pass(list(optimizers), loss_name))
 
-    def record(
-        self, scalars: Mapping[str, Any], weight: float, denominator: torch.Tensor | None = None
-    ) -> None:
-        """Note a micro-batch's scalars, without reading them from the device.
-
-        A `denominator` takes the weight's place for the loss. If it is zero, nothing counts.
-        """
+    def record(self, scalars: Mapping[str, Any], weight: float | torch.Tensor) -> None:
+        """Note a micro-batch's scalars, without reading them from the device."""
         if self.world.repeats_another_rank:
             return
         this_pass = self._passes[-1]
         for name, value in scalars.items():
-            own_weight: Any = weight
-            if denominator is not None:
-                own_weight = denominator if name == "loss" else weight * denominator.sign()
             name = this_pass.loss_name if name == "loss" else name
             if isinstance(value, Ratio):
                 entry = _Value(name, _detached(value.total), _detached(value.count), is_mean=False)
             else:
-                entry = _Value(name, _detached(value), own_weight, is_mean=True)
+                entry = _Value(name, _detached(value), weight, is_mean=True)
             this_pass.values.append(entry)
             self._unread.append(entry)
 

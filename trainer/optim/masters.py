@@ -16,7 +16,8 @@ from ..messages import notice
 from ..model.shards import Shard
 from ..model.whole import WholeWeights
 from ..torch_internals import GLOBAL_STEP_HOOK_TABLES, step_hook_tables
-from .optimizers import by_name, rates_of
+from .optimizers import by_name
+from .schedulers import rates_of
 
 _ELEMENTWISE = {
     *("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "ASGD"),

@@ -135,20 +135,6 @@ def check_optimizer(optimizer: Any, model: nn.Module, may_be_frozen: bool = Fals
     return optimizer
 
 
-def rates_of(optimizer: Optimizer) -> list[float | None]:
-    """Of each group. One that finds its own step size, as Adafactor can, has None."""
-    rates = [group.get("lr") for group in optimizer.param_groups]
-    return [None if rate is None else float(rate) for rate in rates]
-
-
-def set_rate(group: dict[str, Any], rate: float) -> None:
-    """An optimizer that holds its rate in a tensor needs it to stay that tensor."""
-    if isinstance(group["lr"], torch.Tensor):
-        group["lr"].fill_(rate)
-    else:
-        group["lr"] = rate
-
-
 def step_optimizer(optimizer: Optimizer) -> None:
     try:
         optimizer.step()

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
@@ -13,7 +14,6 @@ from ..config import TrainConfig, better_direction
 from ..errors import TrainerError
 from ..messages import notice, warn
 from ..torch_internals import mark_as_stepped
-from .optimizers import rates_of, set_rate
 
 _FOR_CYCLES = {"cycles", "rewarmup", "peak_factor"}
 _ARGUMENTS = {
@@ -185,7 +185,7 @@ class WarmedPlateau(ReduceLROnPlateau):
 
     def warm(self, updates: int) -> None:
         for group, peak in zip(self.optimizer.param_groups, self.peaks, strict=False):
-            set_rate(group, peak * min(1.0, (updates + 1) / max(1, self.warmup)))
+            _set_rate(group, peak * min(1.0, (updates + 1) / max(1, self.warmup)))
 
 
 class Schedule:
@@ -306,7 +306,7 @@ class Schedule:
     def _repeat_edits(self) -> None:
         for group, (position, rate) in self._edits.items():
             if position == self._scheduler_steps:
-                set_rate(self.optimizer.param_groups[group], rate)
+                _set_rate(self.optimizer.param_groups[group], rate)
 
     def _count(self) -> int:
         return self.updates if self.interval == "step" else self.epochs
@@ -318,6 +318,20 @@ class Schedule:
         self._scheduler_steps += 1
         if self.scheduler is not None:
             self.scheduler.step(*value)
+
+
+def rates_of(optimizer: Optimizer) -> list[float | None]:
+    """Of each group. One that finds its own step size, as Adafactor can, has None."""
+    rates = [group.get("lr") for group in optimizer.param_groups]
+    return [None if rate is None else float(rate) for rate in rates]
+
+
+def _set_rate(group: dict[str, Any], rate: float) -> None:
+    """An optimizer that holds its rate in a tensor needs it to stay that tensor."""
+    if isinstance(group["lr"], torch.Tensor):
+        group["lr"].fill_(rate)
+    else:
+        group["lr"] = rate
 
 
 def _as_text(rate: float | None) -> str:
