@@ -22,7 +22,7 @@ from .distributed.mesh import mesh_from_settings
 from .distributed.signals import end_with_launcher
 from .distributed.world import World
 from .engines.base import Engine
-from .errors import TrainerError
+from .errors import AuditError, TrainerError
 from .model.blocks import checkpoint_activations, compile_blocks, find_blocks
 from .model.buffers import Buffers, spare_batch_norm_statistics
 from .model.layout import Splitting
@@ -135,7 +135,7 @@ def build_datasets(task: Task, weights: Weights | None) -> tuple[Any, DataFinger
     prepare_task(task, weights, task.run_folder)
     dataset = build_dataset(task, "train")
     check_dataset(dataset, "train")
-    task.eval_sets = as_eval_sets(task, build_dataset(task, "eval"))
+    eval_datasets = build_dataset(task, "eval")
 
     source = config.train_data
     if source and world.on_main(lambda: copy_in_use(source) != source):
@@ -143,12 +143,13 @@ def build_datasets(task: Task, weights: Weights | None) -> tuple[Any, DataFinger
         source = local_copy(source)
     fingerprint = fingerprint_dataset(dataset, source)
     if any(other != fingerprint for other in world.on_every_rank(lambda: fingerprint)):
-        raise TrainerError(
+        raise AuditError(
             "The ranks built different train datasets. Each must build the whole of it, in one "
             "order (beware of sets and unseeded generators): the trainer assigns the samples. "
             "If they are in fact the same, give the dataset a `fingerprint` string."
         )
     SameDataAudit(dataset, "train", world, task).check_indexed()
+    task.eval_sets = as_eval_sets(task, eval_datasets)
 
     def of_eval_sets() -> dict[str, Fingerprint]:
         source = config.eval_data and copy_in_use(config.eval_data)

@@ -203,7 +203,7 @@ class Training:
         if self.config.sync_batch_norm:
             task.training_data.most_micro_batches = world.size
 
-    def _loss_audit(self) -> SplitLossAudit | None:
+    def _loss_audit(self, stop_signal: StopSignal) -> SplitLossAudit | None:
         task = self.task
         if task.has_per_micro_batch_loss():
             return None
@@ -215,7 +215,7 @@ class Training:
             undoing_writes=self.model.audits.around_trial,
             muting_media=self.media.muted,
         )
-        return SplitLossAudit(tools)
+        return SplitLossAudit(tools, stop_signal)
 
     def _step_tools(self, window: MetricWindow, estimates: Estimates) -> StepTools:
         task, config = self.task, self.config
@@ -285,7 +285,7 @@ class Training:
             train_batch=task.train_batch,
             audits=self.model.audits,
             data_audit=self.data_audit,
-            loss_audit=self._loss_audit(),
+            loss_audit=self._loss_audit(stop_signal),
             buffers=task.model_buffers,
             loss_scaler=task.loss_scaler,
             schedules=self.schedules,

@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 
 from harness import ROOT, Job, difference, on_ranks, rows, saved_steps, shell, wait_until
 from toy import NOISY, Augmented, Toy, call, fit
@@ -202,11 +203,15 @@ def test_a_rank_that_stalls_in_build_dataset_is_named_and_waited_for():
 
 
 class Stalls(Augmented):
-    def set_epoch(self, epoch):
-        if epoch == 1:
+    reads = 0
+
+    def __getitem__(self, index):
+        self.reads += 1
+        if self.reads > 24 and torch.utils.data.get_worker_info():  # in the fourth batch
             Path("worker.partial").write_text(str(os.getpid()))
             Path("worker.partial").rename("worker")
             time.sleep(120)
+        return super().__getitem__(index)
 
 
 class HasAStalledWorker(Toy):
@@ -214,7 +219,7 @@ class HasAStalledWorker(Toy):
         return Stalls(super().build_dataset(split))
 
     def training_step(self, model, batch):
-        if self.step == 4:
+        if self.step == 3:
             wait_until(Path("worker").exists)
         return super().training_step(model, batch)
 
@@ -225,7 +230,7 @@ def is_running(pid):
 
 def stop_beside_a_stalled_worker():
     workers.SECONDS_FOR_WORKERS_TO_END = 0.1
-    call("fit", "cpu", HasAStalledWorker, max_epochs=2, num_workers=1, stop_at_step=4)
+    call("fit", "cpu", HasAStalledWorker, max_epochs=2, num_workers=1, stop_at_step=3)
     assert not multiprocessing.active_children()  # Python would wait for them at exit
 
 

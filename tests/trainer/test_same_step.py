@@ -188,7 +188,7 @@ class PicksAnExpert(Toy):
 
 @pytest.mark.parametrize("engine", ["fsdp", "zero2", "zero3"])
 def test_ranks_that_call_different_blocks_are_refused_and_the_remedy_works(engine):
-    settings = dict(sampler="sequential", micro_batch_size=4)
+    settings = dict(sampler="sequential", micro_batch_size=4, per_micro_batch_loss=True)
     fit(engine, 2, "refused", PicksAnExpert, **settings).refused(
         "different blocks", "--blocks none"
     )

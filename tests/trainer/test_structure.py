@@ -83,7 +83,9 @@ def test_the_step_imports_no_audit_and_knows_nothing_of_saves():
 
 @pytest.mark.quick
 def test_private_names_of_other_libraries_stand_in_two_files():
-    stable = re.compile(r"_(foreach_\w+|parameters|buffers|modules|replace|fields|exit)|__\w+__")
+    documented = "foreach_\\w+|parameters|buffers|modules|replace|fields|exit"
+    of_fsspecs_interface = "strip_protocol|parent"
+    stable = re.compile(rf"_({documented}|{of_fsspecs_interface})|__\w+__")
     files = library_files()
     ours = {
         name

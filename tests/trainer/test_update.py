@@ -28,7 +28,8 @@ class Counted(Toy):
         hidden = model.embed(batch["x"])
         for block in model.blocks:
             hidden = block(hidden)
-        return model.head(hidden).square().mean()
+        logits = model.head(hidden).flatten(0, 1)
+        return torch.nn.functional.cross_entropy(logits, batch["y"].flatten())
 
     def build_model(self):
         model = Net()
@@ -42,6 +43,10 @@ class Counted(Toy):
 
     def build_callbacks(self):
         return [CountsAStep(), *super().build_callbacks()]
+
+
+class CountedWithoutLossWeight(Counted):
+    loss_weight = trainer.Trainer.loss_weight
 
 
 def is_from_the_model(tensor):
@@ -72,9 +77,10 @@ class CountsAStep(trainer.Callback):
         *((backend, ranks, {}) for backend, ranks in SEVERAL_RANKS),
     ],
 )
-def test_a_step_waits_once_and_after_its_update(backend, ranks, more):
+@pytest.mark.parametrize("task", [Counted, CountedWithoutLossWeight])
+def test_a_step_waits_once_and_after_its_update(task, backend, ranks, more):
     settings = dict(SETTINGS, output_dir="run", max_steps=15, save_every=0, **more)
-    outcome = on_ranks(ranks, call, "fit", backend, Counted, **settings).ok()
+    outcome = on_ranks(ranks, call, "fit", backend, task, **settings).ok()
     for output in outcome.outputs:
         *updates, last = output.split("events:")[1].split(" .")[0].split()
         assert set(updates) == {"update"} and last == "tolist"

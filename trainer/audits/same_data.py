@@ -100,7 +100,8 @@ class SameDataAudit:
             )
 
     def _differing(self, own: Digests) -> set[str]:
-        first, *others = self._world.all_gather(own)
+        # A rank may take long to build or read its data, so this waits without a timeout.
+        first, *others = self._world.on_every_rank(lambda: own)
         names = set()
         for other in others:
             names |= {name for name in first.keys() & other.keys() if first[name] != other[name]}

@@ -10,6 +10,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 
 from ..data.batching import MicroBatch, assign_to_rank
+from ..distributed.signals import StopSignal
 from ..errors import AuditError
 from ..messages import notice
 from ..model.passes import Pass
@@ -30,6 +31,7 @@ class SplitLossAudit:
     """An observer of the passes of audited steps. The ranks share out the pairs."""
 
     tools: TrialTools
+    stop_signal: StopSignal
 
     def before_pass(self, this_pass: Pass) -> None:
         pass
@@ -42,7 +44,8 @@ class SplitLossAudit:
             return
         world, batch = self.tools.engine.world, this_pass.loss.batch.global_batch
         pairs = list(itertools.pairwise(batch.micro_batches))
-        if not pairs:
+        # A job that is being preempted has only seconds to save.
+        if not pairs or world.any(self.stop_signal.received > 0):
             return
 
         trials = Trials(self.tools, this_pass.loss, this_pass.run_again)

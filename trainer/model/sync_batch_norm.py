@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from ..distributed.world import World
+from ..messages import notice
 from ..torch_internals import BatchNorm
 from .attached import replace_forward
 
@@ -35,6 +36,8 @@ class SyncBatchNorm(TorchFunctionMode):
         super().__init__()
         self.world, self.is_shared, self.is_padding = world, is_shared, is_padding
         self._group = world.device_group("batch norm")
+        self._module: Any = None
+        """The layer that is running."""
 
     def attach(self, model: nn.Module) -> None:
         for module in model.modules():
@@ -47,6 +50,7 @@ class SyncBatchNorm(TorchFunctionMode):
     def _forward(self, module: nn.Module, forward: Any, *args: Any, **kwargs: Any) -> Any:
         if not (module.training and self.is_shared()):
             return forward(*args, **kwargs)
+        self._module = module
         with self:
             return forward(*args, **kwargs)
 
@@ -64,10 +68,15 @@ class SyncBatchNorm(TorchFunctionMode):
         momentum: float = 0.1,
         eps: float = 1e-5,
     ) -> torch.Tensor:
-        count, mean, variance = self._statistics(x) if training else (x, x, x)
+        if not training:
+            return F.batch_norm(x, running_mean, running_var, weight, bias, False, 0.0, eps)
+        count, mean, variance = self._statistics(x)
         # A single sample has no variance. Only a rank that has one must read the device to know.
-        if not training or (x.numel() == x.shape[1] and count <= 1):
+        if x.numel() == x.shape[1] and count <= 1:
+            notice("BatchNorm got a single sample, so it used its running statistics.", once=True)
             has_none = running_mean is None
+            if not has_none:
+                self._module.num_batches_tracked.sub_(1)
             return F.batch_norm(x, running_mean, running_var, weight, bias, has_none, 0.0, eps)
         if running_mean is not None:
             running_mean.data.lerp_(mean.detach().to(running_mean), momentum)

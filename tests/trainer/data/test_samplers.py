@@ -71,7 +71,8 @@ def test_token_budgets_splitting_and_assigning_lose_nothing(lengths, tokens, siz
 
 class ShowsNoise(Toy):
     def training_step(self, model, batch):
-        print("noise", *batch["noise"].tolist())
+        if not self.is_padding:
+            print("noise", *batch["noise"].tolist())
         return super().training_step(model, batch)
 
 

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from ...callbacks import Callback
 from ...checkpoint.fingerprints import fingerprint_dataset
 from ...model.sync_batch_norm import batch_norms_of
+from ...torch_internals import unsaved_buffer_names
 from ...trainer import Trainer
 
 _KEPT_ELEMENTS = 2**13
@@ -122,7 +123,7 @@ class Recorder(Callback):
             self._keep(TensorKey(trainer.step, name, "weight"), parameter)
         for path, module in trainer.model.named_modules():
             for name, buffer in module.named_buffers(recurse=False):
-                if name in module._non_persistent_buffers_set:
+                if name in unsaved_buffer_names(module):
                     continue  # Such a buffer is a cache, whose size may follow the micro-batch's.
                 full_name = f"{path}.{name}" if path else name
                 self._keep(TensorKey(trainer.step, full_name, "buffer"), buffer)
