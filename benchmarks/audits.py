@@ -4,6 +4,7 @@ Whole runs differ by more than that from one to the next. So only the audited st
 and their extra time is given as a share of the whole run's.
 """
 
+import gc
 import statistics
 import time
 from contextlib import ExitStack
@@ -55,6 +56,7 @@ def _run(backend: str, micro_batch_size: int | None, is_audited: bool) -> dict[s
 
 
 def _rounds(backend: str, micro_batch_size: int | None, rounds: int) -> list[str]:
+    gc.freeze()  # In a forked process, the first full collection copies every page that it visits.
     run = partial(_run, backend, micro_batch_size)
     times = alternate({"with": partial(run, True), "without": partial(run, False)}, rounds)
     shares = [

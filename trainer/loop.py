@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 AUDIT_FIRST = 10
 """Steps of a launch. One is too few: a teacher that begins as its student's copy changes later."""
 AUDIT_EVERY = 100
-AUDIT_SPLIT_FIRST = 4
+AUDIT_SPLIT_FIRST = 3
 """The audits of how a batch is split cost about a step each, so they come less often."""
 
 

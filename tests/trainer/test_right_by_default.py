@@ -181,6 +181,26 @@ def test_the_audits_calls_leave_no_trace_on_the_trainer():
     assert difference("run", "off") == 0
 
 
+class HoldsOneTensor(KeepsState):
+    def build_dataset(self, split):
+        self.copied = []
+        return torch.randn(1000, 2) if split == "train" else None
+
+    def build_collator(self):
+        def collate(rows):
+            self.copied += [row.untyped_storage().nbytes() for row in rows if row._base is None]
+            return torch.stack(rows)
+
+        return collate
+
+
+@pytest.mark.quick
+def test_the_audit_copies_a_row_and_not_its_dataset():
+    made = HoldsOneTensor(trainer.TrainConfig(output_dir="run", micro_batch_size=16, max_steps=1))
+    made.fit()
+    assert set(made.copied) == {8}
+
+
 class SumsLate(KeepsState):
     def training_step(self, model, batch):
         errors = model(batch).square()

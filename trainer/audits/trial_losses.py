@@ -206,4 +206,17 @@ class _Copies:
     samples: Sequence[Any]
 
     def __getitem__(self, index: int) -> Any:
-        return copy.deepcopy(self.samples[index])
+        return _copy_of(self.samples[index])
+
+
+def _copy_of(value: Any) -> Any:
+    """A deep copy of a row would copy its whole tensor, and all else that a sample refers to."""
+    if isinstance(value, int | float | str):
+        return value
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    if type(value) is dict:
+        return {key: _copy_of(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_copy_of, value))
+    return copy.copy(value)
