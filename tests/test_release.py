@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import yaml
 
 from harness import ROOT, difference, on_ranks, run_as_main, run_script, series, with_marks
 
@@ -126,6 +127,8 @@ def test_a_released_toy_run_resumes_with_all_its_state(name, backend, monkeypatc
     assert difference(run, finished) < 1e-5
     for key in ("train/loss", "train/lr", "eval/loss"):
         assert series(run, key) == pytest.approx(series(finished, key), rel=1e-4)
+    settings = yaml.safe_load((run / "config.yaml").read_text())
+    assert settings["per_micro_batch_loss"] and settings["sync_batch_norm"] is False  # as it began
     if name == "fp16":  # the weights would not show a loss scale that had started afresh
         state = json.loads((run / "checkpoints/step-00000009/state.json").read_text())
         assert state["loss_scale"] == {"scale": 65536.0, "good_steps": 9}

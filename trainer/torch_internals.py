@@ -101,6 +101,11 @@ state_dict_hook_tables = attrgetter(
 )
 
 
+def call_also_after_an_error(module: nn.Module, key: int) -> None:
+    """As if the forward hook with this key had been registered with `always_call`."""
+    module._forward_hooks_always_called[key] = True
+
+
 def compile_modes() -> list[str]:
     from torch._inductor import list_mode_options
 

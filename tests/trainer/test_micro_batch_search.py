@@ -95,7 +95,7 @@ class WithBatchNorm(Toy):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("backend", "ranks"), [("cpu", 1), ("fsdp", 2), ("zero2", 2)])
 def test_the_search_leaves_no_trace_and_its_size_is_kept(backend, ranks):
-    settings = dict(NOISY, samples=24, micro_batch_size="auto")
+    settings = dict(NOISY, samples=24, micro_batch_size="auto", per_micro_batch_loss=True)
     first = fit(backend, ranks, "run", WithBatchNorm, stop_at_step=2, **settings).ok()
     assert "size 2 in step 0" in first.output and stored_size("run") == 8 // ranks
     assert "Micro-batches of" not in fit(backend, ranks, "run", WithBatchNorm, **settings).output

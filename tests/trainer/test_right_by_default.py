@@ -13,6 +13,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
+import toy
 import trainer
 from harness import difference, on_ranks, rows, saved_steps, series
 from programs.choices import words
@@ -112,6 +113,40 @@ def test_denominators_keep_the_bits_of_a_deterministic_run():
     on_ranks(2, fit, program, "fsdp", stop_at_step=2, **flags).ok()
     on_ranks(3, fit, program, "ddp", **flags).ok()
     assert difference("run", "one") == 0
+
+
+class SplitsItsModel(trainer.Trainer):
+    def build_model(self):
+        blocks = [torch.nn.Linear(4, 4) for _ in range(4)]
+        return torch.nn.Sequential(*blocks)
+
+    def build_dataset(self, split):
+        return list(torch.randn(16, 4)) if split == "train" else None
+
+    def training_step(self, model, batch):
+        return self.pipeline_loss(model(batch), batch)
+
+    def pipeline_loss(self, output, batch):
+        weights = torch.tensor([1.0, 5.0, 0.0, 2.0])
+        return torch.nn.functional.cross_entropy(output, batch.argmax(1), weights)
+
+    def pipeline_layers(self, model):
+        first = trainer.PipelineLayer(lambda _, batch: model[0](batch), model[0])
+        return [first, *(trainer.PipelineLayer(lambda x, _, m=m: m(x), m) for m in model[1:])]
+
+    def tensor_parallel_plan(self, model):
+        return {"1": "colwise", "2": "rowwise"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("backend", "way"), [("zero1", "pipeline"), ("fsdp", "tensor")])
+def test_denominators_hold_in_a_split_model(backend, way):
+    settings = dict(global_batch_size=8, optimizer="sgd", learning_rate=0.3, log_every=1)
+    toy.fit("cpu", 1, "whole", SplitsItsModel, **settings).ok()
+    settings |= {f"{way}_parallel": 2, "micro_batch_size": 2}
+    toy.fit(backend, 4, "run", SplitsItsModel, **settings).ok()
+    assert difference("run", "whole") < 1e-6
+    assert series("run", "train/loss") == pytest.approx(series("whole", "train/loss"), rel=1e-5)
 
 
 def test_batch_norm_stays_exact_when_a_resume_changes_the_ranks():

@@ -105,7 +105,7 @@ class Trials:
             losses = self._call_model(attempt)
             has_failed = self._world.any(losses is None)
         if has_failed and self._tools.engine.shards_model:
-            # An error inside a sharded block leaves it gathered, until a pass has gone through it.
+            # An engine prefetches by the last pass's calls, which must be the same on all ranks.
             with self._from_the_same_state():
                 self._run_again()
         return losses or Losses()

@@ -29,7 +29,12 @@ from ..model.containers import tensors_in
 from ..model.layout import Splitting
 from ..model.precision import DTYPES
 from ..model.shards import Shard, StepModule, average_gradients, odd_types, take_initial_weights
-from ..torch_internals import forward_hook_tables, local_tensor, state_dict_hook_tables
+from ..torch_internals import (
+    call_also_after_an_error,
+    forward_hook_tables,
+    local_tensor,
+    state_dict_hook_tables,
+)
 from .allocator import release_large_tensors
 from .base import Reducer, T
 from .ordered import OrderedReducer, OrderedReduceScatter
@@ -188,6 +193,10 @@ class FSDPEngine(ShardedEngine):
         for table in tables:
             for key in table.keys() - others:
                 table[key] = Hook(self._unless_bypassed, table[key])
+        # After an error that is caught, one rank would otherwise keep the block gathered, and
+        # leave the others waiting in its next gather.
+        for key in tables[1].keys() - others:
+            call_also_after_an_error(block, key)
         block.register_forward_hook(Hook(lambda _, __, output: output[0].value))
         added = {*vars(block).keys() - own_names, "__deepcopy__"}
         vars(block)["__deepcopy__"] = partial(_plain_copy, block, plain_class, added)

@@ -1,6 +1,7 @@
 """A sharded block needs all ranks at once. Code that decides by itself when to call one is right
 or refused, and never hangs."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 import transformers
 
 from harness import on_ranks
-from programs.compare import Network, Program, in_a_plain_loop, judge
+from programs.compare import Block, Network, Program, in_a_plain_loop, judge
 from trainer.metrics.loggers import LOGGERS
 
 
@@ -66,6 +67,25 @@ class DropsAllLayers(Program):
         return (model(batch["x"]).logits[:, 0] - batch["y"]).square()
 
 
+class Small(Block):
+    def forward(self, x):
+        if self.is_limited and len(x) > 4 and os.environ["RANK"] == "1":
+            raise MemoryError
+        return super().forward(x)
+
+
+class HasNoRoomForTheAudit(Program):
+    """One rank runs out of memory in the last block, when two micro-batches are joined."""
+
+    steps, stop_at, is_limited = 3, None, True
+
+    def model(self):
+        model = Network(Small)
+        for block in model.blocks:
+            block.is_limited = self.is_limited and block is model.blocks[-1]
+        return model
+
+
 class CompilesTheModel(Program):
     steps, stop_at, fullgraph = 1, None, False
 
@@ -84,6 +104,18 @@ def judge_each(cases):
         judge(program, backend, Path(str(number)), in_a_plain_loop(program()))
         for number, (program, backend) in enumerate(cases)
     ]
+
+
+def train_without_room(backend):
+    roomy = HasNoRoomForTheAudit()
+    roomy.is_limited = False
+    return judge(HasNoRoomForTheAudit, backend, Path("run"), in_a_plain_loop(roomy), timeout=10)
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("backend", ["fsdp", "zero2", "zero3"])
+def test_an_error_in_one_ranks_audit_leaves_the_ranks_in_step(backend):
+    assert on_ranks(2, train_without_room, backend).ok().results == [("right", "")] * 2
 
 
 @pytest.mark.parametrize("backend", ["fsdp", pytest.param("zero3", marks=pytest.mark.slow)])

@@ -292,7 +292,7 @@ class Stalls(Program):
 
 def time_out(backend):
     LOGGERS.pop("curves")
-    as_a_trainer(Stalls(), backend, output_dir="run", timeout=4).fit()
+    as_a_trainer(Stalls(), backend, output_dir="run", timeout=4, per_micro_batch_loss=True).fit()
 
 
 @pytest.mark.slow
