@@ -61,13 +61,9 @@ gradient_hook_tables = attrgetter("_backward_hooks", "_post_accumulate_grad_hook
 """Of a tensor: the hooks before its gradient is accumulated, and those after. Each may be None."""
 
 reduction_of = attrgetter("_saved_reduction")
+class_weights_of = attrgetter("_saved_weight")
 total_weight_of = attrgetter("_saved_total_weight")
-"""These two are of the node of an `nll_loss`, in which `cross_entropy` also ends."""
-
-
-def has_class_weights(node: Node) -> bool:
-    """Of such a node, without reading the weights, which a checkpoint would have to recompute."""
-    return node._raw_saved_weight.data is not None  # type: ignore[attr-defined]
+"""These three are of the node of an `nll_loss`, in which `cross_entropy` also ends."""
 
 
 def next_backward_priority() -> int:

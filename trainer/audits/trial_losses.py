@@ -165,7 +165,7 @@ class Trials:
         """The graph is needed for its denominator alone. Without activations, two batches fit."""
         if self._keeps_activations:
             return nullcontext()
-        return torch.autograd.graph.saved_tensors_hooks(_only_scalars, _unless_dropped)
+        return torch.autograd.graph.saved_tensors_hooks(_only_vectors, _unless_dropped)
 
 
 def _weighted_mean(values_and_weights: list[tuple[float, float]]) -> float:
@@ -175,8 +175,9 @@ def _weighted_mean(values_and_weights: list[tuple[float, float]]) -> float:
     return sum(value * weight for value, weight in counted) / sum(weight for _, weight in counted)
 
 
-def _only_scalars(tensor: torch.Tensor) -> torch.Tensor | None:
-    return tensor.detach() if tensor.ndim == 0 else None
+def _only_vectors(tensor: torch.Tensor) -> torch.Tensor | None:
+    """A denominator and class weights are among them."""
+    return tensor.detach() if tensor.ndim <= 1 else None
 
 
 def _unless_dropped(tensor: torch.Tensor | None) -> torch.Tensor:

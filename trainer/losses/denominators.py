@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from ..data.batching import MicroBatch
 from ..distributed.world import World
-from ..torch_internals import has_class_weights, reduction_of, total_weight_of
+from ..torch_internals import class_weights_of, reduction_of, total_weight_of
 
 _MEAN = 1
 _LOSS_NODES = ("NllLossBackward0", "NllLoss2DBackward0")
@@ -30,7 +30,7 @@ def denominator_of(loss: torch.Tensor) -> torch.Tensor | None:
     if node is None or node.name() not in _LOSS_NODES or reduction_of(node) != _MEAN:
         return None
     denominator = total_weight_of(node).detach().double()
-    if has_class_weights(node):
+    if class_weights_of(node) is not None:
         # torch gives an ignored label no gradient, but gives a class of weight zero 0 / 0.
         node.register_hook(partial(_clear_gradient_if, denominator == 0))
     return denominator
