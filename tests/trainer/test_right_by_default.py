@@ -46,6 +46,8 @@ REFUSED = [
     ("zero3", "loss=smoothed_tokens micro_batch=1", "--per_micro_batch_loss"),
     ("fsdp", "loss=in_batch_negatives", "backward_joint"),
     ("ddp", "collator=drops_rows micro_batch=2", "rows that the collator keeps"),
+    ("ddp", "loss=dice collator=changes_samples data=stream", "backward_joint"),
+    ("ddp", "loss=cancelling collator=adds_rows", "loss_weight"),
     ("ddp", "sampler=distributed", "DistributedSampler"),
     ("ddp", "data=subset_by_rank", "different samples from the train dataset"),
     ("fsdp", "data=stream_by_rank", "split_dataset_by_node"),

@@ -11,7 +11,8 @@ _DROPOUT_FUNCTIONS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_d
 _PRODUCTS = {"linear", "matmul", "__matmul__", "bmm", "addmm", "einsum"}
 _PRODUCTS |= {"conv1d", "conv2d", "conv3d"}
 _SUMS = {"sum", "mean"}
-_LEAST_ERROR = 1e-5
+_ERROR_OF_TERM = 5e-7
+_ERROR_OF_PRODUCT = 1e-5
 """A product of long vectors in fp32 is off by far more than the last bit of its result."""
 
 
@@ -65,20 +66,20 @@ class VaryNoise(SkipDropoutCalls):
             return args[0].clone()
         # A sum without a gradient may be a count, which must stay whole.
         if name in _SUMS and args and args[0].requires_grad:
-            args = (_with_errors(args[0]), *args[1:])
+            args = (_with_errors(args[0], _ERROR_OF_TERM), *args[1:])
         result = super().__torch_function__(func, types, args, kwargs)
         if _is_plain_float(result):
             self.coarsest_rounding = max(self.coarsest_rounding, torch.finfo(result.dtype).eps)
-        return _with_errors(result) if name in _PRODUCTS else result
+        return _with_errors(result, _ERROR_OF_PRODUCT) if name in _PRODUCTS else result
 
 
 def _is_plain_float(value: object) -> bool:
     return type(value) is torch.Tensor and value.is_floating_point()
 
 
-def _with_errors(value: Any) -> Any:
+def _with_errors(value: Any, least_size: float) -> Any:
     # A scalar may be a cross-entropy, whose graph must stay as it is.
     if not _is_plain_float(value) or value.ndim == 0 or value.layout != torch.strided:
         return value
-    size = max(_LEAST_ERROR, torch.finfo(value.dtype).eps)
+    size = max(least_size, torch.finfo(value.dtype).eps)
     return value * (1 + size * torch.randn_like(value))

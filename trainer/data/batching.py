@@ -109,7 +109,8 @@ class Fetcher(Dataset):
         """What the collator is given."""
         self._set_epoch(epoch)
         if self.is_stream:
-            return items
+            # A collator may take fields out of a sample, which padding or an audit needs again.
+            return [copy.copy(item) if isinstance(item, Mapping) else item for item in items]
         if hasattr(self.dataset, "__getitems__"):
             return self.dataset.__getitems__(items)
         return [self.dataset[item] for item in items]

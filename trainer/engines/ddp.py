@@ -81,6 +81,8 @@ class BucketReducer(Reducer):
             if trained.keys() == self._wrapped.keys() and self._is_still_hooked():
                 return self._ddp
             remove_ddp_hooks(self._ddp)
+            if trained.keys() != self._wrapped.keys():
+                self._can_overlap = None  # An unfrozen block may be checkpointed twice.
         self._wrapped = trained
         self._memory = [parameter.data for parameter in trained.values()]
 

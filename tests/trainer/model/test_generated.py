@@ -32,6 +32,7 @@ def test_a_sample_is_right_or_refused(ranks):
 
 ONCE_WRONG = [
     ("ddp", "layout=repeated tie=inside_a_block parametrize=old_weight_norm write=assign stop=2"),
+    ("ddp", "layout=called_twice recompute=reentrant frozen=block freeze=unfreeze"),
     ("zero1", "hook=optimizer optimizer=elementwise"),
     ("zero2", "block=gru penalty=input_gradient data=some_without_targets micro_batch=3"),
     ("zero2", "unused=skipped_block penalty=one_weight stop=2"),
