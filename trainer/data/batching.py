@@ -264,8 +264,6 @@ def already_collated(batch: Any) -> Any:
 def to_device(batch: Any, device: torch.device) -> Any:
     """Move any nesting of dicts, tuples, lists, dataclasses and objects with `.to()`."""
     if isinstance(batch, torch.Tensor):
-        if batch.device == device:
-            return batch
         # A GPU's later work waits for a copy to it. Nothing would wait for a copy to the host.
         return batch.to(device, non_blocking=device.type != "cpu")
     if hasattr(batch, "to"):
