@@ -58,8 +58,6 @@ class MicroBatch:
     share: float
     """What its loss is multiplied by, so that all ranks' gradients add up to the batch's."""
     terms: Terms | None = None
-    counts_samples: bool = True
-    """Whether the weight is the number of samples, for want of a `loss_weight`."""
 
 
 def split_batch(
@@ -228,7 +226,6 @@ class LoadedBatch:
                 source, batch = self._padding(weights)
             micro = MicroBatch(batch, index, weight, total, weight / total)
             micro.terms = terms[source] if terms else None
-            micro.counts_samples = loss_weight is None
             micro_batches.append(micro)
         return micro_batches
 
