@@ -1,5 +1,7 @@
 """A compact decoder: rotary positions, RMSNorm, SDPA, a gated MLP and tied embeddings."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -93,17 +95,34 @@ class Decoder(nn.Module):
             hidden = block(hidden, self.turns[: hidden.shape[1]])
         return self.head(self.norm(hidden))
 
-    def generate(self, prompts: list[list[int]], count: int, temperature: float) -> list[list[int]]:
-        """`count` more tokens for each prompt. It never stops early, so ranks stay in step."""
+    def generate(
+        self,
+        prompts: list[list[int]],
+        count: int,
+        temperature: float,
+        generators: Sequence[torch.Generator] = (),
+    ) -> list[list[int]]:
+        """`count` more tokens for each prompt. It never stops early, so ranks stay in step.
+
+        With a generator for each prompt, no answer depends on the other prompts.
+        """
         texts = [list(prompt) for prompt in prompts]
         for _ in range(count):
             recent = [torch.tensor(text[-self.context :]) for text in texts]
             padded = nn.utils.rnn.pad_sequence(recent, batch_first=True).to(self.turns.device)
             logits = self(padded)[range(len(texts)), [len(row) - 1 for row in recent]].float()
-            if temperature > 0:
+            if temperature > 0 and generators:
+                chosen = sample_by_row(logits / temperature, generators)
+            elif temperature > 0:
                 chosen = torch.multinomial((logits / temperature).softmax(-1), 1)[:, 0]
             else:
                 chosen = logits.argmax(-1)
             for text, token in zip(texts, chosen.tolist(), strict=True):
                 text.append(token)
         return [text[len(prompt) :] for text, prompt in zip(texts, prompts, strict=True)]
+
+
+def sample_by_row(logits: torch.Tensor, generators: Sequence[torch.Generator]) -> torch.Tensor:
+    """One token for each row, drawn from that row's own generator."""
+    rows = zip(logits.softmax(-1), generators, strict=True)
+    return torch.cat([torch.multinomial(row, 1, generator=generator) for row, generator in rows])

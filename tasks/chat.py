@@ -3,7 +3,7 @@
 import datetime
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -35,9 +35,9 @@ from .lora import Lora, LoraFlags
 class ChatConfig(LoraFlags, LanguageModelConfig):
     prompt_column: str | None = None
     """Unset: messages, or a column with a usual name, such as prompt, question or instruction."""
-    chat_template: str | None = None
+    chat_template: str | None = setting(None, describes_weights=True)
     """A Jinja file to use in place of the tokenizer's template, or none for plain text."""
-    added_tokens: list[str] = field(default_factory=list)
+    added_tokens: list[str] = setting(default_factory=list, describes_weights=True)
     """New tokens. The embeddings grow to fit them, and are then trained under LoRA too."""
     max_length: int = 1024
     """Tokens to keep of each example."""
@@ -256,3 +256,6 @@ class ChatTask(LanguageModel):
 
     def export(self, weights: Path, folder: Path) -> None:
         self.lora.export(self.pretrained, weights, folder)
+
+    def load_export(self, folder: Path) -> nn.Module | None:
+        return self.lora.load_export(self.pretrained, folder)

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
 from networks.bag_of_words import BagOfWords
-from trainer import TrainerError, require_at_least
+from trainer import TrainerError, require_at_least, setting
 from trainer.config import SamplerName, SchedulerName
 from utils.data.cache import digest, file_digest
 from utils.data.label_sets import SINGLE, find_separator, read_label_sets, split_labels
@@ -41,7 +41,7 @@ from utils.plots import plot_confusion
 from . import migrate
 from .data_cache import Entry
 from .file_task import FileTask
-from .hugging_face import HuggingFaceConfig, ModelFiles, PretrainedModel
+from .hugging_face import PROBE_TEXT, HuggingFaceConfig, ModelFiles, PretrainedModel
 
 
 @dataclass
@@ -54,7 +54,7 @@ class ClassifyConfig(HuggingFaceConfig):
     """What stands between several labels in a cell, or none for one label. Unset: recognised."""
     max_length: int = 512
     """Tokens to read of each text."""
-    hash_size: int = 2**19
+    hash_size: int = setting(2**19, describes_weights=True)
     """The size of the small model's table of words and word pairs."""
 
     learning_rate: float = None  # type: ignore[assignment]
@@ -90,8 +90,7 @@ class Classify(FileTask):
 
     @cached_property
     def model_files(self) -> ModelFiles:
-        config = self.config
-        return ModelFiles(config.pretrained_model, config.model_config, self.kept_folder)
+        return ModelFiles.of(self.config.pretrained_model, self.config, self.saved_task_folder)
 
     @property
     def pretrained(self) -> PretrainedModel:
@@ -341,3 +340,15 @@ class Classify(FileTask):
     def export(self, weights: Path, folder: Path) -> None:
         if self.tokenizer:
             self.pretrained.export(weights, folder)
+
+    def export_probe(self, model: nn.Module, device: torch.device) -> torch.Tensor | None:
+        if not self.tokenizer:
+            return None
+        encoded = self.tokenizer(PROBE_TEXT, return_tensors="pt")
+        length = self.config.max_length
+        return self.logits(
+            model, {name: each[:, :length].to(device) for name, each in encoded.items()}
+        )
+
+    def load_export(self, folder: Path) -> nn.Module | None:
+        return self.pretrained.load_export(folder)

@@ -2,7 +2,7 @@
 
 import shutil
 from abc import abstractmethod
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import ClassVar
 
@@ -23,7 +23,10 @@ class FileTask(Trainer):
 
     config_class: ClassVar[type[TrainConfig]] = FileConfig
     input_errors = (DataError,)
+    checkpointed_task_files = ("tokenizer", "model_config")
     held_out_name = "held_out.jsonl"
+    saved_task_folder: Path | None = None
+    """The files that came with the weights which this launch opens."""
 
     @property
     def data_cache(self) -> DataCache:
@@ -34,13 +37,19 @@ class FileTask(Trainer):
         return RunFiles(self.output_dir / "task", self.world.is_main)
 
     @property
-    def kept_folder(self) -> Path | None:
-        """Where inference finds the run's copies. Training reads the originals, and gets None."""
-        return self.run_files.folder if self.config.mode in ("eval", "predict") else None
+    def held_out_path(self) -> Path | None:
+        """Inference takes the rows that the weights' own run held out."""
+        is_training = self.config.mode == "train"
+        folder = self.run_files.folder if is_training else self.saved_task_folder
+        return folder / self.held_out_name if folder else None
 
-    @property
-    def held_out_path(self) -> Path:
-        return self.run_files.folder / self.held_out_name
+    def load_task_files(self, folder: Path | None) -> None:
+        if "saved_task_folder" in vars(self) and folder != self.saved_task_folder:
+            # An earlier call of this trainer has loaded the files of other weights.
+            for name in list(vars(self)):
+                if isinstance(getattr(type(self), name, None), cached_property):
+                    delattr(self, name)
+        self.saved_task_folder = folder
 
     @abstractmethod
     def prepare(self, split: str) -> Entry:
@@ -69,7 +78,7 @@ class FileTask(Trainer):
     def source(self, split: str) -> str:
         if given := self.data_cache.given_source(split):
             return self.data_cache.local_copy(given)
-        if split == "eval" and self.held_out_path.exists():
+        if split == "eval" and self.held_out_path and self.held_out_path.exists():
             return str(self.held_out_path)
         raise TrainerError(f"This needs --{split}_data.")
 

@@ -17,6 +17,7 @@ from trainer import (
     notice,
     notify,
     require_at_least,
+    setting,
 )
 from trainer.config import SchedulerName
 from trainer.config.limits import require_at_most
@@ -39,7 +40,7 @@ WEATHER = str(Path(__file__).resolve().parent.parent / "raw_data" / "jfk_weather
 
 @dataclass
 class ForecastDataConfig(FileConfig):
-    target_column: str | None = None
+    target_column: str | None = setting(None, describes_weights=True)
     """The column to forecast. Without `train_data`: temp, in the weather data that ships."""
     feature_columns: list[str] = field(default_factory=list)
     """The columns to read besides the target. Unset: all but times, row numbers and free text."""
@@ -47,9 +48,9 @@ class ForecastDataConfig(FileConfig):
     """One column, several (year month day hour), or none for file order. Unset: recognised."""
     series_column: str | None = None
     """The column that tells series apart, or several: store,item. Unset: found if times repeat."""
-    window: int = 24
+    window: int = setting(24, describes_weights=True)
     """How many rows the model reads."""
-    horizon: int = 1
+    horizon: int = setting(1, describes_weights=True)
     """How many rows ahead it predicts."""
 
     def __post_init__(self) -> None:
@@ -59,11 +60,11 @@ class ForecastDataConfig(FileConfig):
 
 @dataclass
 class ForecastConfig(ForecastDataConfig):
-    hidden: int = 64
+    hidden: int = setting(64, describes_weights=True)
     """The width of the LSTM."""
-    layers: int = 1
+    layers: int = setting(1, describes_weights=True)
     """The depth of the LSTM."""
-    dropout: float = 0.0
+    dropout: float = setting(0.0, describes_weights=False)
     """Dropout before the last layer."""
 
     global_batch_size: int = 64

@@ -40,6 +40,14 @@ def check_options(config: Any) -> None:
             raise TrainerError(f"{name} has no effect without sampling. Set --temperature above 0.")
 
 
+class Prompt(list[int]):
+    """Tokens to continue, with the seed of the answer that is sampled for them."""
+
+    def __init__(self, tokens: list[int], seed: int) -> None:
+        super().__init__(tokens)
+        self.seed = seed
+
+
 @dataclass(frozen=True, kw_only=True)
 class TextGenerator:
     """Continues prompts. For other settings than the flags', use `dataclasses.replace`."""
@@ -62,7 +70,8 @@ class TextGenerator:
             if self.options:
                 raise TrainerError("--generation_options is for a --pretrained_model. Drop it.")
             stops = self.stop_tokens
-            rows = model.generate(prompts, self.max_new_tokens, self.temperature)
+            generators = self._generators_for(prompts)
+            rows = model.generate(prompts, self.max_new_tokens, self.temperature, generators)
         else:
             stops = all_stop_tokens(model.generation_config, model.config, self.stop_tokens)
             rows = self._continue_prompts(model, prompts, self._settings(stops))
@@ -85,6 +94,16 @@ class TextGenerator:
                 "--generation_options overrides each."
             )
 
+    def _generators_for(self, prompts: list[list[int]]) -> list[torch.Generator]:
+        """A plain list gets its seed from the global generator."""
+        if not self.temperature:
+            return []
+        seeds = (
+            prompt.seed if isinstance(prompt, Prompt) else int(torch.randint(2**62, ()))
+            for prompt in prompts
+        )
+        return [torch.Generator(self.device).manual_seed(seed) for seed in seeds]
+
     def _settings(self, stops: list[int]) -> dict[str, Any]:
         settings: dict[str, Any] = {
             "max_new_tokens": self.max_new_tokens,
@@ -100,9 +119,15 @@ class TextGenerator:
     def _continue_prompts(
         self, model: Any, prompts: list[list[int]], settings: dict[str, Any]
     ) -> list[list[int]]:
+        from .row_rules import rules_by_row
+
         options = {"synced_gpus": self.has_other_ranks, "tokenizer": self.tokenizer}
         try:
-            tokens = call_generate(model, prompts, settings, self.device, **options)
+            in_effect = model.generation_config.to_diff_dict() | settings
+            stand_ins, rules = rules_by_row(in_effect, prompts, self._generators_for(prompts))
+            tokens = call_generate(
+                model, prompts, settings | stand_ins, self.device, logits_processor=rules, **options
+            )
         except (ValueError, TypeError) as error:
             raise TrainerError(f"The model cannot generate with {settings}: {error}") from None
         return tokens[:, max(map(len, prompts)) :].tolist()

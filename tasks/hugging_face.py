@@ -8,9 +8,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
 from safetensors.torch import load_file
 
-from trainer import TrainerError, check_layout, empty_parameters, notice, require_extra
+from trainer import TrainerError, check_layout, empty_parameters, notice, require_extra, setting
 from utils.pretrained import (
     find_file,
     load_config,
@@ -19,6 +20,7 @@ from utils.pretrained import (
     load_tokenizer,
 )
 
+from .changed_base import refuse_other_config, refuse_other_tokens
 from .data_cache import FileConfig
 from .run_files import RunFiles
 
@@ -31,13 +33,15 @@ if TYPE_CHECKING:
     )
 
 _PROCESSOR_FILES = ("processor", "preprocessor", "video_preprocessor")
+PROBE_TEXT = "Is this 1 fine test? Yes, it is."
+"""What an export and the trained model are compared on."""
 
 
 @dataclass
 class HuggingFaceConfig(FileConfig):
-    pretrained_model: str | None = None
+    pretrained_model: str | None = setting(None, describes_weights=True)
     """A Hugging Face model's name or folder."""
-    model_config: dict[str, Any] = field(default_factory=dict)
+    model_config: dict[str, Any] = setting(default_factory=dict, describes_weights=True)
     """Changes to that model's config, such as '{attention_dropout: 0.0}'."""
     attention: str | None = None
     """Its attention implementation, such as sdpa, eager or flash_attention_2. Unset: its own."""
@@ -56,16 +60,25 @@ class ModelFiles:
     """The model on the hub, or its folder."""
     config_changes: dict[str, Any]
     """From --model_config."""
-    kept_folder: Path | None
-    """The run's own copies, with which inference needs neither the hub nor the original."""
+    saved_folder: Path | None
+    """The copies that came with the weights. Inference reads these, and needs no original."""
+    is_training: bool
+    """Training reads the originals, and refuses those that no longer fit the weights."""
     _generation_configs: dict[str, "GenerationConfig | None"] = field(
         default_factory=dict, init=False
     )
 
+    @classmethod
+    def of(cls, name: str, config: HuggingFaceConfig, saved_folder: Path | None) -> "ModelFiles":
+        return cls(name, config.model_config, saved_folder, is_training=config.mode == "train")
+
     def kept(self, name: str) -> str | None:
-        """The run's copy of "tokenizer" or "model_config", if that is to be used."""
-        if self.kept_folder and (self.kept_folder / name).is_dir():
-            return str(self.kept_folder / name)
+        """The weights' copy of "tokenizer" or "model_config", if that is to be used."""
+        return None if self.is_training else self._saved(name)
+
+    def _saved(self, name: str) -> str | None:
+        if self.saved_folder and (self.saved_folder / name).is_dir():
+            return str(self.saved_folder / name)
         return None
 
     @property
@@ -74,7 +87,10 @@ class ModelFiles:
 
     def load_tokenizer(self, name: str) -> "PreTrainedTokenizerBase":
         require_extra("hf", "transformers")
-        return load_tokenizer(self.kept("tokenizer") or name)
+        tokenizer = load_tokenizer(self.kept("tokenizer") or name)
+        if self.is_training and (saved := self._saved("tokenizer")):
+            refuse_other_tokens(load_tokenizer(saved), tokenizer, name)
+        return tokenizer
 
     def load_generation_config(self, name: str) -> "GenerationConfig | None":
         """It is read only once, because the original may be gone by the time of the export."""
@@ -85,7 +101,12 @@ class ModelFiles:
     @cached_property
     def config(self) -> "PretrainedConfig":
         require_extra("hf", "transformers")
-        described = load_config(self.config_source)
+        described = self._with_changes(load_config(self.config_source))
+        if self.is_training and (saved := self._saved("model_config")):
+            refuse_other_config(self._with_changes(load_config(saved)), described, self.name)
+        return described
+
+    def _with_changes(self, described: "PretrainedConfig") -> "PretrainedConfig":
         parts = (described, described.get_text_config())  # two, in a multimodal model
         for name, value in self.config_changes.items():
             if not any(hasattr(part, name) for part in parts):
@@ -124,7 +145,10 @@ class PretrainedModel:
             run_files.keep("tokenizer", self.tokenizer.save_pretrained)
             run_files.keep("model_config", self.save_config)
         with nullcontext() if needs_initial_weights else empty_parameters():
-            return self.new(with_weights and needs_initial_weights)
+            model = self.new(with_weights and needs_initial_weights)
+        if with_weights and needs_initial_weights and not self.is_frozen:
+            self._refuse_false_tie(model)
+        return model
 
     def new(self, with_weights: bool) -> "PreTrainedModel":
         """With the pretrained weights, or else with random ones."""
@@ -152,10 +176,27 @@ class PretrainedModel:
         """From a file with all the model's weights to a folder that transformers loads."""
         with empty_parameters():
             model = self.new(with_weights=False)
+        was_tied = _is_tied(model)
         model.load_state_dict(load_file(weights), assign=True)
-        model.tie_weights()
+        if was_tied and not torch.equal(*_embedding_weights(model)):  # build_model has untied them
+            model.config.tie_word_embeddings = False
+            model.config.get_text_config().tie_word_embeddings = False
+        else:
+            model.tie_weights()
         self.save(model, folder)
         self.tokenizer.save_pretrained(folder)
+
+    def load_export(self, folder: Path) -> "PreTrainedModel | None":
+        """None if a task's own `export` has written another format."""
+        return self.load_as_published(str(folder)) if (folder / "config.json").is_file() else None
+
+    def load_as_published(self, name: str) -> "PreTrainedModel":
+        import transformers
+
+        auto_class = getattr(transformers, self.auto_class_name)
+        # A kernel that was chosen for a GPU would not run on the CPU.
+        attention = "eager" if self.config.attention == "eager" else None
+        return load_model(auto_class, name, load_config(name), attn_implementation=attention)
 
     def save(self, model: "PreTrainedModel", folder: Path) -> None:
         model.save_pretrained(folder)
@@ -173,6 +214,18 @@ class PretrainedModel:
         """Write what `ModelFiles` reads back for inference, apart from the tokenizer."""
         self.files.config.save_pretrained(folder)
 
+    def _refuse_false_tie(self, model: "PreTrainedModel") -> None:
+        """transformers leaves differing weights untied, but any model from the config is tied."""
+        if _is_tied(model) or not getattr(model.config, "tie_word_embeddings", False):
+            return
+        with empty_parameters(), torch.random.fork_rng(devices=[]):
+            from_config = self.new(with_weights=False)
+        if _is_tied(from_config):
+            raise TrainerError(
+                f"The config of {self.files.name} ties its output layer to its embeddings, but "
+                "their weights differ. Add --model_config '{tie_word_embeddings: false}'."
+            )
+
     def _check_layout(self, world_size: int) -> None:
         if self.config.tensor_parallel == 1 and self.config.pipeline_parallel == 1:
             return
@@ -181,3 +234,18 @@ class PretrainedModel:
         key_heads = getattr(described, "num_key_value_heads", None) or heads
         layers = getattr(described, "num_hidden_layers", 1)
         check_layout(self.config, world_size, layers, [heads, key_heads])
+
+
+def _embedding_weights(model: "PreTrainedModel") -> list[torch.Tensor]:
+    """Of the input and the output layer, if the model has both."""
+    if (output := model.get_output_embeddings()) is None:
+        return []
+    layers = (model.get_input_embeddings(), output)
+    return [
+        layer.weight for layer in layers if isinstance(getattr(layer, "weight", 0), torch.Tensor)
+    ]
+
+
+def _is_tied(model: "PreTrainedModel") -> bool:
+    weights = _embedding_weights(model)
+    return len(weights) == 2 and weights[0] is weights[1]

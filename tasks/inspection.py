@@ -55,8 +55,6 @@ def callbacks_for(trainer: Any) -> list[Callback]:
     if config.lm_eval_tasks:
         options = (config.lm_eval_every, config.lm_eval_limit, config.lm_eval_fewshot)
         callbacks.append(LmEvalScores(config.lm_eval_tasks, *options, config.lm_eval_include_path))
-    if callbacks and config.use_ema and config.mode == "train":
-        notice("the token page and lm-eval see the moving average only in --mode eval.")
     if callbacks and not trainer.eval_sets:
         raise TrainerError(
             "--token_page and --lm_eval_tasks are part of an evaluation, and this run has none. "

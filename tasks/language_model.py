@@ -24,6 +24,7 @@ from networks.causal_lm import (
     router_loss_weight,
     split_into_layers,
     split_of_linear_layers,
+    target_logits,
 )
 from networks.decoder import Decoder
 from networks.lean import token_cross_entropy
@@ -37,12 +38,13 @@ from trainer import (
     notice,
     require_at_least,
 )
+from trainer.data.seeding import derive_seed
 
 from . import generation, probes
 from .causal_model import CausalModel
 from .file_task import FileTask
-from .generation import TextGenerator
-from .hugging_face import HuggingFaceConfig, ModelFiles
+from .generation import Prompt, TextGenerator
+from .hugging_face import PROBE_TEXT, HuggingFaceConfig, ModelFiles
 from .inspection import InspectionFlags, callbacks_for
 
 LARGE_VOCABULARY = 10_000
@@ -79,7 +81,7 @@ class LanguageModel(FileTask):
 
     @cached_property
     def model_files(self) -> ModelFiles:
-        return ModelFiles(self.base_model_name, self.config.model_config, self.kept_folder)
+        return ModelFiles.of(self.base_model_name, self.config, self.saved_task_folder)
 
     @property
     def base_model_name(self) -> str:
@@ -217,7 +219,12 @@ class LanguageModel(FileTask):
 
     def predict_step(self, model: Any, batch: list[dict[str, Any]]) -> dict[str, list[Any]]:
         """Each sample has "tokens" to continue, and other fields to copy into predictions.csv."""
-        generated = self.generate(model, [sample["tokens"] for sample in batch])
+        # Each answer has random numbers of its own, which no batch size can change.
+        seeds = [derive_seed(self.config.seed, "answer", *_place_of(sample)) for sample in batch]
+        prompts = [
+            Prompt(sample["tokens"], seed) for sample, seed in zip(batch, seeds, strict=True)
+        ]
+        generated = self.generate(model, list(prompts))
         copied = {name: [sample[name] for sample in batch] for name in batch[0] if name != "tokens"}
         return {**copied, "prediction": [self.decode(tokens) for tokens in generated]}
 
@@ -252,6 +259,14 @@ class LanguageModel(FileTask):
         if config.mode != "predict":
             self.prepare_for_speed(model)
         return model
+
+    def export_probe(self, model: Any, device: torch.device) -> torch.Tensor | None:
+        if not self.config.pretrained_model:
+            return None
+        text = "".join([*getattr(self.config, "added_tokens", ()), PROBE_TEXT])
+        known = [token for token in self.text_tokenizer.encode([text])[0] if token >= 0]
+        tokens = torch.tensor([[0, *known][: self.longest_input()]], device=device).long()
+        return target_logits(model, {"input_ids": tokens, "targets": tokens})
 
     def adapt(self, model: Any) -> Any:
         """Change the model that was loaded, before it is probed."""
@@ -326,6 +341,11 @@ class LanguageModel(FileTask):
 
     def pipeline_layers(self, model: Any) -> list[PipelineLayer]:
         return [PipelineLayer(function, *modules) for function, modules in split_into_layers(model)]
+
+
+def _place_of(sample: dict[str, Any]) -> tuple[str, str]:
+    """Its row too, so that a prompt which is given twice gets two answers."""
+    return str(sample.get("row")), str(list(map(int, sample["tokens"])))
 
 
 def _report_router_loss(model: Any) -> None:

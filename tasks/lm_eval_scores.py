@@ -7,6 +7,8 @@ from typing import Any
 
 from trainer import Callback, TrainerError, notice, require_extra
 
+from .result_weights import with_result_weights
+
 _FEWSHOT_SEED = 1234  # lm-eval's own
 
 
@@ -44,7 +46,8 @@ class LmEvalScores(Callback):
         for task in self.tasks["tasks"].values():
             task.set_fewshot_seed(_FEWSHOT_SEED)
         options = {"limit": self.limit, "bootstrap_iters": 0, "log_samples": False}
-        results = evaluate(TrainedModel(trainer), self.tasks, **options)["results"]
+        with with_result_weights(trainer):
+            results = evaluate(TrainedModel(trainer), self.tasks, **options)["results"]
         own = {
             f"eval/lm_eval/{task}/{name.removesuffix(',none').replace(',', '/')}": float(value)
             for task, scores in results.items()

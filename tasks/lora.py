@@ -4,7 +4,7 @@ import dataclasses
 import json
 import warnings
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,16 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from networks.lean import make_lora_lean
-from trainer import TrainerError, empty_parameters, notice, require_at_least, require_extra, setting
+from trainer import (
+    TrainerError,
+    empty_parameters,
+    notice,
+    require_at_least,
+    require_extra,
+    setting,
+    warn,
+)
+from utils.data.options import DataError
 
 from . import generation
 from .hugging_face import PretrainedModel
@@ -33,15 +42,15 @@ _FLAGS = {
 class LoraFlags:
     """To go before a `HuggingFaceConfig` among a config's bases."""
 
-    lora_rank: int = 0
+    lora_rank: int = setting(0, describes_weights=True)
     """Train adapters of this rank and freeze the rest. 0: train the whole model."""
-    lora_alpha: float | None = None
+    lora_alpha: float | None = setting(None, describes_weights=True)
     """LoRA's scale. Unset: twice the rank."""
     lora_dropout: float = 0.0
     """Dropout on the adapters' inputs."""
-    lora_targets: list[str] = field(default_factory=list)
+    lora_targets: list[str] = setting(default_factory=list, describes_weights=True)
     """Names of the layers to adapt, such as q_proj. Unset: every linear layer but the output."""
-    lora_options: dict[str, Any] = field(default_factory=dict)
+    lora_options: dict[str, Any] = setting(default_factory=dict, describes_weights=True)
     """More of peft's LoraConfig, such as '{use_dora: true}' or '{use_rslora: true}'."""
     merge_lora: bool = setting(False, shapes_export=True)
     """Export a whole model with the adapters merged in, not the adapters alone."""
@@ -111,6 +120,22 @@ class Lora:
         else:
             self._export_adapter(model, pretrained.files.name, folder)
         pretrained.tokenizer.save_pretrained(folder)
+
+    def load_export(self, pretrained: PretrainedModel, folder: Path) -> Any:
+        """An adapter goes on its base as that is published, without this run's --model_config."""
+        adapter = read_adapter(str(folder))
+        if not adapter:
+            return pretrained.load_export(folder)
+        from peft import PeftModel
+
+        try:
+            base = pretrained.load_as_published(adapter["base_model_name_or_path"])
+        except DataError as error:
+            warn(f"the adapter's export has not been audited, as its base is gone. {error}")
+            return None
+        if len(pretrained.tokenizer) > base.get_input_embeddings().num_embeddings:
+            base.resize_token_embeddings(len(pretrained.tokenizer))
+        return PeftModel.from_pretrained(base, str(folder), torch_device="cpu")
 
     def _export_adapter(self, model: Any, base_name: str, folder: Path) -> None:
         if Path(base_name).is_dir():

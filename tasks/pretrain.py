@@ -1,6 +1,7 @@
 """Pre-train a language model on one source of text or a weighted mixture."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -19,6 +20,7 @@ from trainer import (
     already_collated,
     check_layout,
     require_at_least,
+    setting,
 )
 from trainer.config import SchedulerName
 from trainer.config.limits import require_at_most
@@ -39,7 +41,7 @@ from .language_model import LanguageModel, LanguageModelConfig
 
 @dataclass
 class PretrainConfig(LanguageModelConfig):
-    sources: list[str] = field(default_factory=list)
+    sources: list[str] = setting(default_factory=list, is_published=False)
     """Several sources to mix, in place of `train_data`."""
     source_weights: list[float] = field(default_factory=list)
     """Each source's share of the windows. Unset: in proportion to its size."""
@@ -49,21 +51,21 @@ class PretrainConfig(LanguageModelConfig):
     """Another global batch size from a step on, such as '{500: 24, 1000: 48}'."""
     text_column: str | None = None
     """The field of a record that holds the text. Unset: text."""
-    tokenizer: str | None = None
+    tokenizer: str | None = setting(None, describes_weights=True)
     """characters, bytes, or a Hugging Face name. Unset: `pretrained_model`'s, or characters."""
-    from_scratch: bool = False
+    from_scratch: bool = setting(False, describes_weights=True)
     """Take only the architecture of `pretrained_model`, not its weights."""
-    context: int = 64
+    context: int = setting(64, describes_weights=True)
     """Tokens in a window."""
     max_held_out_tokens: int = 2**20
     """The most to hold out from the end of each source."""
-    width: int = 128
+    width: int = setting(128, describes_weights=True)
     """The decoder's width."""
-    layers: int = 4
+    layers: int = setting(4, describes_weights=True)
     """The decoder's depth."""
-    heads: int = 4
+    heads: int = setting(4, describes_weights=True)
     """The decoder's attention heads."""
-    dropout: float = 0.0
+    dropout: float = setting(0.0, describes_weights=False)
     """The decoder's dropout."""
 
     eval_fraction: float = 0.1
@@ -197,7 +199,9 @@ class Pretrain(LanguageModel):
         if split == "eval":
             return TiledWindows(parts, config.context)
 
-        stems = [Path(source).name.partition(".")[0] for source in self.sources(split)]
+        # A link's query may hold a secret, and these names are logged and stored.
+        files = [Path(re.sub(r"(?<=://)(.*?)[?#].*", r"\1", s)).name for s in self.sources(split)]
+        stems = [name.partition(".")[0] for name in files]
         self.names = [f"{s}-{n}" if stems.count(s) > 1 else s for n, s in enumerate(stems, 1)]
         if fraction := self.data_cache.fraction_to_hold_out(split):
             sizes = [min(config.max_held_out_tokens, math.ceil(len(p) * fraction)) for p in parts]
@@ -352,3 +356,6 @@ class Pretrain(LanguageModel):
     def export(self, weights: Path, folder: Path) -> None:
         if self.config.pretrained_model:
             self.pretrained.export(weights, folder)
+
+    def load_export(self, folder: Path) -> nn.Module | None:
+        return self.pretrained.load_export(folder)

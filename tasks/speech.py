@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from networks.whisper import transcribe
-from trainer import TrainerError, notice, require_at_least, require_extra
+from trainer import TrainerError, notice, require_at_least, require_extra, setting
 from trainer.config import SchedulerName
 from utils.data.audio import Clips, list_clips, read_clip
 from utils.data.cache import digest, file_digest
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class SpeechConfig(LoraFlags, HuggingFaceConfig):
-    language: str | None = None
+    language: str | None = setting(None, describes_weights=True)
     """The clips' language, by its code or its English name. Unset: the model's own, or en."""
     audio_column: str | None = None
     """The column of paths, which count from the table's folder. Unset: file_name, or the like."""
@@ -132,7 +132,7 @@ class Speech(FileTask):
 
     @cached_property
     def model_files(self) -> ModelFiles:
-        return ModelFiles(self.lora.base_model_name, self.config.model_config, self.kept_folder)
+        return ModelFiles.of(self.lora.base_model_name, self.config, self.saved_task_folder)
 
     @property
     def pretrained(self) -> WhisperModel:
@@ -354,6 +354,15 @@ class Speech(FileTask):
         )
 
     # What is stored
+
+    def export_probe(self, model: Any, device: torch.device) -> torch.Tensor:
+        tone = np.sin(np.arange(self.extractor.sampling_rate, dtype=np.float32) / 5)
+        batch = self.build_collator()([{"sound": tone, "text": "One.", "file_name": ""}])
+        inputs = {name: batch[name].to(device) for name in ("input_features", "decoder_input_ids")}
+        return model(**inputs, use_cache=False).logits
+
+    def load_export(self, folder: Path) -> nn.Module | None:
+        return self.lora.load_export(self.pretrained, folder)
 
     def export(self, weights: Path, folder: Path) -> None:
         self.lora.export(self.pretrained, weights, folder)

@@ -10,6 +10,7 @@ from utils.data.tables import read_table
 from utils.token_html import Piece, Reading, read_page, render
 
 from .data_report import print_report
+from .result_weights import with_result_weights
 from .text_scores import Score, score, tokens_of, windows_over
 
 NAME = "eval/tokens"
@@ -33,7 +34,8 @@ class TokenPage(Callback):
             windows_over(tokens, tokenizer.first_token, longest, stride=max(1, longest // 2))
             for tokens in self.tokens
         ]
-        scores = itertools.chain(*score(trainer, list(itertools.chain(*windows))))
+        with with_result_weights(trainer):
+            scores = itertools.chain(*score(trainer, list(itertools.chain(*windows))))
         if not trainer.world.is_main:
             return
         texts = [

@@ -74,7 +74,7 @@ def _call(made, method, when):
     with (
         mock.patch.dict(LOGGERS),
         mock.patch("os.fsync"),
-        mock.patch("trainer.run.folder._git_commit", lambda: None),
+        mock.patch("trainer.run.launches._git_commit", lambda: None),
     ):
         LOGGERS.pop("curves", None)
         return getattr(made, method)()

@@ -8,11 +8,13 @@ import torch
 from torch import nn
 
 from .audits.class_mistakes import check_hook_names
+from .audits.dataset_identity import identify_samples
 from .audits.model_audits import ModelAudits
 from .audits.same_data import SameDataAudit
 from .audits.unused_flags import report_unused_data_flag
 from .callbacks import Callback
 from .checkpoint.fingerprints import fingerprint_dataset
+from .checkpoint.format import Checkpoint
 from .checkpoint.model_state import ModelNames, ModelState
 from .data.batching import Fetcher
 from .data.seeding import seed_generators
@@ -33,6 +35,7 @@ from .optim.optimizers import by_name, check_optimizers
 from .optim.schedulers import Schedule
 from .run.find_weights import Weights
 from .run.folder import RunFolder
+from .run.task_files import task_folder_of
 from .store.downloads import copy_in_use, local_copy
 from .task import Task, overrides
 
@@ -98,6 +101,7 @@ def prepare_task(task: Task, weights: Weights | None, folder: RunFolder | None) 
 
 
 def restore_task_state(task: Task, weights: Weights | None) -> None:
+    task.load_task_files(task_folder_of(weights, task.run_folder, task.world) if weights else None)
     if weights and weights.task_state:
         task.load_task_state(weights.task_state)
 
@@ -129,7 +133,9 @@ def as_eval_sets(task: Task, built: Any) -> dict[str, Any]:
     return sets
 
 
-def build_datasets(task: Task, weights: Weights | None) -> tuple[Any, DataFingerprints]:
+def build_datasets(
+    task: Task, weights: Weights | None, resumed: Checkpoint | None
+) -> tuple[Any, DataFingerprints]:
     """For training. Returns the train dataset, and what identifies it and the evaluation's."""
     config, world = task.config, task.world
     prepare_task(task, weights, task.run_folder)
@@ -151,11 +157,18 @@ def build_datasets(task: Task, weights: Weights | None) -> tuple[Any, DataFinger
     SameDataAudit(dataset, "train", world, task).check_indexed()
     task.eval_sets = as_eval_sets(task, eval_datasets)
 
-    def of_eval_sets() -> dict[str, Fingerprint]:
+    def identify() -> DataFingerprints:
+        saved = resumed.state if resumed else {}
+        train = fingerprint | identify_samples(dataset, saved.get("dataset"), seconds=1)
         source = config.eval_data and copy_in_use(config.eval_data)
-        return {name: fingerprint_dataset(each, source) for name, each in task.eval_sets.items()}
+        eval_sets = {}
+        for name, each in task.eval_sets.items():
+            before = (saved.get("eval_sets") or {}).get(name)
+            eval_sets[name] = fingerprint_dataset(each, source)
+            eval_sets[name] |= identify_samples(each, before, seconds=0.2)
+        return DataFingerprints(train, eval_sets)
 
-    return dataset, DataFingerprints(fingerprint, world.on_main(of_eval_sets))
+    return dataset, world.on_main(identify)
 
 
 def build_batching(task: Task, dataset: Any) -> None:

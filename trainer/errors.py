@@ -1,10 +1,11 @@
-"""The errors that a user can mend, and what their texts must not show."""
+"""The errors that a user can mend."""
 
 import importlib.util
 import os
-import re
 import subprocess
 import sys
+
+from .redaction import hide_secrets
 
 _EXTRAS = {
     "deepspeed": ("deepspeed",),
@@ -13,10 +14,6 @@ _EXTRAS = {
     "fp8": ("torchao",),
     "hf": ("transformers", "peft", "datasets"),
 }
-_PASSWORD = re.compile(r"^(://[^/@:]*:)(?!\d+/)[^@]+@")
-_SIGNED_QUERY = re.compile(
-    r"(?i)\?(?:.*&)?[\w-]*(?:sig|signature|token|credential|secret|key|keyid)=.*?(?=[.,:)]*$)"
-)
 
 
 class TrainerError(ValueError):
@@ -32,15 +29,6 @@ class AuditError(TrainerError):
 
 class Interrupted(SystemExit):
     """A signal stopped the run, which has been saved. The exit code is 128 plus the signal."""
-
-
-def hide_secrets(text: str) -> str:
-    """Take the password, and a signed link's query, out of each URL in `text`."""
-
-    def hide(url: re.Match[str]) -> str:
-        return _SIGNED_QUERY.sub("?HIDDEN", _PASSWORD.sub(r"\1HIDDEN@", url[0]))
-
-    return re.sub(r"://[^\s'\"]+", hide, text)
 
 
 def require_extra(extra: str, *packages: str) -> None:

@@ -23,10 +23,9 @@ from .engines.base import Engine
 from .errors import TrainerError
 from .messages import notice, notify, progress_bar, warn
 from .metrics.media import Media
-from .metrics.reporter import format_metrics, json_line
+from .metrics.reporter import format_metrics
 from .model.modes import modes_of, overrides_train, set_modes
 from .model.precision import autocast_for
-from .store.atomic import replacing
 from .task import Task
 
 T = TypeVar("T")
@@ -75,17 +74,6 @@ class Evaluator:
                 error.add_note("This was the trial evaluation. To skip it: --sanity_eval_batches 0")
                 raise
         self.task.model_buffers.go_back_to(buffers)
-
-    def report(self, metrics: dict[str, float], is_the_runs: bool) -> None:
-        """eval.json is for the evaluation data that the settings name, and no other."""
-
-        def write() -> None:
-            with replacing(self.task.run_folder.path / "eval.json") as path:
-                path.write_text(json_line(metrics))
-
-        notify(format_metrics(metrics))
-        if is_the_runs:
-            self.world.on_main(write)
 
     def gather(self, outputs: Iterable[Mapping[str, Any]], on_cpu: bool) -> Outputs:
         if self._batches is None:

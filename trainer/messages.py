@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from .errors import hide_secrets
+from .redaction import hide_secrets
 
 if TYPE_CHECKING:
     from tqdm import tqdm

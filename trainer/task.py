@@ -40,6 +40,8 @@ class Task(ABC):
     config_class: ClassVar[type[TrainConfig]] = TrainConfig
     input_errors: ClassVar[tuple[type[Exception], ...]] = ()
     """Exceptions of yours that mean bad input, to be shown without a traceback."""
+    checkpointed_task_files: ClassVar[tuple[str, ...]] = ()
+    """Files or folders in the run's task/ that each checkpoint carries, such as a tokenizer."""
 
     backend: ClassVar[str]
     config: Any
@@ -194,12 +196,23 @@ class Task(ABC):
     def load_task_state(self, state: dict[str, Any]) -> None:
         """Take back `task_state()`, before the datasets and the model are built."""
 
+    def load_task_files(self, folder: Path | None) -> None:
+        """Before `load_task_state`: the task/ that belongs to the weights, if there is one."""
+
     def base_parameters(self, model: Any) -> Iterable[str]:
         """Names of frozen parameters that `build_model` loads, and so no checkpoint needs."""
         return ()
 
     def export(self, weights: Path, folder: Path) -> None:
         """Write the final weights into `folder` in another format. Runs on one rank."""
+
+    def export_probe(self, model: Any, device: torch.device) -> torch.Tensor | None:
+        """The outputs for one fixed input, on which the export must agree with the model."""
+        return None
+
+    def load_export(self, folder: Path) -> nn.Module | None:
+        """The export on the CPU, as its users will load it. None leaves it unaudited."""
+        return None
 
     # Splitting the model, for those who opt in
 

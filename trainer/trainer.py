@@ -24,13 +24,14 @@ from .errors import TrainerError
 from .evaluate import Evaluator, SampleFunction
 from .messages import messages_of_a_run, notice, notify
 from .metrics import media
-from .metrics.reporter import check_loggers
+from .metrics.reporter import check_loggers, format_metrics
 from .model.shards import Shard
 from .run.find_weights import Weights, open_weights
 from .run.folder import RunFolder
+from .run.inference_results import label_predictions, write_evaluation
 from .run.mirrored_folder import folder_for
 from .run.process_state import keeping_process_state
-from .run.settings import check_settings, is_untrained, merge_settings, weights_source
+from .run.settings import check_settings, is_untrained, lookup_in, merge_settings, weights_source
 from .store.path import locate
 from .store.session import store_session
 from .task import Task
@@ -87,9 +88,14 @@ class Trainer(Task):
                 raise TrainerError(
                     'There is nothing to evaluate: build_dataset("eval") returned None.'
                 )
+            if dataset is None:
+                self.world.on_main(self.run_folder.require_writable)
             self.__load_model(weights)
             metrics = self.run_evaluation()
-            self.__evaluator.report(metrics, is_the_runs=dataset is None)
+            notify(format_metrics(metrics))
+            if dataset is None:  # eval.json is for the data that the settings name, and no other.
+                write = partial(write_evaluation, self.run_folder, self.config, weights, metrics)
+                self.world.on_main(write)
         return metrics
 
     def predict(self, keep: Any = True, dataset: Any = None) -> Outputs:
@@ -102,8 +108,11 @@ class Trainer(Task):
             keep, dataset = True, keep
         with self.__inference("predict", dataset) as (samples, weights):
             check_dataset(samples, "predict")
+            self.world.on_main(self.run_folder.require_writable)
             self.__load_model(weights)
-            return self.__evaluator.predict(samples, keep)
+            outputs = self.__evaluator.predict(samples, keep)
+            self.world.on_main(partial(label_predictions, self.run_folder, self.config, weights))
+        return outputs
 
     def preprocess(self) -> None:
         """Run `prepare_data` as training would, and nothing else. No run's folder is made."""
@@ -252,13 +261,14 @@ class Trainer(Task):
 
     def __open_trained_run(self, prepares_data: bool) -> Weights:
         config, world = self.config, self.world
-        source = world.on_main(lambda: weights_source(partial(getattr, config)))
+        setting = lookup_in(config)
+        source = world.on_main(lambda: weights_source(setting))
         if source is None:
             raise TrainerError(
                 f"--mode {config.mode} needs trained weights: give a run's --output_dir, or "
                 "--init_from."
             )
-        weights = open_weights(source, world)
+        weights = open_weights(source, world, setting("use_best"))
         notify(f"Weights: {weights.path}")
         check_settings(config, weights)
         self.__choose_folder()
@@ -297,7 +307,9 @@ class Trainer(Task):
     def __log(self, write: Callable[..., media.Item], name: str, value: Any) -> None:
         if not self.world.is_main:
             return
-        if any(isinstance(each, MovingAverage) and each.is_in_model for each in self.callbacks):
+        if any(
+            isinstance(each, MovingAverage) and each.is_being_evaluated for each in self.callbacks
+        ):
             name = f"ema/{name}"
         step = self.step if self.config.mode == "train" else self.config.mode
         self.__media.log(write, self.run_folder, name, step, value)

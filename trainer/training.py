@@ -5,12 +5,15 @@ This file only hands each part what it needs. loop.py has the loop itself.
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 from . import build
+from .audits.initial_weights import check_initial_settings
+from .audits.late_writes import refusing_writes
 from .audits.same_data import SameDataAudit
+from .audits.same_export import audited_export
 from .audits.split_loss import SplitLossAudit
 from .audits.trial_losses import TrialTools
 from .audits.unused_flags import report_unused_flags
@@ -19,7 +22,7 @@ from .checkpoint.checkpointer import Checkpointer, Stateful
 from .checkpoint.fingerprints import refuse_changed_dataset
 from .checkpoint.format import Checkpoint
 from .checkpoint.optimizer_state import OptimizerState, check_same_optimizers, stored_name
-from .config import default_settings, fill_in, stored_settings
+from .config import default_settings, export_settings, fill_in, stored_settings
 from .data.loss_weights import LossWeight
 from .data.sources import SampledSource
 from .distributed.signals import StopSignal
@@ -36,16 +39,18 @@ from .model.sync_batch_norm import has_batch_norm
 from .optim.masters import AllMasters
 from .optim.optimizers import by_name
 from .progress import Progress
-from .run.final_weights import write_final_weights
+from .run.final_weights import Export, check_was_trained, choose_result, write_result
 from .run.find_weights import Weights, find_resume_point, open_weights
 from .run.guarded_evaluation import GuardedEvaluation
 from .run.idle_settings import report_idle_settings
+from .run.inheritance import InitialSettings
 from .run.logbook import Logbook
 from .run.micro_batch_size import plan_micro_batches
 from .run.optimizer_modes import OptimizerModes
 from .run.resuming import check_best, has_work_left, is_finished_by_callback
 from .run.settings import check_settings
 from .run.summary import print_summary
+from .run.task_files import TaskFiles
 from .step import Step, StepTools
 from .store.path import locate
 from .task import Task, overrides
@@ -74,18 +79,21 @@ class Training:
 
         self.checkpoint: Checkpoint | None = find_resume_point(folder.checkpoints, config, world)
         self.weights: Weights | None = self.checkpoint
-        check_settings(config, self.checkpoint)
         if not self.checkpoint:
             world.on_main(folder.clear_task_files)
-            if config.init_from:
-                self.weights = open_weights(locate(config.init_from), world)
+        if config.init_from and not self.checkpoint:
+            self.weights = open_weights(locate(config.init_from), world)
+            check_settings(config, InitialSettings.of(self.weights, type(config)))
+            check_initial_settings(self.task, self.weights)
+        else:
+            check_settings(config, self.checkpoint)
         self.micro_batches = plan_micro_batches(config, self.checkpoint, world.data_size)
         fill_in(config, micro_batch_size=self.micro_batches.size)
 
     def build(self) -> build.PlacedModel:
         """The data, and then the model with its saved weights."""
         task = self.task
-        dataset, self.fingerprints = build.build_datasets(task, self.weights)
+        dataset, self.fingerprints = build.build_datasets(task, self.weights, self.checkpoint)
         if self.checkpoint:
             refuse_changed_dataset(self.checkpoint, self.fingerprints.train)
         build.build_batching(task, dataset)
@@ -139,8 +147,6 @@ class Training:
             if optimizer.was_replaced:
                 self.schedules[name].stop_driving()
         self.optimizer_modes.train()
-        monitors = [config.monitor, *(schedule.monitor for schedule in self.schedules.values())]
-        task.run_folder.keeps_old_run = any(monitors)
 
     def run(self, evaluator: Evaluator, evaluate: Callable[[], dict[str, float]]) -> None:
         """Take the steps that are left, and write the final weights if the run is complete."""
@@ -173,17 +179,21 @@ class Training:
         task.checkpoints.wait()
         if self.is_complete:
             self.optimizer_modes.eval()
-            with self.engine.in_shards(checks_structure=True):
-                write_final_weights(
-                    config,
-                    task.run_folder,
-                    task.progress,
-                    self.schedules,
-                    self.model.state,
-                    CallbackStates(task, task.parameter_shards),
-                    task.task_state,
-                    task.export,
-                )
+            self._write_final_files(evaluator)
+
+    def _write_final_files(self, evaluator: Evaluator) -> None:
+        task, config, folder, model = self.task, self.config, self.task.run_folder, self.model.state
+        if self.world.on_main(partial(folder.has_final_files, task.step, export_settings(config))):
+            return
+        check_was_trained(task.progress, self.schedules)
+        with self.engine.in_shards(checks_structure=True):
+            average = CallbackStates(task, task.parameter_shards).tensors().get("ema", {})
+            result = choose_result(config, folder, task.progress, model, average, task.task_state())
+        export: Export = task.export
+        if config.audit_export and overrides(task, "load_export"):
+            export = audited_export(task, result, model, self.engine, evaluator.call)
+        with self.engine.in_shards():
+            write_result(result, config, folder, task.step, model, export)
 
     @property
     def is_complete(self) -> bool:
@@ -270,7 +280,6 @@ class Training:
             reporter=task.reporter,
             masters=self.masters,
             schedules=self.schedules,
-            folder=task.run_folder,
             has_eval_sets=bool(task.eval_sets),
         )
         return Loop(
@@ -332,6 +341,8 @@ class Training:
         parts["denominators"] = self.denominator_estimates
         parts["window"] = task.metric_window
         parts["callbacks"] = CallbackStates(task, task.parameter_shards)
+        names = task.checkpointed_task_files
+        parts["task_files"] = TaskFiles(task.run_folder.path / "task", names, self.world)
         if self.config.deterministic:
             from .run.deterministic import Conditions
 
@@ -355,6 +366,7 @@ class Training:
         settings, defaults = stored_settings(self.config), default_settings(type(self.config))
         return {
             "settings": settings,
+            "export_settings": export_settings(self.config),
             "left_at_default": [name for name in settings if settings[name] == defaults[name]],
             "micro_batch_size_was_found": self.micro_batches.is_from_search,
             "dataset": self.fingerprints.train,
@@ -436,4 +448,9 @@ class Training:
         reporter = self.cleanup.enter_context(self.task.reporter)
         self.media.send_to(reporter.log_media)
         self.cleanup.callback(self.media.send_to, None)
-        self.cleanup.push(self.hooks.end)
+        self.cleanup.push(self._end_callbacks)
+
+    def _end_callbacks(self, error: type[BaseException] | None, *_: object) -> None:
+        is_audited = error is None and self.is_complete and self.hooks.has("on_end")
+        with refusing_writes(self.model.state) if is_audited else nullcontext():
+            self.hooks.end(error)

@@ -18,7 +18,7 @@ LAYERS = """
     __init__ cli.check trainers trainer cli training micro_batch_search evaluate build
     audits.unused_flags audits.users_code task loop own_step step update audits run callbacks
     checkpoint losses engines metrics optim model data store distributed progress config
-    messages errors torch_internals launch version
+    messages errors redaction torch_internals launch version
 """.split()  # noqa: SIM905
 """From the top. Each may import only from itself and from those after it."""
 IN_ORDER = dict(sampler="sequential", max_epochs=2)
@@ -84,7 +84,7 @@ def test_the_step_imports_no_audit_and_knows_nothing_of_saves():
 @pytest.mark.quick
 def test_private_names_of_other_libraries_stand_in_two_files():
     documented = "foreach_\\w+|parameters|buffers|modules|replace|fields|exit"
-    of_fsspecs_interface = "strip_protocol|parent"
+    of_fsspecs_interface = "strip_protocol"
     stable = re.compile(rf"_({documented}|{of_fsspecs_interface})|__\w+__")
     files = library_files()
     ours = {

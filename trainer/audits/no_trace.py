@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from ..run.process_state import keeping_process_state
+
 _DEPTH = 5
 """How many attributes away a generator is looked for, as in `dataset.transform.steps[0].random`."""
 _LONGEST_CONTAINER = 32
@@ -43,6 +45,13 @@ def keeping_generators(owners: Iterable[object]) -> Iterator[None]:
     finally:
         for rewind in rewinds:
             rewind()
+
+
+@contextmanager
+def reading_without_trace(dataset: object) -> Iterator[None]:
+    owners = with_inner_datasets(dataset)
+    with keeping_process_state(), keeping_generators(owners), keeping_attributes(owners):
+        yield
 
 
 def with_inner_datasets(dataset: object) -> list[object]:

@@ -4,16 +4,12 @@ A sampler or dataset that is already split by rank would be split twice, and los
 """
 
 import copy
-import dataclasses
 import itertools
-import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import numpy as np
-import torch
 from torch.utils.data import IterableDataset
 
 from ..checkpoint.fingerprints import fingerprint_dataset
@@ -22,11 +18,10 @@ from ..data.seeding import seed_generators
 from ..distributed.world import World
 from ..errors import AuditError
 from ..messages import warn
-from ..run.process_state import keeping_process_state
-from .no_trace import keeping_attributes, keeping_generators, with_inner_datasets
+from .no_trace import reading_without_trace
+from .sample_fields import fields_of
 
 _SAMPLES = 16
-_DEPTH = 4
 _READS = 6
 """A random field, such as a flipped picture, may repeat once by chance, but not so often."""
 
@@ -60,7 +55,7 @@ class SameDataAudit:
         size = len(self._dataset)
         indices = list(range(0, size, max(1, size // _SAMPLES)))
         read = partial(Fetcher(self._dataset, already_collated, 0, self._split).read, 0, indices)
-        with self._leaving_no_trace():
+        with reading_without_trace(self._dataset):
             if self._differing(_digests_of(read)):
                 self._compare_what_repeats(read)
 
@@ -72,7 +67,7 @@ class SameDataAudit:
         first = list(itertools.islice(batches, 1))
         samples = [sample for batch in first for part in batch.micro_batches for sample in part]
         if self._differing(_digests_of(lambda: samples[:_SAMPLES])):
-            with self._leaving_no_trace():
+            with reading_without_trace(self._dataset):
                 self._compare_what_repeats(self._stream_reader())
         return itertools.chain(first, batches)
 
@@ -114,12 +109,6 @@ class SameDataAudit:
             stream = copy.deepcopy(self._dataset, {id(self._task): self._task})
         return lambda: list(itertools.islice(stream, _SAMPLES))
 
-    @contextmanager
-    def _leaving_no_trace(self) -> Iterator[None]:
-        owners = with_inner_datasets(self._dataset)
-        with keeping_process_state(), keeping_generators(owners), keeping_attributes(owners):
-            yield
-
 
 def _digests_of(read: Callable[[], Any]) -> Digests:
     """Samples that cannot be read here have none. Training reports that, if it is a fault."""
@@ -133,37 +122,6 @@ def _digests_of(read: Callable[[], Any]) -> Digests:
 def _digests(samples: list[Any]) -> Digests:
     columns: dict[str, list[Any]] = {}
     for sample in samples:
-        for name, value in _fields_of(sample, ""):
+        for name, value in fields_of(sample, ""):
             columns.setdefault(name, []).append(value)
     return {name: fingerprint_dataset(values, None)["sha256"] for name, values in columns.items()}
-
-
-def _fields_of(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """Each array, number, text or long list inside a sample, with the way to it."""
-    parts = _parts_of(value) if path.count(".") < _DEPTH else {}
-    for name, part in parts.items():
-        yield from _fields_of(part, f"{path}.{name}")
-    if parts:
-        return
-    if isinstance(value, str) and os.path.isabs(value):
-        value = os.path.basename(value)  # Each machine may keep its files elsewhere.
-    yield path, np.asarray(value) if _is_picture(value) else value
-
-
-def _parts_of(value: Any) -> Mapping[Any, Any]:
-    if isinstance(value, Mapping):
-        return value
-    if isinstance(value, tuple | list):
-        return dict(enumerate(value)) if len(value) <= _SAMPLES else {}
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, torch.Tensor) or _is_picture(value):
-        return {}
-    # A private attribute may be a handle or a cache, which is each process's own.
-    attributes = getattr(value, "__dict__", {})
-    return {name: part for name, part in attributes.items() if not name.startswith("_")}
-
-
-def _is_picture(value: Any) -> bool:
-    """PIL's, or anything else that NumPy can read."""
-    return hasattr(type(value), "__array_interface__")

@@ -19,7 +19,16 @@ _MADE_BY_DATACLASS = {"__init__", "__repr__", "__eq__"}
 
 
 def names_in_users_code(task: Task, config_class: type[TrainConfig]) -> set[str]:
-    codes = list(_reachable_code(task, config_class))
+    return _names_from(task, [type(task), config_class, *vars(task).values()])
+
+
+def names_in_method(task: Task, method: str) -> set[str]:
+    """In the method, and in the functions and classes of its module that it names."""
+    return _names_from(task, [getattr(task, method)])
+
+
+def _names_from(task: Task, starts: list[object]) -> set[str]:
+    codes = list(_reachable_code(task, starts))
     names = {name for code in codes for name in code.co_names}
     if names & _LOOKUPS_BY_TEXT:
         for code in codes:
@@ -36,10 +45,10 @@ def _texts_in(code: CodeType) -> Iterator[str]:
         yield from code.co_varnames
 
 
-def _reachable_code(task: Task, config_class: type[TrainConfig]) -> Iterator[CodeType]:
+def _reachable_code(task: Task, starts: list[object]) -> Iterator[CodeType]:
     task_classes = [each for each in type(task).__mro__ if issubclass(each, Task)]
     own_packages = {each.__module__.partition(".")[0] for each in task_classes}
-    pending: list[object] = [type(task), config_class, *vars(task).values()]
+    pending = list(starts)
     seen: dict[int, object] = {}  # the objects are held, so that no id is used twice
     while pending:
         item = pending.pop()

@@ -77,13 +77,18 @@ class Hooks:
                 results.append(hook(self._trainer, *args))
         return results
 
+    def has(self, name: str) -> bool:
+        """Whether any callback has a hook of this name that does something."""
+        hooks = (getattr(callback, name) for callback in self._trainer.callbacks)
+        return any(getattr(hook, "__func__", hook) is not getattr(Callback, name) for hook in hooks)
+
     def before_update(self, optimizer: str) -> str | None:
         """Returns the first callback's reason to skip the update, if any has one."""
         self._trainer.updating_optimizer = optimizer
         return next(filter(None, self.call("before_update")), None)
 
-    def end(self, error: type[BaseException] | None, *_: object) -> None:
-        """Call every `on_end`, also if one fails. This has the form of a context's exit."""
+    def end(self, error: type[BaseException] | None) -> None:
+        """Call every `on_end`, also if one fails."""
         trainer: Any = self._trainer
         with ExitStack() as calls:
             # After an error the ranks may be anywhere, so nothing can be gathered for the hooks.
@@ -117,10 +122,9 @@ class CallbackStates(TensorState):
     def load_tensors(self, checkpoint: Checkpoint) -> None:
         for callback in self._trainer.callbacks:
             for label, pieces in callback.weight_copies().items():
-                for name in checkpoint.shapes(label):
+                for name, whole in checkpoint.read_all(label):
                     shard = self._shards[name]
-                    piece = shard.select(checkpoint.read(label, name))
-                    pieces[name] = torch.empty_like(shard.weight()).copy_(piece)
+                    pieces[name] = torch.empty_like(shard.weight()).copy_(shard.select(whole))
 
     def _keyed(self) -> dict[str, Callback]:
         """By class and count, so that adding a callback does not shift the others' state."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from ..config.directions import direction_of
 from ..messages import notify
 from ..progress import is_better
 from . import Callback
@@ -15,8 +16,9 @@ if TYPE_CHECKING:
 class EarlyStopping(Callback):
     """Finish when `patience` values of the monitor in a row bring no new best."""
 
-    def __init__(self, monitor: str, patience: int, mode: str = "min") -> None:
-        self.monitor, self.patience, self.mode = monitor, patience, mode
+    def __init__(self, monitor: str, patience: int, mode: str | None = None) -> None:
+        self.monitor, self.patience = monitor, patience
+        self.mode = mode or direction_of(monitor, "EarlyStopping's mode")
         self.best: float | None = None
         self.waited = 0
 

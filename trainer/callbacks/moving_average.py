@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -15,7 +17,8 @@ if TYPE_CHECKING:
 class MovingAverage(Callback):
     """An exponential moving average of the trained weights, sharded as they are."""
 
-    is_in_model = False
+    is_being_evaluated = False
+    updates = 0
 
     def __init__(self, decay: float) -> None:
         self.decay = decay
@@ -32,17 +35,35 @@ class MovingAverage(Callback):
         self.on_start(trainer)
 
     def on_step_end(self, trainer: Trainer, updated: bool) -> None:
-        if updated:
-            weights = [trainer.parameter_shards[name].weight() for name in self.average]
-            torch._foreach_lerp_(list(self.average.values()), weights, 1 - self.decay)
+        if not updated:
+            return
+        decay = self.decay
+        if trainer.config.ema_warmup:
+            # The average then spans about the last tenth of the updates so far.
+            decay = min(decay, (1 + self.updates) / (10 + self.updates))
+        self.updates += 1
+        weights = [trainer.parameter_shards[name].weight() for name in self.average]
+        torch._foreach_lerp_(list(self.average.values()), weights, 1 - decay)
 
     def on_evaluate(self, trainer: Trainer, metrics: dict[str, float]) -> None:
-        self._swap(trainer)
-        self.is_in_model = True
-        averaged = trainer.run_evaluation()
-        self.is_in_model = False
-        self._swap(trainer)
+        with self.in_model(trainer):
+            self.is_being_evaluated = True
+            averaged = trainer.run_evaluation()
+            self.is_being_evaluated = False
         metrics.update({k.replace("eval/", "eval/ema/", 1): v for k, v in averaged.items()})
+
+    @contextmanager
+    def in_model(self, trainer: Trainer) -> Iterator[None]:
+        """Inside, the model has the averaged weights. Every rank must enter it."""
+        self._swap(trainer)
+        yield
+        self._swap(trainer)  # Not after an error, when the other ranks may be anywhere.
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"updates": self.updates}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.updates = state.get("updates", 0)  # A subclass's state may lack it.
 
     def _swap(self, trainer: Trainer) -> None:
         """A module at a time, so that no rank holds the whole model."""

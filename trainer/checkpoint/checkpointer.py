@@ -15,11 +15,12 @@ from ..distributed.world import World
 from ..errors import TrainerError
 from ..progress import Progress
 from . import state_json
-from .directory import CheckpointDirectory, Files
+from .directory import CheckpointDirectory
 from .format import Checkpoint, folder_name
+from .manifest import Files
 from .model_state import ModelState
 from .tensor_files import Layout, TensorFile
-from .tensors import Collection, HostCopies, TensorState, assign_files, own_tensors
+from .tensors import Collection, HostCopies, TensorState, assign_files, own_tensors, write_behind
 
 
 class Stateful(Protocol):
@@ -83,7 +84,7 @@ class Checkpointer:
                 if isinstance(part, TensorState):
                     collections |= part.tensors()
             files = assign_files(collections, self.world.size)[self.world.rank]
-            tensors = own_tensors(collections, files)
+            tensors = own_tensors(collections, files, self.world)
             spared = {progress.best_step, *progress.permanent_steps}
             write = partial(
                 self._write, progress.step, state, files, spared, self._model.trained_names
@@ -127,18 +128,20 @@ class Checkpointer:
             folder = directory.staging(step)
             files = {label: TensorFile(folder / names[label], layouts[label]) for label in names}
             weight_names, not_finite = iter(layouts.get("model", ())), []
-            for label, tensor in tensors:
+
+            def write(label: str, tensor: torch.Tensor) -> None:
                 files[label].add(tensor)
                 name = next(weight_names) if label == "model" else None
                 if name in trained_names and not tensor.sum().isfinite():
                     not_finite.append(name)
+
+            write_behind(tensors, write)
             written = {names[label]: file.finish() for label, file in files.items()}
             if not_finite:
                 raise TrainerError(
                     f"the weight {not_finite[0]} is not finite; lower --learning_rate"
                 )
-            directory.send(step, written, earlier)
-            return written
+            return directory.send(step, written, earlier)
 
         def finish(written: list[Files], earlier: Files) -> None:
             directory.commit(
@@ -157,5 +160,6 @@ class Checkpointer:
             directory.abandon(step)
             raise TrainerError(
                 f"Could not save {self.root / folder_name(step)}: {str(error).rstrip('.')}. The "
-                "earlier checkpoints are whole. Mend that, then run the same command to continue."
+                "earlier checkpoints are whole. Mend that, then run the same command to continue. "
+                "The run can also be moved to another --output_dir."
             ) from None

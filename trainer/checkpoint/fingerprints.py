@@ -14,6 +14,7 @@ from ..errors import TrainerError
 from .format import Checkpoint
 
 _ITEMS, _ELEMENTS = 1024, 2**22  # of a longer list or array, an even spread is hashed
+_ROUNDING = 1e-5
 
 
 def refuse(checkpoint: Checkpoint, change: str) -> TrainerError:
@@ -25,13 +26,26 @@ def refuse(checkpoint: Checkpoint, change: str) -> TrainerError:
 
 
 def refuse_changed_dataset(checkpoint: Checkpoint, dataset: dict[str, Any]) -> None:
-    before = checkpoint.state["dataset"]
-    if before["samples"] != dataset["samples"]:
-        change = f"the train dataset had {before['samples']} samples and has {dataset['samples']}"
-        raise refuse(checkpoint, change)
-    if before != dataset:
-        change = "the train dataset has changed, in its data or in how it is prepared"
-        raise refuse(checkpoint, change)
+    if change := change_of_dataset(checkpoint.state["dataset"], dataset):
+        raise refuse(checkpoint, f"the train dataset {change}")
+
+
+def change_of_dataset(before: dict[str, Any], now: dict[str, Any]) -> str | None:
+    """Compares as much as both fingerprints have. audits/dataset_identity.py makes the fields."""
+    if before["samples"] != now["samples"]:
+        return f"had {before['samples']} samples and has {now['samples']}"
+    if "fields" in before and now.get("is_declared"):
+        return None  # It has been given a `fingerprint`, which is the user's word from here on.
+    if before["sha256"] != now["sha256"]:
+        return "has changed, in its data or in how it is prepared"
+    for name, (digest, weighted_sum, norm) in before.get("fields", {}).items():
+        other_digest, other_sum, _ = now.get("fields", {}).get(name, (digest, weighted_sum, norm))
+        if digest != other_digest or abs(weighted_sum - other_sum) > _ROUNDING * norm:
+            return (
+                f"has changed, as its samples have other values in sample{name} (if that does not "
+                "matter, give the dataset a `fingerprint` string)"
+            )
+    return None
 
 
 def fingerprint_dataset(dataset: Any, train_data: str | None) -> dict[str, Any]:

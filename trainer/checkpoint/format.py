@@ -1,171 +1,86 @@
-"""A checkpoint on disk: reading it, verifying it, and making it appear whole or not at all.
+"""Reading and verifying a checkpoint, on a disk or in a store.
 
 docs/checkpoints.md describes the format. Later versions must open what this one writes.
 """
 
 import hashlib
-import json
 import os
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property
-from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
-import yaml
-from safetensors import SafetensorError, safe_open
 
 from ..config import TrainConfig, stored_settings
 from ..distributed.world import World
 from ..errors import TrainerError
-from ..store.atomic import commit, discard
-from ..store.downloads import temporary_copy
-from ..store.path import Location
+from ..store.atomic import replacing
+from ..store.downloads import announce, writing_a_copy_in
+from ..store.path import Location, Stored, StorePath
+from ..store.scratch import digest, scratch_for
 from . import state_json
+from .manifest import Damaged, Files, check_file, described, read_file, read_manifest
 from .migrate import FORMAT_VERSION, migrate
-from .tensor_files import DurableFile, StoredTensor, read_header
+from .shared_reading import Placed, SharedReader
+from .tensor_files import StoredTensor, read_header
 
 _MOST_OPEN_FILES = 64  # a process may be limited to 256
+
+Headers = dict[str, dict[str, StoredTensor]]
+"""The tensors in each file."""
 
 
 def folder_name(step: int) -> str:
     return f"step-{step:08d}"
 
 
-def list_steps(root: Path) -> list[int]:
-    numbers = [path.name.removeprefix("step-") for path in root.glob("step-*")]
-    return sorted(int(number) for number in numbers if number.isdigit())
+class Checkpoint(SharedReader):
+    """Its tensors can be read once `find_damage` has found none.
 
-
-def seal(partial: Path, destination: Path, state: str, files: dict[str, Any]) -> None:
-    """Add the JSON files, then give the folder its name."""
-    for name, content in (
-        ("state.json", state.encode()),
-        ("manifest.json", manifest_for(state, files)),
-    ):
-        file = DurableFile(partial / name)
-        file.write(content)
-        file.finish()
-    commit(partial, destination)
-
-
-def manifest_for(state: str, files: dict[str, Any]) -> bytes:
-    content = state.encode()
-    listed = {"size": len(content), "sha256": hashlib.sha256(content).hexdigest()}
-    files = dict(sorted({**files, "state.json": listed}.items()))
-    return _manifest_text({"format_version": FORMAT_VERSION, "files": files})
-
-
-def remove(path: Path) -> None:
-    discard(path)
-
-
-def settings_beside(folder: Location) -> dict[str, Any]:
-    """A run's config.yaml, which stands in where the weights store no settings."""
-    with suppress(OSError, ValueError, yaml.YAMLError):
-        settings = yaml.safe_load((folder / "config.yaml").read_bytes())
-        if isinstance(settings, dict) and "global_batch_size" in settings:
-            return settings
-    return {}
-
-
-def _manifest_text(content: dict[str, Any]) -> bytes:
-    checksum = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
-    return json.dumps({**content, "sha256": checksum}, indent=1).encode()
-
-
-class Checkpoint:
-    """Once verified, it holds its files open, so a live run may rotate it away at any time."""
+    Each rank verifies its share of the files and holds them open, so a live run may rotate the
+    checkpoint away at any time.
+    """
 
     def __init__(self, path: Location) -> None:
+        super().__init__()
         self.path: Any = path
         self._held: dict[str, BinaryIO] = {}
         weakref.finalize(self, _close, self._held)
 
     def find_damage(self, world: World) -> str | None:
-        """What is wrong with it, if anything. The ranks share the reading."""
-        found = world.on_every_rank(lambda: self._damage_in_share(world.rank, world.size))
-        return next(filter(None, found), None)
+        """What is wrong with it, if anything."""
+        # Rank 0 reads these for all, as a live run may replace the manifest between two reads.
+        head = world.on_main(self._head_or_damage)
+        if isinstance(head, str):
+            return head
+        self._head, self._world = head, world
+        files = {k: v for k, v in head[0]["files"].items() if k.endswith(".safetensors")}
+        names = sorted(files)
+        own = {name: files[name] for name in names[world.rank :: world.size]}
+        shares = world.on_every_rank(lambda: self._headers_or_damage(own))
+        for rank, share in enumerate(shares):
+            if isinstance(share, str):
+                return share
+            for file_name, header in share.items():
+                collection = self._index.setdefault(file_name.rpartition("-")[0], {})
+                collection |= {k: Placed(stored, file_name, rank) for k, stored in header.items()}
+        return None
 
     def has_whole_state(self) -> bool:
-        return not (self._manifest_damage() or self._damage_in("state.json"))
-
-    def _damage_in_share(self, rank: int, ranks: int) -> str | None:
-        if damage := self._manifest_damage():
-            return damage
-        names = sorted(self._manifest["files"], key=lambda name: name.startswith("optimizer"))
-        missing = map(self._hold, names[:_MOST_OPEN_FILES])
-        return next(filter(None, chain(missing, map(self._damage_in, names[rank::ranks]))), None)
-
-    def _manifest_damage(self) -> str | None:
-        if missing := self._hold("manifest.json"):
-            return missing
-        with self._open("manifest.json") as file:
-            text = file.read()
-        try:
-            self._manifest = manifest = json.loads(text)
-            content = {key: value for key, value in manifest.items() if key != "sha256"}
-        except (ValueError, AttributeError):
-            return "manifest.json is not JSON"
-        if json.loads(_manifest_text(content)) != manifest:
-            return "manifest.json fails its own checksum"
-        if manifest["format_version"] > FORMAT_VERSION:
-            raise TrainerError(
-                f"{self.path} has format version {manifest['format_version']}, and this samestep "
-                f"reads up to {FORMAT_VERSION}. Upgrade samestep."
-            )
-        return self._hold("state.json")
-
-    def _hold(self, name: str) -> str | None:
-        try:
-            self._held[name] = self._held.get(name) or self._file(name).open("rb")
-        except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
-            return f"{name} is missing"
-        return None
-
-    def _damage_in(self, name: str) -> str | None:
-        if name not in self._held and not self._file(name).is_file():
-            return f"{name} is missing"
-        with self._open(name) as file:
-            return self._difference(name, file)
-
-    def _difference(self, name: str, file: Any) -> str | None:
-        expected = self._manifest["files"][name]
-        if (size := file.seek(0, os.SEEK_END)) != expected["size"]:
-            return f"{name} has {size} bytes, not {expected['size']}"
-        file.seek(0)
-        if hashlib.file_digest(file, "sha256").hexdigest() != expected["sha256"]:
-            return f"{name} fails its checksum"
-        return None
-
-    def _file(self, name: str) -> Path:
-        return self.path / name
-
-    @contextmanager
-    def _open(self, name: str) -> Iterator[Any]:
-        try:
-            if name in self._held:
-                self._held[name].seek(0)
-                yield self._held[name]
-            else:
-                with self._file(name).open("rb") as file:
-                    yield file
-        except OSError as error:  # on NFS, a file that another node deletes is lost to its readers
-            raise TrainerError(
-                f"Cannot read {self.path / name}: {error.strerror}. If its run is still training, "
-                "it may have been rotated out. Try again, or give that run a higher --keep_last."
-            ) from None
+        return not isinstance(self._head_or_damage(), str)
 
     @cached_property
     def state(self) -> dict[str, Any]:
         """In today's format, whichever it was stored in."""
-        with self._open("manifest.json") as file:
-            version = json.load(file)["format_version"]
-        with self._open("state.json") as file:
-            return migrate(state_json.loads(file.read()), version)
+        manifest, content = self._head
+        return migrate(state_json.loads(content), manifest["format_version"])
+
+    @property
+    def step(self) -> int:
+        return self.state["progress"]["step"]
 
     @property
     def stored_settings(self) -> dict[str, Any]:
@@ -192,60 +107,92 @@ class Checkpoint:
     def changed_buffers(self) -> list[str]:
         return self.state["model"]["changed_buffers"]
 
+    @property
+    def run_id(self) -> str | None:
+        return self.state.get("run_id")
+
+    @property
+    def run_folder(self) -> Location:
+        """Where its run is, unless it has been copied out of that."""
+        return self.path.parent.parent
+
     @cached_property
-    def _index(self) -> dict[str, dict[str, tuple[str, StoredTensor]]]:
-        """Read once: a file's header is as long as its list of tensors."""
-        with self._open("manifest.json") as file:
-            names = [name for name in json.load(file)["files"] if name.endswith(".safetensors")]
-        index: dict[str, Any] = {}
-        for name in names:
-            with self._open(name) as file:
-                entries = {key: (name, stored) for key, stored in read_header(file).items()}
-            index.setdefault(name.rpartition("-")[0], {}).update(entries)
-        return index
-
-    def collections(self) -> list[str]:
-        return list(self._index)
-
-    def shapes(self, collection: str) -> dict[str, tuple[int, ...]]:
-        return {name: each.shape for name, (_, each) in self._index.get(collection, {}).items()}
-
-    def dtype(self, collection: str, name: str) -> torch.dtype:
-        return self._index[collection][name][1].dtype
-
-    def read(self, collection: str, name: str) -> torch.Tensor:
-        file_name, stored = self._index[collection][name]
-        with self._open(file_name) as file:
-            return stored.read(file)
-
-
-class WeightsFile:
-    """A single safetensors file, such as a run's model.safetensors, read like a checkpoint."""
-
-    def __init__(self, path: Location) -> None:
-        self.path, local = path, path if isinstance(path, Path) else temporary_copy(path)
-        try:
-            # Opening the file checks its header.
-            with safe_open(local, "pt") as file:
-                stored = state_json.loads((file.metadata() or {}).get("samestep", "{}"))
-        except SafetensorError as error:
+    def _head(self) -> tuple[dict[str, Any], bytes]:
+        """The manifest, and the content of the state's file."""
+        manifest = read_manifest(self.path)
+        if manifest["format_version"] > FORMAT_VERSION:
             raise TrainerError(
-                f"{path} is not a whole safetensors file ({error}). Pickles are never loaded."
+                f"{self.path} has format version {manifest['format_version']}, and this samestep "
+                f"reads up to {FORMAT_VERSION}. Upgrade samestep."
+            )
+        name = next(name for name in manifest["files"] if name.endswith(".json"))
+        content = read_file(self.path, name)
+        check_file(name, described(content), manifest["files"][name])
+        return manifest, content
+
+    def _head_or_damage(self) -> tuple[dict[str, Any], bytes] | str:
+        try:
+            return self._head
+        except Damaged as damage:
+            return str(damage)
+
+    def _headers_or_damage(self, own: Files) -> Headers | str:
+        headers = {}
+        try:
+            self._hold(own)
+            for name, listed in own.items():
+                with self._open(name) as file:
+                    checksum = hashlib.file_digest(file, "sha256").hexdigest()
+                    found = {"size": file.seek(0, os.SEEK_END), "sha256": checksum}
+                    check_file(name, found, listed)
+                    file.seek(0)
+                    headers[name] = read_header(file)
+        except Damaged as damage:
+            return str(damage)
+        return headers
+
+    def _hold(self, own: Files) -> None:
+        if isinstance(self.path, StorePath):
+            self._scratch = scratch_for(self._head[0]["sha256"])
+            announce(self.path, (Stored(listed["size"], "") for listed in own.values()))
+        # The model's files come first, since an evaluation needs only those.
+        for name in sorted(own, key=lambda name: name.startswith("optimizer")):
+            try:
+                if isinstance(self.path, StorePath):
+                    self._download(name)
+                if name not in self._held and len(self._held) < _MOST_OPEN_FILES:
+                    self._held[name] = self._local(name).open("rb")
+                self._local(name).stat()
+            except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+                raise Damaged(f"{name} is missing") from None
+
+    def _download(self, name: str) -> None:
+        with writing_a_copy_in(self._scratch.path), replacing(self._local(name)) as unfinished:
+            (self.path / name).download(unfinished)
+
+    def _local(self, name: str) -> Path:
+        if isinstance(self.path, StorePath):
+            return self._scratch.path / digest(name)
+        return self.path / name
+
+    @contextmanager
+    def _open(self, name: str) -> Iterator[Any]:
+        try:
+            if name in self._held:
+                self._held[name].seek(0)
+                yield self._held[name]
+            else:
+                with self._local(name).open("rb") as file:
+                    yield file
+        except OSError as error:  # on NFS, a file that another node deletes is lost to its readers
+            raise TrainerError(
+                f"Cannot read {self.path / name}: {error.strerror}. If its run is still training, "
+                "it may have been rotated out. Try again, or give that run a higher --keep_last."
             ) from None
-        self._file = local.open("rb")
-        weakref.finalize(self, self._file.close)
-        self._tensors = read_header(self._file)
-        self.task_state: dict[str, Any] = stored.get("task", {})
-        self.base_fingerprint: str | None = stored.get("base_fingerprint")
-        self.changed_buffers: list[str] = stored.get("changed_buffers", [])
-        self.stored_settings = stored.get("settings") or settings_beside(path.parent)
-        self.left_at_default: list[str] = []
 
-    def shapes(self, collection: str) -> dict[str, tuple[int, ...]]:
-        return {k: each.shape for k, each in self._tensors.items()} if collection == "model" else {}
-
-    def read(self, collection: str, name: str) -> torch.Tensor:
-        return self._tensors[name].read(self._file)
+    def _read_here(self, placed: Placed) -> torch.Tensor:
+        with self._open(placed.file_name) as file:
+            return placed.stored.read(file)
 
 
 def _close(files: dict[str, BinaryIO]) -> None:

@@ -21,6 +21,11 @@ _NEW_WORKERS = (
     "this run was begun before samestep 1.2, whose loader workers did not see a callback's changes "
     "to the dataset. From here on, they see them from the next epoch, as in a plain loop."
 )
+_ONE_RESULT = (
+    "this run was begun before samestep 1.2, whose eval and predict modes used the best "
+    "checkpoint while model.safetensors held the last weights. From here on, all of them use the "
+    "last. For the best, add --use_best."
+)
 
 
 def migrate(state: State, version: int) -> State:
@@ -84,7 +89,19 @@ def _from_2_to_3(state: State) -> None:
     settings = state["settings"]
     settings["per_micro_batch_loss"] = True
     settings.setdefault("sync_batch_norm", False)
-    state["left_at_default"] = [n for n in state["left_at_default"] if n != "sync_batch_norm"]
+    # Its average began at the initial weights, and its final weights were its last.
+    settings["ema_warmup"] = False
+    settings.setdefault("use_best", False)
+    old_choices = {"sync_batch_norm", "use_best"}
+    if settings["monitor"] and not usual_direction(settings["monitor"]):
+        settings["monitor_mode"] = settings["monitor_mode"] or "min"
+        old_choices.add("monitor_mode")
+    state["left_at_default"] = [n for n in state["left_at_default"] if n not in old_choices]
+
+    # Until the run goes on, eval and predict modes take its best checkpoint, as they did.
+    state["export_settings"] = {}
+    if settings["monitor"] and not settings["use_best"]:
+        state["corrections"].append(_ONE_RESULT)
 
     is_split_by_tokens = settings["global_batch_tokens"] or settings["micro_batch_tokens"]
     if is_split_by_tokens or settings["micro_batch_size"] < settings["global_batch_size"]:

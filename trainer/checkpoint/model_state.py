@@ -1,5 +1,6 @@
 """The model's part of a checkpoint: weights and buffers by their names, and what is frozen."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,13 +14,15 @@ from ..distributed.world import World
 from ..errors import TrainerError
 from ..messages import warn
 from ..model.buffers import Buffers
+from ..model.checksums import checksum, has_values
 from ..model.modes import modes_of, set_modes
 from ..model.shards import Shard
 from ..model.structure import sharing_memory
 from .fingerprints import fingerprint_tensors
-from .format import Checkpoint, WeightsFile
+from .format import Checkpoint
 from .tensor_files import TYPE_NAMES
 from .tensors import Collection, TensorState, entry_of, whole_entry
+from .weights_file import WeightsFile
 
 _MOST_SPARSE_ELEMENTS = 2**28
 
@@ -126,11 +129,14 @@ class ModelState(TensorState):
             )
         saved, aliases = weights.shapes(collection), self.names.aliases
         buffers = {*self.buffers.named(), *weights.changed_buffers}
-        for name in saved:
+        wanted = [name for name in saved if name in buffers or name in aliases]
+        ties = _TieCheck(weights, [name for name in wanted if name not in buffers], aliases)
+        for name, tensor in weights.read_all(collection, wanted):
             if name in buffers:
-                self.buffers.set(name, weights.read(collection, name))
-            elif name in aliases:
-                self.shards[aliases[name]].write(weights.read(collection, name))
+                self.buffers.set(name, tensor)
+            else:
+                ties.check(name, tensor)
+                self.shards[aliases[name]].write(tensor)
         if collection == "model":
             for name in set(weights.changed_buffers) - set(saved):
                 self.buffers.set(name, None)
@@ -187,6 +193,29 @@ class ModelState(TensorState):
             warn(
                 f"{first} and {second} shared memory when they were saved, and now each "
                 "has its own. To tie them, assign the parameter itself in build_model."
+            )
+
+
+class _TieCheck:
+    """Weights that were trained apart must not be loaded into one tied parameter."""
+
+    def __init__(
+        self, weights: Checkpoint | WeightsFile, names: list[str], aliases: dict[str, str]
+    ) -> None:
+        self._path, self._aliases = weights.path, aliases
+        self._times_stored = Counter(aliases[name] for name in names)
+        self._first: dict[str, tuple[str, torch.Tensor]] = {}
+
+    def check(self, name: str, tensor: torch.Tensor) -> None:
+        parameter = self._aliases[name]
+        if self._times_stored[parameter] == 1 or not has_values(tensor):
+            return
+        own = checksum(tensor)
+        other_name, other = self._first.setdefault(parameter, (name, own))
+        if not torch.equal(own, other):
+            raise TrainerError(
+                f"In {self._path}, {other_name} and {name} differ, but the model ties them into "
+                "one parameter. Build the model without that tie, as it was trained."
             )
 
 

@@ -140,8 +140,8 @@ class OptimizerState(TensorState):
             group, _, kind = collection.partition(".")
             if group != self.label:
                 continue
-            for name in checkpoint.shapes(collection):
-                shard, value = self.shards[name], checkpoint.read(collection, name)
+            for name, value in checkpoint.read_all(collection):
+                shard = self.shards[name]
                 tensor = self.masters.tensor_for(shard)
                 value = shard.select(value) if self._is_sharded(name) else value
                 self.optimizer.state[shard.parameter][kind] = value.to(tensor.device, copy=True)

@@ -38,12 +38,14 @@ _TYPES = {name: dtype for dtype, name in TYPE_NAMES.items()} | {
     "U32": torch.uint32,
     "U64": torch.uint64,
 }
+_LONGEST_HEADER = 100_000_000  # the format's own limit
 
 
 class StoredTensor(NamedTuple):
     shape: tuple[int, ...]
     type_name: str
     start: int
+    size: int
 
     @property
     def dtype(self) -> torch.dtype:
@@ -52,22 +54,36 @@ class StoredTensor(NamedTuple):
     def read(self, file: Any) -> torch.Tensor:
         if self.type_name not in _TYPES:
             raise TrainerError(f"{file.name} has a tensor of {self.type_name}. Convert it first.")
-        tensor = torch.empty(self.shape, dtype=_TYPES[self.type_name], device="cpu")
+        if math.prod(self.shape) * self.dtype.itemsize != self.size:
+            raise TrainerError(f"{file.name} has a tensor whose bytes do not fit its shape.")
+        tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
         file.seek(self.start)
-        if tensor.numel():
-            size = file.readinto(tensor.view(-1).view(torch.uint8).numpy())
-            if size != tensor.nbytes:
-                raise TrainerError(f"{file.name} was cut short while it was being read.")
+        if self.size and file.readinto(tensor.view(-1).view(torch.uint8).numpy()) != self.size:
+            raise TrainerError(f"{file.name} was cut short while it was being read.")
         return tensor
 
 
 def read_header(file: Any) -> dict[str, StoredTensor]:
+    header = _header_of(file)
+    header.pop("__metadata__", None)
+    tensors, first_byte = {}, file.tell()
+    for name, each in header.items():
+        start, end = each["data_offsets"]
+        tensors[name] = StoredTensor(
+            tuple(each["shape"]), each["dtype"], first_byte + start, end - start
+        )
+    return tensors
+
+
+def read_metadata(file: Any) -> dict[str, str]:
+    return _header_of(file).get("__metadata__") or {}
+
+
+def _header_of(file: Any) -> dict[str, Any]:
     size = int.from_bytes(file.read(8), "little")
-    return {
-        name: StoredTensor(tuple(each["shape"]), each["dtype"], 8 + size + each["data_offsets"][0])
-        for name, each in json.loads(file.read(size)).items()
-        if name != "__metadata__"
-    }
+    if size > _LONGEST_HEADER:
+        raise ValueError("it does not begin with a header")
+    return json.loads(file.read(size))
 
 
 def widest_first(layout: Layout) -> Layout:

@@ -2,16 +2,23 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import torch
 
+from ..distributed.world import World
 from ..model.shards import Shard
 from .format import Checkpoint
 from .tensor_files import Layout, widest_first
+
+_MOST_BYTES_AHEAD = 2**28
+_MOST_BYTES_WAITING = 2**24
+"""Beyond this, a rank lets its writer catch up before it hands over another tensor."""
 
 
 @dataclass
@@ -62,15 +69,44 @@ def assign_files(collections: dict[str, Collection], ranks: int) -> list[dict[st
     return files
 
 
-def own_tensors(
-    collections: dict[str, Collection], own_files: dict[str, Layout]
-) -> Iterator[tuple[str, torch.Tensor]]:
-    """Help to assemble every tensor, and yield those that this rank writes."""
+def assembled(
+    collections: dict[str, Collection], world: World
+) -> Iterator[tuple[str, str, torch.Tensor]]:
+    """Each whole tensor in the files' order, with its collection and its name."""
+    bytes_ahead = 0
     for label, collection in collections.items():
         for name in layout_of(collection):
             tensor = collection[name].assemble()
-            if name in own_files.get(label, ()):
-                yield label, tensor
+            yield label, name, tensor
+            bytes_ahead += tensor.nbytes
+            # A GPU's gathers are only queued. A rank that has nothing to write would queue them
+            # all at once, and the last would then wait for longer than NCCL's watchdog allows.
+            if bytes_ahead >= _MOST_BYTES_AHEAD:
+                world.wait_for_all()
+                bytes_ahead = 0
+
+
+def own_tensors(
+    collections: dict[str, Collection], own_files: dict[str, Layout], world: World
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Help to assemble every tensor, and yield those that this rank writes."""
+    for label, name, tensor in assembled(collections, world):
+        if name in own_files.get(label, ()):
+            yield label, tensor
+
+
+def write_behind(
+    tensors: Iterable[tuple[str, torch.Tensor]], write: Callable[[str, torch.Tensor], None]
+) -> None:
+    """Write in a thread, so that this rank goes on to gather what the other ranks write."""
+    pending: deque[tuple[Future[None], int]] = deque()
+    with ThreadPoolExecutor(1, "tensor-writer") as writer:
+        for label, tensor in tensors:
+            while pending and sum(size for _, size in pending) > _MOST_BYTES_WAITING:
+                pending.popleft()[0].result()
+            pending.append((writer.submit(write, label, tensor.cpu()), tensor.nbytes))
+        for written, _ in pending:
+            written.result()
 
 
 class HostCopies:

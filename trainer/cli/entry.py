@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import errno
 import io
 import os
 import re
@@ -20,8 +21,10 @@ from ..audits.class_mistakes import check_config_class
 from ..config import TrainConfig
 from ..config.limits import check_limits, refuse_empty
 from ..distributed.membership import announce_failure, leave, leave_in_time
-from ..errors import Interrupted, TrainerError, hide_secrets
+from ..errors import Interrupted, TrainerError
 from ..messages import notice
+from ..redaction import hide_secrets
+from ..store.atomic import DISK_IS_FULL
 from ..task import check_is_complete
 from .flags import CommandLine
 
@@ -140,12 +143,18 @@ def _report(error: Exception, expected: tuple[type[Exception], ...]) -> None:
     elif isinstance(error, FileNotFoundError):
         place = traceback.extract_tb(error.__traceback__)[-1]
         message = f"{text} (at {place.filename}:{place.lineno})"
+    elif isinstance(error, OSError) and error.errno in (*DISK_IS_FULL, errno.EROFS):
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        message = (
+            f"{text} (at {place.filename}:{place.lineno}). A run writes in --output_dir, and "
+            "keeps data in --cache_dir or SAMESTEP_CACHE. Make room, or name other folders."
+        )
     elif "does not have a deterministic implementation" in text:
         message = f"torch has no deterministic kernel for {text.split()[0]}. See --deterministic."
     elif isinstance(error, torch.distributed.DistError) or "gloo/transport" in text:
         message = f"{_LOST_RANK}\n  ({text.splitlines()[0]})"
     else:
-        traceback.print_exception(error)
+        print(hide_secrets("".join(traceback.format_exception(error))), end="", file=sys.stderr)
         if not (isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate mem" in text):
             return
         message = _OUT_OF_MEMORY

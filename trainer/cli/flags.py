@@ -13,6 +13,7 @@ from ..config.origins import forget_choice
 from ..config.validation import unset_value
 from ..errors import TrainerError
 from ..messages import notice
+from ..redaction import HIDDEN
 from ..run.settings import inherited_arguments, peek_saved
 from ..store.downloads import local_copy
 from .yaml_files import SettingsFile, alternatives, checked_flags, list_item
@@ -76,6 +77,8 @@ class CommandLine:
             values = _without_other_backends(values, config_class, backend, file.shown_as)
             _add_layer(given, _parse_values(parser, values, file.shown_as))
         _add_layer(given, self._parse_flags(parser, hints))
+        # A stored command or config.yaml has this in place of a secret.
+        given = {name: value for name, value in given.items() if value != HIDDEN}
         if task:
             given["task"] = task
 

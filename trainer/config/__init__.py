@@ -4,7 +4,13 @@ from .directions import better_direction, usual_direction
 from .fields import field_default, setting, traits_of
 from .limits import require_at_least
 from .origins import chosen_names, fill_in, with_setting
-from .stored import default_settings, export_settings, portable_settings, stored_settings
+from .stored import (
+    default_settings,
+    export_settings,
+    published_settings,
+    stored_command,
+    stored_settings,
+)
 from .train_config import BACKEND_SETTINGS, UNSPLIT, SamplerName, SchedulerName, TrainConfig
 
 __all__ = [
@@ -19,9 +25,10 @@ __all__ = [
     "export_settings",
     "field_default",
     "fill_in",
-    "portable_settings",
+    "published_settings",
     "require_at_least",
     "setting",
+    "stored_command",
     "stored_settings",
     "traits_of",
     "usual_direction",

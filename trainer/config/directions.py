@@ -3,6 +3,7 @@
 import re
 from typing import Literal
 
+from ..errors import TrainerError
 from .train_config import TrainConfig
 
 _FALLING = (
@@ -28,4 +29,15 @@ def usual_direction(monitor: str) -> Literal["min", "max"] | None:
 
 
 def better_direction(config: TrainConfig) -> Literal["min", "max"]:
-    return config.monitor_mode or usual_direction(config.monitor or "") or "min"
+    """Without a monitor, a scheduler that needs one follows a loss."""
+    return config.monitor_mode or direction_of(config.monitor or "loss", "--monitor_mode")
+
+
+def direction_of(monitor: str, setting: str) -> Literal["min", "max"]:
+    """`setting` is where the user can say it."""
+    if direction := usual_direction(monitor):
+        return direction
+    raise TrainerError(
+        f"The name of the monitor {monitor} does not say whether lower or higher is better. Set "
+        f"{setting} to min or max. If you meant a metric such as eval/loss, check the spelling."
+    )

@@ -36,7 +36,7 @@ class TrainConfig(KnowsOrigins):
     output_dir: str | None = setting(None, is_inherited=False, is_per_machine=True)
     """The run's folder, or a URL such as s3://bucket/run. Naming it again continues the run."""
     overwrite: bool = setting(False, is_stored=False)
-    """Start afresh. The run in `output_dir` is deleted once the new one has a checkpoint."""
+    """Start afresh. The run in `output_dir` is kept aside until the new one is complete."""
     resume_from: str | None = setting(None, changes_result=False)
     """Another run's folder or checkpoint, to continue in this run's folder."""
     init_from: str | None = setting(None, changes_result=False, alternative_to="resume_from")
@@ -67,7 +67,7 @@ class TrainConfig(KnowsOrigins):
     # The data may move. A resumed run compares its content, and not its path.
     train_data: str | None = setting(None, changes_result=False)
     """Where the training data is."""
-    eval_data: str | None = None
+    eval_data: str | None = setting(None, is_published=False)
     """Where the evaluation data is."""
     predict_data: str | None = setting(None, changes_result=False)
     """Where the inputs of `--mode predict` are."""
@@ -83,13 +83,15 @@ class TrainConfig(KnowsOrigins):
     # Batch
     global_batch_size: int = setting(32, may_change_on_resume=False)
     """Samples per optimizer step, over all ranks."""
-    micro_batch_size: int | Literal["auto"] | None = setting(None, changes_result=False)
+    micro_batch_size: int | Literal["auto"] | None = setting(
+        None, changes_result=False, is_published=True
+    )
     """Samples per forward pass. auto: the most that fit. Unset: an even share. Kept on resume."""
     global_batch_tokens: int | None = setting(None, may_change_on_resume=False)
     """Fill each step with up to this many tokens, in place of `global_batch_size` samples."""
     micro_batch_tokens: int | None = None
     """Also end a micro-batch before its padded size passes this many tokens."""
-    eval_batch_size: int | None = setting(None, changes_result=False)
+    eval_batch_size: int | None = setting(None, changes_result=False, is_published=True)
     """Samples per forward pass in evaluation and prediction. Unset: `micro_batch_size`."""
     max_eval_batches: int | None = None
     """Evaluate only this many batches of each set, counted over all ranks."""
@@ -129,10 +131,14 @@ class TrainConfig(KnowsOrigins):
     """Also drop a step whose loss is this many standard deviations above the recent mean."""
     ema_decay: float | None = None
     """Keep a moving average of the weights with this decay, such as 0.999."""
+    ema_warmup: bool = setting(True, kw_only=True)
+    """Begin with a lower decay, so that the initial weights soon leave the average."""
     use_ema: bool = setting(False, shapes_export=True)
     """Use the moving average for the final weights, the export, and eval and predict modes."""
-    use_best: bool = setting(False, shapes_export=True, kw_only=True)
-    """Take the final weights and the export from the step with the best `monitor`."""
+    use_best: bool | None = setting(None, shapes_export=True, kw_only=True)
+    """The run's result is its step with the best `monitor`, not its last. Unset: if it has one."""
+    audit_export: bool = setting(True, changes_result=False, is_inherited=False, kw_only=True)
+    """Load the export, and refuse it unless it gives the trained model's outputs."""
     sync_batch_norm: bool | None = setting(None, kw_only=True)
     """BatchNorm takes its statistics over all ranks. Unset: on, unless you choose a split."""
     per_micro_batch_loss: bool = setting(False, changes_result=False, kw_only=True)
@@ -164,7 +170,7 @@ class TrainConfig(KnowsOrigins):
     monitor: str | None = None
     """A logged metric, such as eval/loss, whose best checkpoint is kept."""
     monitor_mode: Literal["min", "max"] | None = setting(None, qualifies="monitor")
-    """min or max. Unset: max for accuracy, f1, rouge, reward and the like, else min."""
+    """min or max. It is needed unless the name says which, as loss, accuracy and f1 do."""
     early_stopping_patience: int | None = None
     """Finish after this many values of the monitor in a row without a new best."""
     loggers: list[str] = setting(
@@ -191,7 +197,7 @@ class TrainConfig(KnowsOrigins):
     """The first and last step of a torch.profiler trace."""
 
     # Scale
-    blocks: list[str] = setting(default_factory=list, changes_result=False)
+    blocks: list[str] = setting(default_factory=list, changes_result=False, is_published=True)
     """Class names or paths (layers.*) of the model's blocks, or none. Unset: repeated modules."""
     activation_checkpointing: bool = setting(False, changes_result=False)
     """Recompute each block in the backward pass, to save memory."""

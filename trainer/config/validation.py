@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..errors import TrainerError
+from .directions import better_direction
 from .fields import field_default, traits_of
 from .limits import check_limits, require_at_least
 from .train_config import UNSPLIT, TrainConfig
@@ -111,7 +112,9 @@ def _check_update(config: TrainConfig) -> None:
 def _check_evaluation(config: TrainConfig) -> None:
     if config.eval_every_epochs and config.eval_every not in (None, type(config).eval_every):
         raise TrainerError("Give --eval_every (steps) or --eval_every_epochs, not both.")
-    if config.use_best and not config.monitor:
+    if config.mode == "train":
+        better_direction(config)  # It refuses a monitor whose direction is not known.
+    if config.use_best and not config.monitor and config.mode == "train":
         raise TrainerError("--use_best needs a --monitor, such as eval/loss.")
     if config.early_stopping_patience and not config.monitor:
         raise TrainerError("--early_stopping_patience needs a --monitor, such as eval/loss.")

@@ -107,6 +107,10 @@ class World:
         results: list[Any] = self.on_every_rank(work if self.is_main else lambda: None, channel)
         return results[0]
 
+    def wait_for_all(self) -> None:
+        """However long that takes."""
+        self.on_every_rank(lambda: None)
+
     def broadcast(self, value: T) -> T:
         """Rank 0's value. For one that is too large to gather from all."""
         values = [value]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from ..config import TrainConfig, chosen_names, stored_settings
+from ..config import TrainConfig, chosen_names, stored_command, stored_settings
 from ..distributed.world import World
 from ..errors import Interrupted, TrainerError, require_extra
 from ..messages import notify, progress_bar, warn
@@ -41,7 +41,7 @@ class Reporter:
             step, settings = self.first_step, stored_settings(self.config)
             for name in ("curves", *self.config.loggers):
                 if name in LOGGERS and name not in self.loggers:
-                    with self._survivable(name):
+                    with self._survivable(name), _command_without_secrets(self.config):
                         self.loggers[name] = LOGGERS[name](self.folder, settings, step)
             for number, logger in enumerate(self._own_loggers(), 1):
                 self.loggers[f"{type(logger).__name__} ({number})"] = logger
@@ -110,6 +110,16 @@ class Reporter:
             self.loggers.pop(name, None)
 
 
+@contextmanager
+def _command_without_secrets(config: TrainConfig) -> Iterator[None]:
+    """wandb records `sys.argv` as it starts, and has no setting to put in its place."""
+    raw, sys.argv = sys.argv, stored_command(config)
+    try:
+        yield
+    finally:
+        sys.argv = raw
+
+
 def check_loggers(names: list[str]) -> None:
     known = [name for name in LOGGERS if name != "curves"]
     if set(names) - {*known, "none"}:
@@ -135,7 +145,7 @@ def continue_command(config: TrainConfig) -> str:
     elif "TORCHELASTIC_RUN_ID" in os.environ:
         words = ["torchrun", f"--nproc-per-node={os.environ['LOCAL_WORLD_SIZE']}", sys.argv[0]]
     is_dropped = False
-    for word in sys.argv[1:]:
+    for word in stored_command(config)[1:]:
         if word.startswith("-") and not word[1:2].isdigit():
             is_dropped = word.partition("=")[0] in ("--output_dir", "--overwrite", "--stop_at_step")
         if not is_dropped:

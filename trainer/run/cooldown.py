@@ -6,10 +6,10 @@ from ..checkpoint.format import Checkpoint
 from ..config import TrainConfig
 from ..errors import TrainerError
 from ..messages import notice
-from .find_weights import Weights
+from .inheritance import Saved
 
 
-def cooldown_settings(config: TrainConfig, saved: Weights | None) -> dict[str, Any]:
+def cooldown_settings(config: TrainConfig, saved: Saved | None) -> dict[str, Any]:
     """Its start goes among the settings, so that a resumed cool-down is the same one."""
     steps = config.scheduler_args.get("steps")
     if type(steps) is not int or steps < 1:

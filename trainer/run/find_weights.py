@@ -4,15 +4,18 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from ..checkpoint.directory import CheckpointDirectory
-from ..checkpoint.format import Checkpoint, WeightsFile, folder_name
-from ..checkpoint.store_reading import checkpoint_at, steps_in
+from ..checkpoint.directory import CheckpointDirectory, steps_in
+from ..checkpoint.format import Checkpoint, folder_name
+from ..checkpoint.weights_file import WeightsFile
 from ..config import TrainConfig
 from ..distributed.world import World
-from ..errors import TrainerError, hide_secrets
+from ..errors import TrainerError
 from ..messages import warn
-from ..store.path import Location, locate
+from ..redaction import hide_secrets
+from ..store.path import Location, StorePath, locate
+from .contents import read_info
 from .folder import recover_if_abandoned
 from .overwrite import surviving_run
 
@@ -37,21 +40,23 @@ def find_resume_point(
                 f"{root.parent} already holds a run that did not begin with --{setting} "
                 f"{asked}. Use another --output_dir, or drop --{setting} to continue that run."
             )
-    world.on_main(partial(directory.tidy, list(damaged)))
-    if own or not source:
-        return own
-    found = open_weights(locate(source), world, prefer_best=False)
+    world.on_main(partial(directory.set_aside, list(damaged)))
+    if own:
+        return _with_settings(own, world.on_main(partial(_export_settings, own)))
+    if not source:
+        return None
+    found = open_weights(locate(source), world, use_best=False)
     if isinstance(found, WeightsFile):
         raise TrainerError(f"{found.path} holds weights alone. Use --init_from for those.")
     return found
 
 
-def open_weights(path: Location, world: World, prefer_best: bool = True) -> Weights:
-    """A file, a checkpoint, or of a run's folder the best checkpoint, or else the newest."""
-    if path.is_file():
-        return WeightsFile(path)
+def open_weights(path: Location, world: World, use_best: bool | None = None) -> Weights:
+    """A file, a checkpoint, or a run's best or newest checkpoint. None leaves that to the run."""
+    if _is_file(path):
+        return WeightsFile(path, world)
     if _is_checkpoint(path):
-        if damage := (named := checkpoint_at(path)).find_damage(world):
+        if damage := (named := Checkpoint(path)).find_damage(world):
             raise TrainerError(f"{path} is damaged: {damage}. Choose another checkpoint.")
         return named
     world.on_main(partial(recover_if_abandoned, path))
@@ -59,7 +64,8 @@ def open_weights(path: Location, world: World, prefer_best: bool = True) -> Weig
     for _ in range(_ATTEMPTS):
         listing = world.on_main(partial(_listing, root))
         newest, damaged = _newest_whole(root, world.on_main(partial(steps_in, root)), world)
-        best = _best_of(newest) if newest and prefer_best else None
+        choices = world.on_main(partial(_export_settings, newest)) if newest else {}
+        best = _best_of(newest, choices, use_best) if newest else None
         best_damage = best.find_damage(world) if best else None
         # What looks like damage may be a run that is training, and rotating its checkpoints.
         if not (damaged or best_damage) or listing == world.on_main(partial(_listing, root)):
@@ -67,7 +73,7 @@ def open_weights(path: Location, world: World, prefer_best: bool = True) -> Weig
     _report(root, newest, damaged)
     if newest is None:
         if (path / "model.safetensors").is_file():
-            return WeightsFile(path / "model.safetensors")
+            return WeightsFile(path / "model.safetensors", world)
         raise TrainerError(
             f"There is no checkpoint in {path}. Name a run's folder, or train first."
         )
@@ -76,28 +82,35 @@ def open_weights(path: Location, world: World, prefer_best: bool = True) -> Weig
             f"the best checkpoint, {best.path}, {as_fault(best, best_damage)}. "
             f"Using {newest.path.name}."
         )
-        return newest
-    return best or newest
+        best = None
+    return _with_settings(best or newest, choices)
 
 
-def peek_weights(path: Location, prefer_best: bool) -> Weights | None:
+def peek_weights(path: Location, use_best: bool | None = None) -> Weights | None:
     """What `open_weights` will most likely find, without a world and without reading tensors."""
-    if path.is_file():
+    if _is_file(path):
         return WeightsFile(path)
-    if _is_checkpoint(path):
-        return _first_readable([checkpoint_at(path)])
-    path = surviving_run(path) if isinstance(path, Path) else path
-    root = path / "checkpoints"
-    for _ in range(_ATTEMPTS):
-        steps = steps_in(root)
-        if newest := _first_readable(checkpoint_at(root / folder_name(n)) for n in steps[::-1]):
-            best = _best_of(newest) if prefer_best else None
-            return _first_readable([best] if best else []) or newest
-        if steps == steps_in(root):
-            break
+    if checkpoint := peek_checkpoint(path, use_best):
+        return checkpoint
     final = path / "model.safetensors"
     with suppress(TrainerError):  # it may be another program's
-        return WeightsFile(final) if prefer_best and final.is_file() else None
+        return WeightsFile(final) if final.is_file() else None
+    return None
+
+
+def peek_checkpoint(path: Location, use_best: bool | None = False) -> Checkpoint | None:
+    """The same for a checkpoint or a run's folder, by default the one that a resume will take."""
+    if _is_checkpoint(path):
+        return _first_readable([Checkpoint(path)])
+    root = surviving_run(path) / "checkpoints"
+    for _ in range(_ATTEMPTS):
+        steps = steps_in(root)
+        if newest := _first_readable(Checkpoint(root / folder_name(n)) for n in steps[::-1]):
+            choices = _export_settings(newest)
+            best = _best_of(newest, choices, use_best)
+            return _with_settings(_first_readable([best] if best else []) or newest, choices)
+        if steps == steps_in(root):
+            break
     return None
 
 
@@ -110,6 +123,13 @@ def is_same_path(first: str | Path | None, second: str | Path | None) -> bool:
     return len(paths) == 2 and paths[0] == paths[1]
 
 
+def _is_file(path: Location) -> bool:
+    """A policy may allow what is inside a store's folder, and not the folder's own name."""
+    if isinstance(path, StorePath) and not path.is_link and path.is_dir():
+        return False
+    return path.is_file()
+
+
 def _is_checkpoint(path: Location) -> bool:
     if (path / "checkpoints").is_dir():  # a run's folder may have any name
         return False
@@ -120,12 +140,32 @@ def _first_readable(checkpoints: Iterable[Checkpoint]) -> Checkpoint | None:
     return next((each for each in checkpoints if each.has_whole_state()), None)
 
 
-def _best_of(newest: Checkpoint) -> Checkpoint | None:
-    """The best checkpoint, if that is another one."""
-    progress = newest.state["progress"]
-    if progress["best_step"] in (None, progress["step"]):
+def _export_settings(newest: Checkpoint) -> dict[str, Any]:
+    """Those that the run has now. A finished run may have got others since its last save."""
+    finished = read_info(newest.run_folder).get("finished", {})
+    if finished.get("step") == newest.step and "weights_step" in finished:
+        return finished["settings"]
+    return newest.state["export_settings"]
+
+
+def _with_settings(checkpoint: Checkpoint, settings: dict[str, Any]) -> Checkpoint:
+    state = checkpoint.state
+    changed = [name for name in settings if state["settings"].get(name) != settings[name]]
+    state["left_at_default"] = [name for name in state["left_at_default"] if name not in changed]
+    state["settings"] |= settings
+    return checkpoint
+
+
+def _best_of(
+    newest: Checkpoint, export_settings: dict[str, Any], use_best: bool | None
+) -> Checkpoint | None:
+    """The best checkpoint, if that is wanted and is another one."""
+    if use_best is None:
+        use_best = export_settings.get("use_best")
+    best_step = newest.state["progress"]["best_step"]
+    if use_best is False or best_step in (None, newest.step):
         return None
-    return checkpoint_at(newest.path.with_name(folder_name(progress["best_step"])))
+    return Checkpoint(newest.path.with_name(folder_name(best_step)))
 
 
 def _listing(root: Location) -> object:
@@ -141,7 +181,7 @@ def _newest_whole(
     """The newest checkpoint that verifies, and what is wrong with those after it."""
     damaged: dict[Location, str] = {}
     for step in reversed(steps):
-        checkpoint = checkpoint_at(root / folder_name(step))
+        checkpoint = Checkpoint(root / folder_name(step))
         if (damage := checkpoint.find_damage(world)) is None:
             return checkpoint, damaged
         damaged[checkpoint.path] = damage

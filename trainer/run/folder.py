@@ -2,20 +2,17 @@
 
 claim       run.json exists: the folder is a run's, and so are the names in `OWN_NAMES`
 begin       the launch has a step to take, and metrics.jsonl ends where its checkpoint does
-note_saved  there is a checkpoint: config.yaml describes it, and an overwritten run is deleted
-finish      model.safetensors and export/ hold the last step's weights
+note_saved  there is a checkpoint, and config.yaml describes it
+finish      model.safetensors and export/ hold the run's result, and an overwritten run may go
 """
 
-import hashlib
 import itertools
 import json
 import os
-import platform
-import re
 import secrets
 import signal
-import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -26,40 +23,40 @@ from typing import Any
 import yaml
 
 from ..checkpoint.directory import CheckpointDirectory
+from ..checkpoint.tensor_files import TensorFile
 from ..config import TrainConfig, fill_in, stored_settings
 from ..distributed.membership import is_restart
 from ..distributed.world import World
-from ..errors import TrainerError, hide_secrets
+from ..errors import TrainerError
 from ..messages import notice
-from ..store.atomic import delete, replacing
+from ..redaction import hide_secrets
+from ..store.atomic import delete, repair, replacing
+from ..store.lease import Lease
 from ..store.path import Location, locate
-from ..version import __version__
 from . import metrics_file, overwrite
+from .contents import OWN_NAMES, RESULTS, holds_a_run, read_info, written_by_run
+from .export_folder import exported_files, install_export
 from .folder_lock import folder_lock
-from .overwrite import OWN_NAMES, holds_a_run, read_info
+from .launches import Launch, description_of, restarts, this_launch
+from .migrate_folder import migrate_folder, needs_migration
 
 BASELINE_MARK = ".baseline"
-_RESULTS = ("eval.json", "predictions.csv", "predictions.png")
-
-Launch = dict[str, str | None]
-"""What tells a launch from any other: its job's ids, and a digest of its command."""
 
 
 class LateSettingError(TrainerError):
-    """A wrong setting that shows only after some steps. It must not cost an overwritten run."""
+    """A wrong setting that shows only after some steps. It undoes this launch's --overwrite."""
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.location: Location = path
+        self.location: Any = path
         """What outlasts the launch: `path` itself, or the folder in a store that it mirrors."""
         self.checkpoints = CheckpointDirectory(path / "checkpoints")
         self.info: dict[str, Any] = {}
         """The content of run.json."""
         self._unwritten_settings: dict[str, Any] | None = None
-        self.keeps_old_run = False
-        """Whether an overwritten run is kept past a save, as a `LateSettingError` may yet show."""
+        self._has_overwritten = False
 
     @classmethod
     def claim(cls, config: TrainConfig, world: World, cleanup: ExitStack) -> "RunFolder":
@@ -75,7 +72,7 @@ class RunFolder:
 
     def lock(self, config: TrainConfig, world: World, cleanup: ExitStack) -> None:
         """Take the folder for a training. All ranks call this, and rank 0 holds the lock."""
-        launch = _this_launch(config)
+        launch = this_launch(config)
         self.info = world.on_main(lambda: self._take(config, launch, cleanup))
         fill_in(config, overwrite=False)  # a later fit() continues the run that begins here
         if world.size > 1:
@@ -94,15 +91,12 @@ class RunFolder:
 
     def begin(self, config: TrainConfig, step: int, awaits_evaluation: bool = False) -> None:
         """Describe this launch, and forget the metrics that it will log again."""
-        self.update_info(
-            command=list(map(hide_secrets, sys.argv)),
-            versions=_versions(),
-            git_commit=_git_commit(),
-        )
+        self._outdate_final_files()
+        self.update_info(**description_of(config))
         source = config.init_from or config.resume_from
         if source and "began_from" not in self.info:
             self.update_info(began_from=hide_secrets(str(locate(source).resolve())))
-        older = [name for name in _RESULTS if (self.path / name).exists()]
+        older = [name for name in ("eval.json", "predictions.csv") if (self.path / name).exists()]
         if older:
             notice(f"{' and '.join(older)} in {self.location} will describe earlier weights.")
         # Without output_dir, so that `-c config.yaml` starts a new run and does not touch this one.
@@ -121,24 +115,53 @@ class RunFolder:
 
     def note_saved(self) -> None:
         self._write_settings()
-        if not self.keeps_old_run:
-            overwrite.drop_old_run(self.path)
+
+    def require_writable(self) -> None:
+        """Before an evaluation or a prediction, so that its work is not done in vain."""
+        try:
+            with tempfile.TemporaryFile(dir=self.path):
+                pass
+        except OSError as error:
+            raise TrainerError(
+                f"Cannot write in {self.path}: {error.strerror}. Name the run with --init_from, "
+                "and give another --output_dir for the results."
+            ) from None
 
     def note_early_results(self) -> None:
         """Mark results from before any training, which a training here moves to baseline/."""
         if not self._holds_a_run():
             (self.path / BASELINE_MARK).touch()
 
-    def finish(self, marker: dict[str, Any], export: Callable[[Path], None]) -> None:
-        """After model.safetensors. `marker` tells it from that of an earlier end of the run."""
-        with replacing(self.path / "export") as folder:
-            folder.mkdir()
-            export(folder)
-            if any(folder.iterdir()):
-                self.update_info(exported=True)
+    def has_final_files(self, step: int, settings: dict[str, Any]) -> bool:
+        """Whether they are those of a run that ended at `step` with these export settings."""
+        last = self.info.get("finished")
+        if not last or last["step"] != step or last.get("is_outdated"):
+            return False
+        if any(last["settings"].get(name, False) != value for name, value in settings.items()):
+            return False
+        return (self.path / "model.safetensors").exists()
+
+    def finish(
+        self, weights: TensorFile, export: Callable[[Path], None], ending: dict[str, Any]
+    ) -> None:
+        """Make `weights` model.safetensors, and let `export` fill a folder from that."""
+        self._outdate_final_files()
+        with replacing(self.path / "model.safetensors") as unfinished:
+            weights.finish()
+            weights.path.rename(unfinished)
+        with replacing(self.path / "export") as staged:
+            staged.mkdir()
+            export(staged)
+            if any(staged.iterdir()):
+                earlier = exported_files(self.info, self.path / "export")
+                self.update_info(export_files=install_export(staged, self.path / "export", earlier))
             else:
-                folder.rmdir()
-        self.update_info(finished=marker)
+                staged.rmdir()
+        self.update_info(finished=ending)
+
+    def _outdate_final_files(self) -> None:
+        if "finished" in self.info:
+            self.update_info(finished={**self.info["finished"], "is_outdated": True})
 
     def clear_task_files(self) -> None:
         """Without a checkpoint, what a task left here is from an attempt that never got going."""
@@ -155,12 +178,15 @@ class RunFolder:
     def _take(self, config: TrainConfig, launch: Launch, cleanup: ExitStack) -> dict[str, Any]:
         self._acquire(cleanup)
         self.info = read_info(self.path)
+        if overwrite.old_runs(self.location) or config.overwrite:
+            cleanup.enter_context(_unwinding_on_signals())
+            cleanup.push(self._settle_overwrite)
         if not self._holds_a_run():
             self._move_baseline()
             self._refuse_others_files()
             cleanup.callback(self._unclaim_if_never_begun)
-        elif config.overwrite and not _restarts(self.info.get("launch"), launch):
-            self._replace_run(config, launch, cleanup)
+        elif config.overwrite and not restarts(self.info.get("launch"), launch):
+            self._replace_run(config, launch)
         elif self._has_only_final_weights():
             raise TrainerError(
                 f"{self.location} holds a run's model.safetensors, but no checkpoint to continue "
@@ -169,12 +195,12 @@ class RunFolder:
         elif not self.info:  # its run.json has been lost
             return {"id": secrets.token_hex(6)}
         if not self.info:
-            self.update_info(id=secrets.token_hex(6), launch=launch, exported=False)
+            self.update_info(id=secrets.token_hex(6), launch=launch, export_files={})
         return self.info
 
     def _acquire(self, cleanup: ExitStack) -> None:
         cleanup.enter_context(folder_lock(self.path))
-        _recover(self.path)
+        recover(self.path)
         # Partial results are left alone, as an evaluation or a prediction may be writing them now.
         for name in ("model.safetensors", "export", "metrics.jsonl", "curves.png"):
             for leftover in self.path.glob(f".partial-*{name}"):
@@ -195,7 +221,7 @@ class RunFolder:
     def _move_baseline(self) -> None:
         if not (self.path / BASELINE_MARK).exists():
             return
-        for path in filter(Path.exists, (self.path / name for name in _RESULTS)):
+        for path in filter(Path.exists, (self.path / name for name in RESULTS)):
             (self.path / "baseline").mkdir(exist_ok=True)
             path.replace(self.path / "baseline" / path.name)
             notice(f"{path.name}, from before this training, is now in baseline/.")
@@ -203,12 +229,11 @@ class RunFolder:
 
     def _unclaim_if_never_begun(self) -> None:
         """Otherwise, what a user puts here before the next launch would count as the run's."""
-        paths = overwrite.written_by_run(self.path)
-        has_begun = "command" in self.info
-        has_written_more = any(path.name not in ("task", "run.json") for path in paths)
-        if not has_begun and not has_written_more:
-            for path in paths:
-                delete(path)
+        names = written_by_run(self.path)
+        has_begun = "command" in self.info or self.checkpoints.steps()
+        if not has_begun and set(names) <= {"task", "run.json"}:
+            for name in names:
+                delete(self.path / name)
 
     def _refuse_others_files(self) -> None:
         if taken := list(filter(self._is_taken, OWN_NAMES)):
@@ -218,31 +243,37 @@ class RunFolder:
                 "--output_dir."
             )
 
-    def _replace_run(self, config: TrainConfig, launch: Launch, cleanup: ExitStack) -> None:
+    def _replace_run(self, config: TrainConfig, launch: Launch) -> None:
         for source in filter(None, (config.resume_from, config.init_from)):
             if f"{locate(source).resolve()}/".startswith(f"{self.location.resolve()}/"):
                 raise TrainerError(f"--overwrite would delete {source}. Use another --output_dir.")
         if self.info.get("launch") == launch:
             # Otherwise, a restart would mistake the old run for the new one.
             self.update_info(launch=None)
-        self._set_aside(cleanup)
-        self.info = {}
+        self._set_aside()
+        self._has_overwritten, self.info = True, {}
 
-    def _set_aside(self, cleanup: ExitStack) -> None:
-        cleanup.enter_context(_unwinding_on_signals())
-        cleanup.enter_context(self._restoring_old_run_on_failure())
-        overwrite.set_aside(self.path)
+    @property
+    def _locked_location(self) -> Location:
+        """`location`, for changes that only the holder of the lock may make."""
+        return self.location
 
-    @contextmanager
-    def _restoring_old_run_on_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except LateSettingError:
-            if overwrite.restore_old_run(self.path):
-                notice(f"--overwrite has been undone. The run in {self.path} is as it was.")
-            raise
-        finally:
-            _recover(self.path)
+    def _set_aside(self) -> None:
+        overwrite.set_aside(self._locked_location)
+
+    def _settle_overwrite(self, kind: type[BaseException] | None, *_: object) -> None:
+        """When the launch ends. This has the form of a context's exit."""
+        folder = self._locked_location
+        if self._has_overwritten and kind and issubclass(kind, LateSettingError):
+            overwrite.restore_old_run(folder)
+            notice(f"--overwrite has been undone. The run in {folder} is as it was.")
+            return
+        recover(folder)
+        if waiting := overwrite.old_runs(folder):
+            notice(
+                f"what --overwrite replaced is kept in {', '.join(map(str, waiting))} until this "
+                "run is complete. Each is a run's folder, to use or to delete."
+            )
 
     def _write_settings(self) -> None:
         if settings := self._unwritten_settings:
@@ -264,22 +295,38 @@ class RunFolder:
             )
 
 
-def recover_if_abandoned(folder: Location) -> None:
-    """Before a run is read: put right what a killed launch left half done."""
-    if not isinstance(folder, Path) or not overwrite.needs_recovery(folder):
-        return
-    # The lock is refused if the launch is still alive, and then that launch finishes the work.
-    with suppress(TrainerError), folder_lock(folder) as is_locked:
-        if is_locked:
-            _recover(folder)
-
-
-def _recover(folder: Path) -> None:
-    if overwrite.recover(folder):
+def recover(folder: Location) -> None:
+    """Under the folder's lock: put right what a killed launch left half done."""
+    if isinstance(folder, Path):
+        repair(folder)
+        repair(folder / "checkpoints")
+    migrate_folder(folder)
+    CheckpointDirectory(folder / "checkpoints").recover()
+    if overwrite.settle(folder):
         notice(
             f"a launch with --overwrite ended before its first checkpoint, so the earlier "
             f"run in {folder} is back."
         )
+
+
+def needs_recovery(folder: Location) -> bool:
+    """Whether a reader would miss a run that is there."""
+    return overwrite.hides_its_run(folder) or needs_migration(folder)
+
+
+def recover_if_abandoned(folder: Location) -> None:
+    """Before a run is read."""
+    if not needs_recovery(folder):
+        return
+    # The lock is refused if the launch is still alive, and then that launch finishes the work.
+    with suppress(TrainerError):
+        if isinstance(folder, Path):
+            with folder_lock(folder) as is_locked:
+                if is_locked:
+                    recover(folder)
+        else:
+            with Lease(folder) as lease:
+                recover(folder.guarded_by(lease.confirm))
 
 
 @contextmanager
@@ -294,26 +341,6 @@ def _unwinding_on_signals() -> Iterator[None]:
         yield
 
 
-def _this_launch(config: TrainConfig) -> Launch:
-    """One job may start many runs, so its id alone does not tell which is being restarted."""
-    settings = stored_settings(config) | {"output_dir": None, "overwrite": config.overwrite}
-    command = re.sub(r" at 0x\w+", "", json.dumps([sys.argv, settings]))  # an object's address
-    return {
-        "slurm": os.environ.get("SLURM_JOB_ID"),
-        "torchrun": os.environ.get("TORCHELASTIC_RUN_ID"),
-        "command": hashlib.sha256(command.encode()).hexdigest(),
-    }
-
-
-def _restarts(earlier: object, launch: Launch) -> bool:
-    """Whether `launch` is the `earlier` one, started again by a launcher or a scheduler."""
-    if not is_restart() or not isinstance(earlier, dict):
-        return False
-    is_requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"  # under a new torchrun
-    names = ("slurm", "command") if is_requeued else launch
-    return all(earlier.get(name) == launch[name] for name in names)
-
-
 def _make_folder(config: TrainConfig) -> Path:
     try:
         if config.output_dir:
@@ -322,7 +349,7 @@ def _make_folder(config: TrainConfig) -> Path:
             return path
         if is_restart():
             for path in sorted(Path("runs").glob("*"), reverse=True):
-                if _restarts(read_info(path).get("launch"), _this_launch(config)):
+                if restarts(read_info(path).get("launch"), this_launch(config)):
                     return path
         name = f"{config.task or Path(sys.argv[0]).stem}-{time.strftime('%Y%m%d-%H%M%S')}"
         for attempt in itertools.count(1):
@@ -333,7 +360,10 @@ def _make_folder(config: TrainConfig) -> Path:
                 break
         return path
     except OSError as error:
-        raise TrainerError(f"Cannot make the folder {error.filename}: {error.strerror}.") from None
+        raise TrainerError(
+            f"Cannot make the folder {error.filename}: {error.strerror}. Choose another "
+            "--output_dir."
+        ) from None
 
 
 def _appears(path: Path) -> bool:
@@ -342,20 +372,3 @@ def _appears(path: Path) -> bool:
             return True
         time.sleep(0.1)
     return False
-
-
-def _versions() -> dict[str, str]:
-    versions = {"samestep": __version__, "python": platform.python_version()}
-    for name in ("torch", "numpy", "deepspeed", "transformers", "peft"):
-        if sys.modules.get(name):
-            versions[name] = str(sys.modules[name].__version__)
-    return versions
-
-
-def _git_commit() -> str | None:
-    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-    with suppress(OSError, subprocess.SubprocessError):
-        project = Path(sys.argv[0]).resolve().parent
-        found = subprocess.run(command, cwd=project, capture_output=True, text=True, timeout=5)
-        return found.stdout.strip() or None
-    return None

@@ -38,7 +38,10 @@ def folder_lock(folder: Path) -> Iterator[bool]:
     try:
         file = FileIO(folder / ".lock", "w")
     except OSError as error:
-        raise TrainerError(f"Cannot write in {folder}: {error.strerror}.") from None
+        raise TrainerError(
+            f"Cannot write in {folder}: {error.strerror}. Choose another --output_dir. To go on "
+            "with a run that is there, name it with --resume_from."
+        ) from None
     _open_files.add(file)
     try:
         yield _acquire(file, folder)

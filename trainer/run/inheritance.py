@@ -4,15 +4,36 @@ import contextlib
 import re
 import typing
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from ..config import TrainConfig, default_settings, traits_of
 from ..errors import TrainerError
+from ..redaction import HIDDEN
+from ..store.path import Location
 from .find_weights import Weights, is_same_path
 
 
+@dataclass(frozen=True)
+class InitialSettings:
+    """What a training takes over from `init_from`: the settings that give the weights meaning."""
+
+    path: Location
+    stored_settings: dict[str, Any]
+    left_at_default: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, weights: Weights, config_class: type[TrainConfig]) -> "InitialSettings":
+        names = [name for name, each in traits_of(config_class).items() if each.describes_weights]
+        stored = weights.stored_settings
+        return cls(weights.path, {name: stored[name] for name in names if name in stored})
+
+
+Saved = Weights | InitialSettings
+
+
 def inherited_values(
-    saved: Weights,
+    saved: Saved,
     config_class: type[TrainConfig],
     current: Mapping[str, Any],
     chosen: Mapping[str, Any],
@@ -35,7 +56,7 @@ def inherited_values(
 
 
 def would_drop_samples(
-    saved: Weights, config_class: type[TrainConfig], chosen: Mapping[str, Any], mode: str
+    saved: Saved, config_class: type[TrainConfig], chosen: Mapping[str, Any], mode: str
 ) -> list[str]:
     """The settings that, if inherited, would leave samples out of this evaluation or prediction."""
     names = ["max_eval_batches"] if mode == "eval" else []
@@ -53,7 +74,7 @@ def is_same_value(first: Any, second: Any) -> bool:
 
 
 def _left_out(
-    saved: Weights,
+    saved: Saved,
     config_class: type[TrainConfig],
     chosen: Mapping[str, Any],
     mode: str,
@@ -62,7 +83,7 @@ def _left_out(
     stored = saved.stored_settings
     names = set(chosen)
     for name, traits in traits_of(config_class).items():
-        if not traits.is_inherited:
+        if not traits.is_inherited or stored.get(name) == HIDDEN:
             names.add(name)
         if traits.is_per_machine and mode == "train":
             names.add(name)

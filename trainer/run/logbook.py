@@ -11,7 +11,7 @@ from ..metrics.window import MetricWindow
 from ..optim.masters import AllMasters
 from ..optim.schedulers import Schedule
 from ..progress import Position, Progress
-from .folder import LateSettingError, RunFolder
+from .folder import LateSettingError
 
 
 @dataclass(kw_only=True)
@@ -24,7 +24,6 @@ class Logbook:
     reporter: Reporter
     masters: AllMasters
     schedules: Mapping[str, Schedule]
-    folder: RunFolder
     has_eval_sets: bool
 
     def log_training_metrics(self) -> None:
@@ -62,8 +61,6 @@ class Logbook:
                 if not schedule.has_warned:
                     warn(f"{fault} Until it is, its scheduler is not stepped.")
                     schedule.has_warned = True
-        if "train/loss" in known:
-            self.folder.keeps_old_run = False
 
 
 def _fault(monitor: str | None, known: dict[str, float]) -> str | None:

@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 
 from ..checkpoint.format import Checkpoint
-from ..config import UNSPLIT, TrainConfig
+from ..config import UNSPLIT, TrainConfig, chosen_names
 from ..config.origins import before_override
 from ..messages import notice
-from .find_weights import Weights
+from .inheritance import Saved
 
 
 @dataclass(frozen=True)
@@ -21,12 +21,17 @@ class MicroBatchPlan:
     """Whether nothing has fixed the size, so that each rank can take its share in one pass."""
 
 
-def known_micro_batch_size(config: TrainConfig, saved: Weights | None) -> int | None:
+def known_micro_batch_size(config: TrainConfig, saved: Saved | None) -> int | None:
     """The size, where it does not depend on the number of ranks."""
     asked = before_override(config, "micro_batch_size")
-    if asked not in (None, "auto"):
+    kept = _kept_size(config, saved)
+    if asked in (None, "auto"):
+        return kept
+    if "micro_batch_size" in chosen_names(config):
         return asked
-    return _kept_size(config, saved)
+    # A task's default counts for a new run, and for one that has always followed it.
+    follows_default = saved is not None and "micro_batch_size" in saved.left_at_default
+    return asked if follows_default else kept or asked
 
 
 def plan_micro_batches(
@@ -52,7 +57,7 @@ def plan_micro_batches(
     )
 
 
-def _kept_size(config: TrainConfig, saved: Weights | None) -> int | None:
+def _kept_size(config: TrainConfig, saved: Saved | None) -> int | None:
     if saved is None:
         return None
     syncs_batch_norm = config.sync_batch_norm

@@ -1,23 +1,26 @@
 """A run's folder in a store. `path` is its local mirror, and a lease takes the lock's place."""
 
-from contextlib import ExitStack
+import re
+from contextlib import ExitStack, suppress
 
-from ..checkpoint.store_reading import replaced_files, steps_in
-from ..checkpoint.store_writing import StoreDirectory
+from ..checkpoint.store_directory import StoreDirectory
 from ..config import TrainConfig, fill_in
 from ..distributed.world import World
 from ..errors import Interrupted, TrainerError
 from ..messages import warn
-from ..store.atomic import delete
-from ..store.client import bucket_of
-from ..store.downloads import is_visible
+from ..store import s3
+from ..store.client import bucket_of, is_s3_url
 from ..store.lease import Fence, Lease
 from ..store.mirror import Mirror
 from ..store.path import StorePath, locate
-from ..store.session import DEFAULT_TIMEOUT, current_or_new_session, current_session
-from .folder import BASELINE_MARK, RunFolder
-from .overwrite import holds_a_run, own_files
+from ..store.session import DEFAULT_TIMEOUT, current_or_new_session, current_session, store_session
+from .contents import OWN_NAMES, holds_a_run
+from .folder import RunFolder, recover
 
+_KEPT_OUT_OF_THE_MIRROR = re.compile(
+    r"(\.lock|\.lease|\.replaced[^/]*|checkpoints/(damaged-)?step-[^/]*)(/|$)"
+    r"|(.*/)?\.(partial|removing|earlier)-"
+)
 _LARGE = ("model.safetensors", "export", "wandb")
 """Only the training's rank 0 has a use for these."""
 
@@ -40,7 +43,7 @@ class MirroredFolder(RunFolder):
     _lease: Lease
 
     def __init__(self, location: StorePath, world: World, job: str) -> None:
-        if location.url.startswith(("http:", "https:")):
+        if location.is_link:
             raise TrainerError(
                 "--output_dir takes a store's URL, such as s3://bucket/run, not http."
             )
@@ -58,10 +61,9 @@ class MirroredFolder(RunFolder):
 
     def lock(self, config: TrainConfig, world: World, cleanup: ExitStack) -> None:
         super().lock(config, world, cleanup)
-        self.checkpoints.old_run = world.on_main(lambda: self.checkpoints.old_run)
         lease = world.on_main(lambda: self._lease.own)
         cleanup.enter_context(self._fence.requiring(lease))
-        cleanup.push(self._upload_unless_failed)
+        cleanup.push(self._upload_at_the_end)
 
     def download(self) -> None:
         self._world.on_main(lambda: self._pull(_LARGE))
@@ -76,12 +78,17 @@ class MirroredFolder(RunFolder):
             session.answered.add(bucket_of(self.location.url))
             self._world.on_every_rank(lambda: self._mirror.push(last="run.json"))
         if not self._has_uploaded:
-            self._mirror.scratch.before_deleting.callback(_warn_of_unsent_files, self._mirror)
+            self._mirror.scratch.before_deleting.callback(
+                _warn_of_unsent_files,
+                self._mirror,
+                "A store takes no links. After writing in output_dir outside a run, call "
+                "trainer.run_folder.upload() on every rank.",
+            )
         self._has_uploaded = True
 
     def hand_over(self) -> str:
         """Send what the program has written since the last call. Returns the mirror's job."""
-        if self._has_uploaded:  # After a failure, the store stays as the last save left it.
+        if self._has_uploaded:  # A launch that failed has sent what it could.
             self.upload()
             self._mirror.scratch.before_deleting.pop_all()  # The next call warns for itself.
             self._has_uploaded = False
@@ -91,55 +98,70 @@ class MirroredFolder(RunFolder):
         super().note_saved()
         self._mirror.push(only="config.yaml")
 
-    def _upload_unless_failed(self, kind: type[BaseException] | None, *_: object) -> None:
-        """After a failure, the store stays as the last save left it."""
-        if kind in (None, Interrupted) and self._world.on_main(self.checkpoints.steps):
+    def _upload_at_the_end(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind in (None, Interrupted):
             self.upload()
+            return
+        # After a failure the other ranks may be anywhere, so each sends what it can see. It does
+        # not wait for a store that is down, which may be the very failure.
+        try:
+            with store_session(timeout=0):
+                if self._world.is_main:
+                    self._unclaim_if_never_begun()
+                if self._mirror.is_leader:
+                    self._mirror.push(last="run.json")
+                else:
+                    self._mirror.rescue(left_out=OWN_NAMES)
+        except TrainerError:
+            _warn_of_unsent_files(self._mirror, "The store did not take them.")
 
     def _pull(self, left_out: tuple[str, ...] = ()) -> None:
-        old = replaced_files(self.checkpoints.root) or []
-        files = self.location.files()
-        self._mirror.pull({name: files[name] for name in files.keys() - old}, left_out)
+        self._mirror.pull(self.location.files(), left_out)
 
     def _acquire(self, cleanup: ExitStack) -> None:
-        if self.location.is_file():
+        if not self.location.is_dir() and self.location.is_file():
             raise TrainerError(f"{self.location} is a file. Choose another --output_dir.")
         self._lease = cleanup.enter_context(Lease(self.location))
-        if holds_a_run(self.location):
-            self.checkpoints.recover()
+        recover(self._locked_location)
+        if is_s3_url(self.location.url) and holds_a_run(self.location):
+            for name in ("checkpoints", "model.safetensors", "export"):
+                s3.abort_uploads((self.location / name).url)
         self._pull()
 
+    @property
+    def _locked_location(self) -> StorePath:
+        return self.location.guarded_by(self._lease.confirm)
+
     def _holds_a_run(self) -> bool:
-        return holds_a_run(self.path) or bool(steps_in(self.checkpoints.root))
+        return holds_a_run(self.path) or holds_a_run(self.location)
 
     def _is_taken(self, name: str) -> bool:
         return self.checkpoints.root.is_dir() if name == "checkpoints" else super()._is_taken(name)
 
-    def _set_aside(self, cleanup: ExitStack) -> None:
+    def _set_aside(self) -> None:
         self._mirror.push(only="run.json")
-        paths = own_files(self.path)
-        own = tuple(f"{path.name}/" for path in paths)
-        own += ("checkpoints/step-", "checkpoints/damaged-step-")
-        old = [name for name in self.location.files() if f"{name}/".startswith(own)]
-        self.checkpoints.old_run = old
-        self._mirror.forget(set(old))
-        for path in paths:
-            delete(path)
+        super()._set_aside()
+        self._pull()
+
+    def _settle_overwrite(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind in (None, Interrupted):
+            super()._settle_overwrite(kind)
+            return
+        # The launch's own error must show. If the store has failed, the next launch does this.
+        with suppress(TrainerError), store_session(timeout=0):
+            super()._settle_overwrite(kind)
 
     def _check_shared(self, world: World) -> None:
         """The ranks need no shared disk, as rank 0 sends its files to the other machines."""
         self.share()
 
 
-def _warn_of_unsent_files(mirror: Mirror) -> None:
+def _warn_of_unsent_files(mirror: Mirror, advice: str) -> None:
     names = [name for name in mirror.unsent() if not name.startswith("wandb/")]
     if names:
-        warn(
-            f"{', '.join(names[:5])} never reached {mirror.remote}. After writing in "
-            "output_dir outside a run, call trainer.run_folder.upload() on every rank."
-        )
+        warn(f"{', '.join(names[:5])} never reached {mirror.remote}. {advice}")
 
 
 def _is_mirrored(name: str) -> bool:
-    is_checkpoint = name.startswith(("checkpoints/step-", "checkpoints/damaged-step-"))
-    return name == BASELINE_MARK or (is_visible(name) and not is_checkpoint)
+    leaves_the_folder = any(part in ("", ".", "..") for part in name.split("/"))
+    return not leaves_the_folder and not _KEPT_OUT_OF_THE_MIRROR.match(name)

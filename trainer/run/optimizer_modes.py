@@ -84,9 +84,9 @@ class OptimizerModes(TensorState):
         return {_LABEL: {name: entry_of(shards[name], piece) for name, piece in pieces.items()}}
 
     def load_tensors(self, checkpoint: Checkpoint) -> None:
-        for name in checkpoint.shapes(_LABEL):
+        for name, whole in checkpoint.read_all(_LABEL):
             shard = self._engine.shards[name]
-            piece = shard.select(checkpoint.read(_LABEL, name))
+            piece = shard.select(whole)
             self._training_weights[name] = torch.empty_like(shard.weight()).copy_(piece)
 
     def _with_modes(self) -> list[Masters]:

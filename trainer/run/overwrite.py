@@ -1,111 +1,101 @@
-"""--overwrite: the old run waits in a hidden folder until the new one has a checkpoint.
+"""--overwrite, on a disk or in a store: the old run waits aside until the new one is complete.
 
-Each stage ends with one rename, so that `recover` can tell how far a killed launch came:
+    .replaced/         the old run, whole. If its successor is overwritten too: .replaced-2/
+    .replaced.moving   its files are on their way in or out, and belong back in the run's folder
 
-    .replacing/   the old run's files are being moved, in or out
-    .replaced/    it holds the whole old run, and the folder's own files are the new run's
+Only the holder of the folder's lock changes these.
 """
 
-import json
 import re
-import shutil
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from ..checkpoint.format import list_steps
-from ..store.atomic import delete, discard, repair
+from ..checkpoint.directory import steps_in
+from ..store import tree
 from ..store.path import Location
+from .contents import read_info, written_by_run
+from .export_folder import remove_empty_folders
 
-OWN_NAMES = (
-    *("checkpoints", "model.safetensors", "export", "task", "metrics.jsonl", "curves.png"),
-    *("predictions.csv", "predictions.png", "eval.json", "tensorboard", "wandb", "profile"),
-    *("config.yaml", "run.json"),
-)
-"""All that a run writes. A new run begins only where none of them exists."""
+_MOVING = ".moving"
 
 
-def read_info(folder: Location) -> dict[str, Any]:
-    """The content of run.json, if that is a run's."""
-    with suppress(OSError, ValueError):
-        info = json.loads((folder / "run.json").read_bytes())
-        if isinstance(info, dict) and re.fullmatch(r"[0-9a-f]{12}", str(info.get("id"))):
-            return info
-    return {}
+def old_runs(folder: Location) -> list[Location]:
+    """Those that wait aside, the latest last."""
+    names = filter(re.compile(r"\.replaced(-\d+)?").fullmatch, tree.names_in(folder))
+    return [folder / name for name in sorted(names, key=lambda name: (len(name), name))]
 
 
-def holds_a_run(folder: Location) -> bool:
-    return bool(read_info(folder)) or any(folder.glob("checkpoints/step-*/manifest.json"))
+def set_aside(folder: Location) -> None:
+    taken = [run.name for run in old_runs(folder)]
+    number = int(taken[-1].partition("-")[2] or 1) + 1 if taken else 1
+    aside = folder / (".replaced" if number == 1 else f".replaced-{number}")
+    names = written_by_run(folder)
+    tree.write(_mark_of(aside), b"")
+    for name in names:
+        tree.move(folder / name, aside / name)
+    tree.remove(_mark_of(aside))
+    if isinstance(folder, Path):
+        exported = [name.removeprefix("export/") for name in names if name.startswith("export/")]
+        remove_empty_folders(folder / "export", exported)
 
 
-def written_by_run(folder: Path) -> list[Path]:
-    """What the folder's run is known to have written, with run.json last."""
-    return own_files(folder) if holds_a_run(folder) else []
+def restore_old_run(folder: Location) -> None:
+    """Delete the new run, and put back the one that it replaced."""
+    aside = old_runs(folder)[-1]
+    for name in written_by_run(folder):
+        tree.remove(folder / name)
+    tree.write(_mark_of(aside), b"")
+    _move_back(aside)
 
 
-def own_files(folder: Path) -> list[Path]:
-    own = re.compile(r"(damaged-|\.\w+-)?step-\d{8,}(-\d+)?")
-    paths = [path for path in folder.glob("checkpoints/*") if own.fullmatch(path.name)]
-    info = read_info(folder)
-    has_export = info.get("exported", "finished" in info)
-    if info.get("logged"):
-        paths.append(folder / "logged")
-    # checkpoints/ may also hold a user's files, and export/ may be the user's altogether.
-    left_out = {"checkpoints"} if has_export else {"checkpoints", "export"}
-    paths += [folder / name for name in OWN_NAMES if name not in left_out]
-    return [path for path in paths if path.exists()]
+def settle(folder: Location) -> bool:
+    """Bring the folder to rest, wherever a launch ended. Returns whether an old run is back."""
+    if interrupted := _interrupted_move(folder):
+        _move_back(interrupted)
+        return True
+    waiting = old_runs(folder)
+    if waiting and _is_complete(folder):
+        for run in waiting:
+            tree.remove(run)
+    elif waiting and not steps_in(folder / "checkpoints"):
+        restore_old_run(folder)
+        return True
+    return False
 
 
-def set_aside(folder: Path) -> None:
-    (folder / ".replacing").mkdir()
-    _move(written_by_run(folder), folder, folder / ".replacing")
-    (folder / ".replacing").rename(folder / ".replaced")
-
-
-def drop_old_run(folder: Path) -> None:
-    if (folder / ".replaced").exists():
-        discard(folder / ".replaced")
-
-
-def restore_old_run(folder: Path) -> bool:
-    """Put back the run that was set aside. Returns whether there was one."""
-    moving = folder / ".replacing"
-    if (folder / ".replaced").exists():
-        for path in written_by_run(folder):
-            discard(path)
-        (folder / ".replaced").rename(moving)
-    if not moving.exists():
+def hides_its_run(folder: Location) -> bool:
+    """Whether `settle` would bring an old run back."""
+    if _interrupted_move(folder):
+        return True
+    if not old_runs(folder) or _is_complete(folder):
         return False
-    rest = [path for path in moving.iterdir() if path.name != "checkpoints"]
-    _move([*moving.glob("checkpoints/*"), *rest], moving, folder)
-    delete(moving)
-    return True
+    return not steps_in(folder / "checkpoints")
 
 
-def recover(folder: Path) -> bool:
-    """Finish or undo an overwrite, under the folder's lock. Returns whether it was undone."""
-    repair(folder)
-    repair(folder / "checkpoints")
-    if list_steps(folder / "checkpoints"):
-        drop_old_run(folder)
-    return restore_old_run(folder)
+def surviving_run(folder: Location) -> Location:
+    """For a reader without the lock: where the run is that `settle` would keep."""
+    if hides_its_run(folder):
+        for run in old_runs(folder)[-1:]:
+            if steps_in(run / "checkpoints"):
+                return run
+    return folder
 
 
-def needs_recovery(folder: Location) -> bool:
-    if not isinstance(folder, Path):
-        return False
-    patterns = (".replaced", ".replacing", "checkpoints/.earlier-*")
-    return any(any(folder.glob(pattern)) for pattern in patterns)
+def _is_complete(folder: Location) -> bool:
+    return "finished" in read_info(folder)
 
 
-def surviving_run(folder: Path) -> Path:
-    """For a reader without the lock: where the run is that `recover` would keep."""
-    is_undone = (folder / ".replaced").is_dir() and not list_steps(folder / "checkpoints")
-    return folder / ".replaced" if is_undone else folder
+def _mark_of(aside: Location) -> Location:
+    return aside.with_name(aside.name + _MOVING)
 
 
-def _move(paths: list[Path], source: Path, destination: Path) -> None:
-    for path in paths:
-        target = destination / path.relative_to(source)
-        target.parent.mkdir(exist_ok=True)
-        shutil.move(path, target)  # a rename, unless checkpoints/ leads to another disk
+def _interrupted_move(folder: Location) -> Location | None:
+    for name in tree.names_in(folder):
+        if name.startswith(".replaced") and name.endswith(_MOVING):
+            return folder / name.removesuffix(_MOVING)
+    return None
+
+
+def _move_back(aside: Location) -> None:
+    if aside.exists():
+        tree.move(aside, aside.parent)
+    tree.remove(_mark_of(aside))

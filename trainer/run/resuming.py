@@ -6,9 +6,8 @@ from typing import Any
 from ..callbacks import Callback
 from ..callbacks.early_stopping import EarlyStopping
 from ..checkpoint.checkpointer import Checkpointer
-from ..checkpoint.fingerprints import refuse
+from ..checkpoint.fingerprints import change_of_dataset, refuse
 from ..checkpoint.format import Checkpoint, folder_name
-from ..checkpoint.store_reading import checkpoint_at
 from ..config import TrainConfig, better_direction
 from ..data.batching import Fetcher
 from ..data.sources import TrainingData
@@ -79,7 +78,7 @@ def check_best(
     step = progress.best_step
     if step is None:
         return
-    best = checkpoint_at(checkpointer.root / folder_name(step))
+    best = Checkpoint(checkpointer.root / folder_name(step))
     watched = TrainConfig(monitor=before["monitor"], monitor_mode=before["monitor_mode"])
     if (watched.monitor, better_direction(watched)) != (config.monitor, better_direction(config)):
         fault = f"was chosen by {better_direction(watched)} {watched.monitor}"
@@ -106,7 +105,10 @@ def _evaluates_other_samples(
         return True
     if checkpoint.state["eval_sets"] is None:  # Then only the data's path can be compared.
         return checkpoint.settings["eval_data"] != config.eval_data
-    return checkpoint.state["eval_sets"] != eval_sets
+    before = checkpoint.state["eval_sets"]
+    if before.keys() != eval_sets.keys():
+        return True
+    return any(change_of_dataset(before[name], eval_sets[name]) for name in before)
 
 
 def _refuse_shorter_run(

@@ -9,30 +9,33 @@ cli/flags.py reads the first two. A launch then calls `merge_settings` before th
 `check_settings` once they have verified the weights, and `fill_in` for what depends on the ranks.
 """
 
-import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import fields
-from functools import partial
 from typing import Any
 
 import torch
 
 from ..checkpoint.fingerprints import refuse
-from ..checkpoint.format import Checkpoint, settings_beside
+from ..checkpoint.format import Checkpoint
+from ..checkpoint.weights_file import settings_beside
 from ..config import TrainConfig, chosen_names, default_settings, stored_settings, traits_of
 from ..config import fill_in as fill_in
+from ..config.directions import usual_direction
 from ..config.origins import become, launch_of, note_launch, override, withdraw, without_overrides
+from ..config.stored import as_stored
 from ..config.validation import validate
 from ..distributed.membership import failing_together
 from ..errors import TrainerError
 from ..messages import notice, notify, warn
+from ..redaction import HIDDEN
 from ..store.client import StoreError
 from ..store.path import Location, locate
+from .contents import read_info
 from .cooldown import cooldown_settings, report_cooldown
-from .find_weights import Weights, is_same_path, peek_weights
-from .inheritance import inherited_values, is_same_value, would_drop_samples
+from .find_weights import Weights, is_same_path, peek_checkpoint, peek_weights
+from .folder import needs_recovery
+from .inheritance import InitialSettings, Saved, inherited_values, is_same_value, would_drop_samples
 from .micro_batch_size import known_micro_batch_size
-from .overwrite import needs_recovery, read_info
 
 Lookup = Callable[[str], Any]
 """From a setting's name to its value. The command line needs some before there is a config."""
@@ -54,14 +57,25 @@ def merge_settings(
         # These were for the training, whose own result is now to be used.
         spent = {"overwrite": False, "stop_at_step": None, "init_from": None, "resume_from": None}
         withdraw(own, spent)
-    return _merge(own, peek_saved(partial(getattr, own)), backend, device)
+    return _merge(own, _peek_inherited(lookup_in(own), type(own)), backend, device)
 
 
-def check_settings(config: TrainConfig, weights: Weights | None) -> None:
+def lookup_in(config: TrainConfig) -> Lookup:
+    """A `use_best` that was only inherited must not pick the checkpoint that is inherited from."""
+
+    def lookup(name: str) -> Any:
+        if name == "use_best" and name not in chosen_names(config):
+            return None
+        return getattr(config, name)
+
+    return lookup
+
+
+def check_settings(config: TrainConfig, weights: Saved | None) -> None:
     """Refuse what a resume may not change, and say what was inherited.
 
     `weights` are the verified ones that are resumed, evaluated or predicted with. A training that
-    starts afresh or from `init_from` has None.
+    starts afresh has None, and one from `init_from` has `InitialSettings`.
     """
     _follow_verified_weights(config, weights)
     if weights is None:
@@ -83,7 +97,7 @@ def inherited_arguments(
     def lookup(name: str) -> Any:
         return given.get(name, getattr(config_class, name))
 
-    saved = peek_saved(lookup)
+    saved = _peek_inherited(lookup, config_class)
     if saved is None:
         return {}
     parameters = {field.name for field in fields(config_class) if field.init}
@@ -98,9 +112,12 @@ def changes_since(
     """By default, only of the settings that have a part in a run's result."""
     if ignored is None:
         ignored = _without_part_in_result(config)
+    stored = as_stored(type(config), dict(stored))  # An earlier release hid less.
     changes = []
     for name, value in stored_settings(config).items():
-        if name in stored and name not in ignored and not is_same_value(stored[name], value):
+        if name not in stored or name in ignored or HIDDEN in (stored[name], value):
+            continue
+        if not is_same_value(stored[name], value):
             changes.append(f"{name} {stored[name]} -> {value}")
     return changes
 
@@ -115,14 +132,23 @@ def peek_saved(setting: Lookup) -> Weights | None:
         return None
     if setting("mode") in ("eval", "predict"):
         source = weights_source(setting)
-        return peek_weights(source, prefer_best=True) if source else None
+        return peek_weights(source, setting("use_best")) if source else None
     if setting("output_dir") and not setting("overwrite"):
-        own = peek_weights(locate(setting("output_dir")), prefer_best=False)
+        own = peek_checkpoint(locate(setting("output_dir")))
         if own:
             return own
     if setting("resume_from"):
-        return peek_weights(locate(setting("resume_from")), prefer_best=False)
+        return peek_checkpoint(locate(setting("resume_from")))
     return None
+
+
+@failing_together(StoreError)
+def _peek_inherited(setting: Lookup, config_class: type[TrainConfig]) -> Saved | None:
+    saved = peek_saved(setting)
+    if saved or not setting("init_from"):
+        return saved
+    initial = peek_weights(locate(setting("init_from")))
+    return InitialSettings.of(initial, config_class) if initial else None
 
 
 def weights_source(setting: Lookup) -> Location | None:
@@ -145,13 +171,13 @@ def is_untrained(config: TrainConfig) -> bool:
     if config.overwrite or not config.output_dir:
         return True
     folder = locate(config.output_dir)
-    if any(folder.glob("checkpoints/*step-*")) or peek_weights(folder, prefer_best=True):
+    if any(folder.glob("checkpoints/*step-*")) or peek_weights(folder):
         return False
     return not needs_recovery(folder)
 
 
 def _began_from(folder: Location, weights: str) -> bool:
-    own = peek_weights(folder, prefer_best=False)
+    own = peek_checkpoint(folder)
     settings = own.stored_settings if own else settings_beside(folder)
     sources = [
         settings.get("init_from"),
@@ -165,7 +191,7 @@ def _began_from(folder: Location, weights: str) -> bool:
 
 
 def _merge(
-    config: TrainConfig, saved: Weights | None, backend: str, device: torch.device
+    config: TrainConfig, saved: Saved | None, backend: str, device: torch.device
 ) -> TrainConfig:
     merged = without_overrides(config)
     note_launch(merged, backend, device)
@@ -173,6 +199,7 @@ def _merge(
         current, chosen = stored_settings(merged), _chosen_values(merged)
         inherited = inherited_values(saved, type(merged), current, chosen, merged.mode, backend)
         override(merged, inherited)
+        override(merged, _direction_of_the_saved_monitor(merged, saved))
     if merged.precision == "auto":
         override(merged, _precision_settings(merged, device))
     if merged.debug:
@@ -185,6 +212,14 @@ def _merge(
     if merged.mode == "train" or merged.micro_batch_size == "auto":
         override(merged, {"micro_batch_size": known_micro_batch_size(merged, saved)})
     return merged
+
+
+def _direction_of_the_saved_monitor(config: TrainConfig, saved: Saved) -> dict[str, Any]:
+    """A run knows its monitor's direction, also if a file of settings leaves that unset."""
+    stored, monitor = saved.stored_settings, config.monitor
+    if not monitor or config.monitor_mode or usual_direction(monitor):
+        return {}
+    return {"monitor_mode": stored.get("monitor_mode")} if stored.get("monitor") == monitor else {}
 
 
 def _precision_settings(config: TrainConfig, device: torch.device) -> dict[str, Any]:
@@ -208,7 +243,7 @@ def _chosen_values(config: TrainConfig) -> dict[str, Any]:
 # Checking against the verified weights
 
 
-def _follow_verified_weights(config: TrainConfig, weights: Weights | None) -> None:
+def _follow_verified_weights(config: TrainConfig, weights: Saved | None) -> None:
     """Weights must get their own settings, and not those of another checkpoint.
 
     Usually this changes nothing. But the checkpoint that the merge read may have proved damaged,
@@ -226,7 +261,7 @@ def _follow_verified_weights(config: TrainConfig, weights: Weights | None) -> No
 
 
 def _refuse_fixed_changes(config: TrainConfig, checkpoint: Checkpoint) -> None:
-    before, now = checkpoint.settings, stored_settings(config)
+    before, now = as_stored(type(config), checkpoint.settings), stored_settings(config)
     changes = []
     for name, traits in traits_of(type(config)).items():
         if traits.may_change_on_resume or name not in before or name not in now:
@@ -237,9 +272,9 @@ def _refuse_fixed_changes(config: TrainConfig, checkpoint: Checkpoint) -> None:
         raise refuse(checkpoint, "; ".join(changes))
 
 
-def _report_inherited(config: TrainConfig, saved: Weights) -> None:
+def _report_inherited(config: TrainConfig, saved: Saved) -> None:
     stored, now = saved.stored_settings, stored_settings(config)
-    if not stored:
+    if not stored and config.mode != "train":
         notice(f"{saved.path} stores no settings, so those not given have their defaults.")
     # The run's summary shows these three, wherever they came from.
     unlisted = chosen_names(config) | {"output_dir", "task", "micro_batch_size"}
@@ -249,11 +284,12 @@ def _report_inherited(config: TrainConfig, saved: Weights) -> None:
     if kept:
         notify(f"Settings from the checkpoint: {', '.join(kept)}. A flag overrides each.")
     for name in names:
-        if re.search(r"://\S*[?:]HIDDEN", str(getattr(config, name))):
+        was_left_out = stored[name] == HIDDEN and now[name] != HIDDEN
+        if was_left_out or HIDDEN in str(getattr(config, name)):
             warn(f"the secret in --{name} was not stored. If it is needed, give it again.")
 
 
-def _report_inference_settings(config: TrainConfig, saved: Weights) -> None:
+def _report_inference_settings(config: TrainConfig, saved: Saved) -> None:
     stored, chosen = saved.stored_settings, _chosen_values(config)
     for name in would_drop_samples(saved, type(config), chosen, config.mode):
         if stored.get(name) and name not in chosen:

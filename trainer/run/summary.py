@@ -95,10 +95,5 @@ def _report_batch_norm(layer: str, micro_batches: int, config: TrainConfig, worl
 
 def _report_direction(monitor: str, given: str | None) -> None:
     usual = usual_direction(monitor)
-    if not (given or usual):
-        notice(
-            f"a lower {monitor} is assumed to be better (min). If a higher one is, give "
-            "--monitor_mode max."
-        )
-    elif given and usual and given != usual:
+    if given and usual and given != usual:
         warn(f"--monitor_mode is {given}, but for {monitor} it is usually {usual}.")

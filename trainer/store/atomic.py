@@ -15,6 +15,10 @@ from ..errors import TrainerError
 DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
+class CannotWrite(TrainerError):
+    """The disk is full, or the folder is read-only."""
+
+
 def partial_path(path: Path) -> Path:
     """Where `path` is written until it is whole."""
     return path.with_name(f".partial-{path.name}")
@@ -34,11 +38,11 @@ def replacing(path: Path) -> Iterator[Path]:
             commit(unfinished, path)
     except OSError as error:
         if error.errno in DISK_IS_FULL or str(unfinished) in str(error):
-            raise TrainerError(f"Cannot write {path}: {error.strerror}.") from None
+            raise CannotWrite(f"Cannot write {path}: {error.strerror}.") from None
         raise
     except SafetensorError as error:  # which has the system's number only in its text
         if any(f"os error {number})" in str(error) for number in DISK_IS_FULL):
-            raise TrainerError(f"Cannot write {path}: {error}") from None
+            raise CannotWrite(f"Cannot write {path}: {error}") from None
         raise
     finally:
         with suppress(OSError):

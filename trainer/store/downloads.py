@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from ..errors import TrainerError
 from ..messages import notify
-from .atomic import delete, replacing
+from .atomic import CannotWrite, delete, replacing
 from .path import Stored, StorePath, locate
 from .scratch import digest, local_root, locked, scratch_for
 from .session import current_or_new_session, current_session
@@ -56,10 +57,23 @@ def temporary_copy(file: StorePath) -> Path:
 
 
 def fetch(file: StorePath, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as unfinished:
-        if not file.download(unfinished):
-            raise TrainerError(f"{file} was deleted while it was being read. Try again.")
+    with writing_a_copy_in(path.parent), replacing(path) as unfinished:
+        try:
+            file.download(unfinished)
+        except FileNotFoundError:
+            raise TrainerError(f"{file} changed while it was being read. Try again.") from None
+
+
+@contextmanager
+def writing_a_copy_in(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except (CannotWrite, PermissionError) as error:
+        raise TrainerError(
+            f"{str(error).rstrip('.')}. Copies of a store's files are kept there. Make room, or "
+            "name another folder in SAMESTEP_CACHE, or for data in --cache_dir."
+        ) from None
 
 
 def announce(source: StorePath, files: Iterable[Stored]) -> None:

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from ..distributed.world import World
 from .atomic import delete
-from .client import StoreError
 from .downloads import announce, fetch
 from .path import Stored, StorePath
 from .scratch import scratch_for
@@ -47,40 +46,51 @@ class Mirror:
             fetch(self.remote / name, self.path / name)
         self._in_store = self._stamps()
 
-    def push(self, only: str | None = None, last: str = "", to: StorePath | None = None) -> None:
+    def push(self, only: str | None = None, last: str = "") -> None:
         """Send what has changed here since it came from the store, or last went there.
 
         `only` names the one file to send, and `last` the file to send after all the others.
-        `to` takes the place of `remote`.
         """
-        remote = to or self.remote
-        now = self._stamps() if self.is_leader else {}
+        now = self._stamps()
+        if not self.is_leader:
+            self._in_store = now  # Its leader sends them. This is for `rescue`.
+            return
         names = now.keys() | self._in_store.keys() if only is None else {only}
         for name in sorted(names, key=lambda name: (name == last, name)):
             if name not in now and name in self._in_store:
-                if not to:  # Otherwise the next push to `remote` deletes it.
-                    (remote / name).unlink()
-                    del self._in_store[name]
+                (self.remote / name).unlink()
+                del self._in_store[name]
             elif now.get(name) != self._in_store.get(name):
-                try:
-                    (remote / name).upload(self.path / name)
-                except StoreError:
-                    if (self.path / name).exists():  # a hook may delete a file at any time
-                        raise
-                self._in_store[name] = now[name]
+                self._upload(name, now[name])
+
+    def rescue(self, left_out: Collection[str]) -> None:
+        """For a failing rank, which cannot wait for its leader: send its machine's new files."""
+        for name, stamp in self._stamps().items():
+            if stamp != self._in_store.get(name) and name.split("/")[0] not in left_out:
+                self._upload(name, stamp)
+
+    def _upload(self, name: str, stamp: tuple[int, ...]) -> None:
+        with suppress(FileNotFoundError):  # A hook may delete a file at any time.
+            (self.remote / name).upload(self.path / name)
+        self._in_store[name] = stamp
 
     def unsent(self) -> list[str]:
-        now = self._stamps() if self.is_leader else {}
-        return sorted(name for name in now if now[name] != self._in_store.get(name))
-
-    def forget(self, names: Collection[str]) -> None:
-        """The store's files of these names are no longer this folder's."""
-        self._in_store = {k: stamp for k, stamp in self._in_store.items() if k not in names}
+        """Links are among them, as a store has none."""
+        if not self.is_leader:
+            return []
+        now = self._stamps()
+        changed = [name for name in now if now[name] != self._in_store.get(name)]
+        links = [path for path in self.path.rglob("*") if path.is_symlink()]
+        return sorted([*changed, *(path.relative_to(self.path).as_posix() for path in links)])
 
     def share(self, left_out: Collection[str]) -> None:
         """On every rank: give the other machines what has changed in rank 0's folder."""
-        if self._machines == 1:
-            return
+        if self._machines > 1:
+            self._send_changes(left_out)
+        if not self.is_leader:
+            self._in_store = self._stamps()
+
+    def _send_changes(self, left_out: Collection[str]) -> None:
         world = self.world
         receives = self.is_leader and not world.is_main
         on_main = world.on_main(self._stamps)
@@ -99,7 +109,7 @@ class Mirror:
         for name in world.on_main(self._empty_folders):
             if receives:
                 (self.path / name).mkdir(parents=True, exist_ok=True)
-        world.on_every_rank(lambda: None)  # the other ranks wait for their leader
+        world.wait_for_all()  # The other ranks wait for their leader.
 
     def _send_from_main(self, path: Path, size: int, receives: bool) -> None:
         for start in range(0, max(size, 1), _CHUNK):

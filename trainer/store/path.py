@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -9,7 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import TrainerError
-from .client import is_s3, request
+from . import s3
+from .client import AccessDenied, is_s3_url, path_in, request
 
 
 class Stored(NamedTuple):
@@ -47,6 +49,11 @@ class StorePath:
     def resolve(self) -> "StorePath":
         return self
 
+    @property
+    def is_link(self) -> bool:
+        """A web server may know nothing of ranges, sizes and folders."""
+        return self.url.lower().startswith(("http://", "https://"))
+
     def stat(self) -> Stored | None:
         def ask(filesystem: Any, path: str) -> Stored | None:
             with suppress(FileNotFoundError):
@@ -54,7 +61,7 @@ class StorePath:
                 return _described(info) if info["type"] == "file" else None
             return None
 
-        return request(self.url, ask)
+        return self._unless_absent(ask)
 
     def is_file(self) -> bool:
         return self.stat() is not None
@@ -63,10 +70,17 @@ class StorePath:
         return bool(self.files())
 
     def exists(self) -> bool:
-        return self.is_file() or self.is_dir()
+        return self.is_dir() or self.is_file()
 
     def files(self, retries: bool = True) -> dict[str, Stored]:
         """Every object below this one, by its name from here."""
+        if is_s3_url(self.url):
+            listed = s3.objects_under(f"{self.url}/", retries)
+            return {
+                name: Stored(size, version)
+                for name, size, version in listed
+                if name and not name.endswith("/")  # Some programs mark a folder in this way.
+            }
 
         def find(filesystem: Any, path: str) -> dict[str, Stored]:
             start = f"{path.rstrip('/')}/"
@@ -87,30 +101,49 @@ class StorePath:
             if len(parts) == len(wanted) and all(map(fnmatchcase, parts, wanted))
         ]
 
-    def read_bytes(self) -> bytes:
+    def read_bytes(self, start: int | None = None, end: int | None = None) -> bytes:
         def read(filesystem: Any, path: str) -> bytes | None:
             with suppress(FileNotFoundError):
-                return filesystem.cat_file(path)
+                return filesystem.cat_file(path, start=start, end=end)
             return None
 
-        content = request(self.url, read)
+        content = self._unless_absent(read)
         if content is None:
             raise FileNotFoundError(self.url)
         return content
 
-    def download(self, target: Path) -> bool:
-        """Returns whether there is such an object."""
-        moved = _byte_counter()
+    def read_parts(self, start: int, end: int, take: Callable[[int, bytes], object]) -> None:
+        """Call `take(offset, bytes)` for each part, in order. Each is retried by itself."""
+        offsets = range(start, end, s3.PART_BYTES)
+        with ThreadPoolExecutor(s3.PARTS_AT_ONCE) as pool:
+            for first in range(0, len(offsets), s3.PARTS_AT_ONCE):
+                starts = offsets[first : first + s3.PARTS_AT_ONCE]
+                ends = [min(each + s3.PART_BYTES, end) for each in starts]
+                for offset, part in zip(
+                    starts, pool.map(self.read_bytes, starts, ends), strict=True
+                ):
+                    take(offset, part)
 
-        def get(filesystem: Any, path: str) -> bool:
-            options = _transfer_options(filesystem)
-            with suppress(FileNotFoundError):
-                filesystem.get_file(path, str(target), callback=moved, **options)
-                return True
-            target.unlink(missing_ok=True)
-            return False
+    def download(self, target: Path) -> None:
+        if self.is_link:
+            moved = _byte_counter()
 
-        return request(self.url, get, progress=lambda: moved.value)
+            def get(filesystem: Any, path: str) -> None:
+                moved.absolute_update(0)
+                filesystem.get_file(path, str(target), callback=moved)
+
+            request(self.url, get, progress=lambda: moved.value)
+            return
+        found = self.stat()
+        if found is None:
+            raise FileNotFoundError(self.url)
+        if found.size <= s3.PART_BYTES:
+            target.write_bytes(self.read_bytes())
+            return
+        with target.open("wb") as file:
+            self.read_parts(0, found.size, lambda _, part: file.write(part))
+        if self.stat() != found:
+            raise FileNotFoundError(self.url)  # The parts may be of two versions.
 
     def write_bytes(self, content: bytes, retries: bool = True) -> None:
         def write(filesystem: Any, path: str) -> None:
@@ -120,31 +153,29 @@ class StorePath:
         request(self.url, write, retries, self._guard)
 
     def upload(self, source: Path) -> None:
-        moved = _byte_counter()
+        if source.stat().st_size <= s3.PART_BYTES:
+            self.write_bytes(source.read_bytes())
+        elif is_s3_url(self.url):
+            s3.upload_in_parts(source, self.url, self._guard)
+        else:
+            moved = _byte_counter()
 
-        def put(filesystem: Any, path: str) -> None:
-            _make_parent(filesystem, path)
-            options = _transfer_options(filesystem, source.stat().st_size)
-            filesystem.put_file(str(source), path, callback=moved, **options)
+            def put(filesystem: Any, path: str) -> None:
+                moved.absolute_update(0)
+                _make_parent(filesystem, path)
+                filesystem.put_file(str(source), path, callback=moved)
 
-        request(self.url, put, before=self._guard, progress=lambda: moved.value)
+            request(self.url, put, before=self._guard, progress=lambda: moved.value)
 
     def copy_to(self, target: "StorePath") -> None:
-        """Through this machine, as not every store can copy. Without a source, it does nothing."""
-        moved = _byte_counter()
+        """Inside one store. The bytes do not pass through this machine."""
 
         def copy(filesystem: Any, path: str) -> None:
-            target_path = filesystem._strip_protocol(target.url)
+            target_path = path_in(filesystem, target.url)
             _make_parent(filesystem, target_path)
-            with (
-                suppress(FileNotFoundError),
-                filesystem.open(path, "rb", block_size=2**23) as source,
-                filesystem.open(target_path, "wb") as file,
-            ):
-                while chunk := source.read(2**22):
-                    moved.relative_update(file.write(chunk))
+            filesystem.cp_file(path, target_path)
 
-        request(self.url, copy, before=target._guard, progress=lambda: moved.value)
+        request(self.url, copy, before=target._guard, may_be_silent=True)
 
     def unlink(self, retries: bool = True) -> None:
         def remove(filesystem: Any, path: str) -> None:
@@ -160,20 +191,21 @@ class StorePath:
         if self.check_write:
             self.check_write()
 
-    def abort_uploads(self) -> None:
-        """S3 keeps the parts of a killed upload out of every listing, and charges for them."""
+    def _unless_absent(self, action: Callable[[Any, str], Any]) -> Any:
+        """Under a policy that is limited to one folder, S3 denies what it would call missing."""
+        try:
+            return request(self.url, action)
+        except AccessDenied:
+            if not is_s3_url(self.url) or self._may_be_an_object():
+                raise
+            return None
 
-        def abort(filesystem: Any, path: str) -> None:
-            if not is_s3(filesystem):
-                return
-            bucket, key, _ = filesystem.split_path(path)
-            page = filesystem.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=key)
-            for upload in page.get("Uploads", []):
-                if f"{upload['Key']}/".startswith(f"{key}/"):
-                    filesystem.abort_mpu(bucket, upload["Key"], upload["UploadId"])
-
-        with suppress(TrainerError):  # it takes permissions that a run can do without
-            request(self.url, abort, retries=False)
+    def _may_be_an_object(self) -> bool:
+        try:
+            return any(name == "" for name, _, _ in s3.objects_under(self.url))
+        except AccessDenied:
+            self.files()  # If this is allowed, the URL is the folder that the policy names.
+            return False
 
 
 Location = Path | StorePath
@@ -215,13 +247,7 @@ def _byte_counter() -> Any:
     return Callback()
 
 
-def _transfer_options(filesystem: Any, upload_size: int = 0) -> dict[str, int]:
-    """By itself s3fs would hold 500 MB. S3 takes at most 10,000 parts."""
-    part = max(8 * 2**20, upload_size // 10_000 + 1)
-    return {"chunksize": part, "max_concurrency": 4} if is_s3(filesystem) else {}
-
-
 def _make_parent(filesystem: Any, path: str) -> None:
     # The clouds' file systems are the async ones. They have no folders, and would create a bucket.
     if not filesystem.async_impl:
-        filesystem.makedirs(filesystem._parent(path), exist_ok=True)
+        filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)

@@ -1,5 +1,6 @@
 """Prepared data, kept by content and settings. An entry exists only once it is whole."""
 
+import errno
 import fcntl
 import hashlib
 import json
@@ -58,10 +59,8 @@ def cached(
             folder.parent.mkdir(parents=True, exist_ok=True)
             lock = folder.with_suffix(".lock").open("w")
         except OSError as error:
-            raise DataError(
-                f"Cannot write in {folder.parent}: {error.strerror}. Set --cache_dir."
-            ) from None
-        with lock:
+            raise _cannot_write(folder.parent, error) from None
+        with lock, reporting_no_room(folder.parent):
             # The lock only saves work. Lustre may have none, or one for each host.
             writer = socket.gethostname()
             try:
@@ -72,6 +71,34 @@ def cached(
                 _fill(folder, folder.with_suffix(f".partial-{writer}"), build)
     entry = json.loads((folder / "entry.json").read_bytes(), object_hook=line_from_json)
     return folder, entry["result"]
+
+
+def _cannot_write(root: Path, error: OSError) -> DataError:
+    return DataError(
+        f"Cannot write in {root}: {error.strerror or error}. It is the cache for prepared data. "
+        "Make room there, or set --cache_dir."
+    )
+
+
+def _is_out_of_room(error: OSError) -> bool:
+    # NumPy reports a short write without a number.
+    is_short_write = error.errno is None and " requested and " in str(error)
+    return is_short_write or error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+
+
+@contextmanager
+def reporting_no_room(root: Path) -> Iterator[None]:
+    """Also where a reader has taken the failure for a fault of the file that it was reading."""
+    try:
+        yield
+    except (OSError, DataError) as error:
+        cause: BaseException | None = error
+        while cause is not None:
+            is_denied = isinstance(cause, PermissionError) and str(root) in str(cause.filename)
+            if isinstance(cause, OSError) and (is_denied or _is_out_of_room(cause)):
+                raise _cannot_write(root, cause) from None
+            cause = cause.__context__
+        raise
 
 
 def _fill(folder: Path, unfinished: Path, build: Callable[[Path], dict[str, Any]]) -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
 
-from .cache import cache_root, cached, digest, file_digest, write_then_rename
+from .cache import cache_root, cached, digest, file_digest, reporting_no_room, write_then_rename
 from .limits import MAX_BYTES, require_within
 from .options import DataError, ReadOptions, reading_settings
 from .report import LeftOut, Problem
@@ -42,7 +42,8 @@ def resolve(
     """The source's files, in order. `refresh` asks a URL's server whether its file has changed."""
     path, notes = Path(source).expanduser(), [] if notes is None else notes
     if urlparse(source).scheme in ("http", "https"):
-        files = [_download(source, options, refresh, notes)]
+        with reporting_no_room(cache_root(options)):
+            files = [_download(source, options, refresh, notes)]
     elif needs_datasets(source):
         files = [_from_datasets(source, options)]
     elif path.is_file():

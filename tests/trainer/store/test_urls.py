@@ -4,7 +4,6 @@ import os
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import SimpleNamespace
 
 import fsspec
 import pytest
@@ -12,9 +11,9 @@ import pytest
 import trainer
 from harness import free_port, on_ranks, shell
 from toy import NOISY, Config, Toy, call, fit
-from trainer.errors import hide_secrets
-from trainer.store import lease
-from trainer.store.path import StorePath, _transfer_options
+from trainer.redaction import hide_secrets
+from trainer.store import lease, s3
+from trainer.store.path import StorePath
 from utils.data.options import DataError, ReadOptions
 from utils.data.sources import resolve
 
@@ -113,7 +112,7 @@ def test_a_failed_download_names_the_link_without_its_signature():
 
 def test_a_huge_file_is_uploaded_in_as_many_parts_as_s3_takes():
     size = 500 * 2**30
-    assert size / _transfer_options(SimpleNamespace(call_s3=None), size)["chunksize"] <= 10_000
+    assert size / s3.part_bytes_for(size) <= 10_000
 
 
 @pytest.mark.quick

@@ -1,0 +1,113 @@
+"""The audit that an export, loaded as its users will load it, gives the trained model's outputs."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from ..checkpoint.model_state import ModelState
+from ..config import TrainConfig
+from ..distributed.devices import CPU
+from ..engines.base import Engine
+from ..errors import AuditError
+from ..run.final_weights import Export, Result
+
+
+class Exporter(Protocol):
+    """What the audit needs of a task."""
+
+    config: Any
+    model: Any
+
+    def export(self, weights: Path, folder: Path) -> None: ...
+
+    def export_probe(self, model: Any, device: torch.device) -> torch.Tensor | None: ...
+
+    def load_export(self, folder: Path) -> Any: ...
+
+
+def audited_export(
+    task: Exporter,
+    result: Result,
+    model: ModelState,
+    engine: Engine,
+    as_in_evaluation: Callable[[Callable[[], Any]], Any],
+) -> Export:
+    """The task's export, followed by the audit. All ranks call this, as the model runs here."""
+    config, device = task.config, engine.world.device
+
+    def probe() -> torch.Tensor | None:
+        # Without autocast, rounding hides less. But weights of half the width need it.
+        with nullcontext() if config.half_weights else torch.autocast(device.type, enabled=False):
+            outputs = task.export_probe(task.model, device)
+        return None if outputs is None else outputs.float().cpu()
+
+    with nullcontext() if result.is_in_model else _holding(result, model, engine):
+        expected = as_in_evaluation(probe)
+
+    def export(weights: Path, folder: Path) -> None:
+        task.export(weights, folder)
+        loaded = None if expected is None else task.load_export(folder)
+        if loaded is None:
+            return
+        with torch.no_grad():
+            found = task.export_probe(loaded.eval(), CPU)
+        assert found is not None
+        _refuse_difference(expected, found.float(), _tolerance(config, device))
+
+    return export
+
+
+@contextmanager
+def _holding(result: Result, model: ModelState, engine: Engine) -> Iterator[None]:
+    """Inside, the model has the result's weights. Its own wait on the host."""
+    buffers = model.buffers.snapshot()
+    own_pieces = {}
+    for name, entry in result.weights.items():
+        if name not in model.shards:
+            model.buffers.set(name, entry.assemble())
+            continue
+        with _whole_weight(name, model, engine) as weight:
+            own_pieces[name] = model.shards[name].select(weight).to(CPU, copy=True)
+            weight.copy_(entry.assemble())
+    yield
+    for name, piece in own_pieces.items():
+        with _whole_weight(name, model, engine) as weight:
+            weight.copy_(model.shards[name].assemble(piece.to(weight.device)))
+    model.buffers.go_back_to(buffers)
+
+
+@contextmanager
+def _whole_weight(name: str, model: ModelState, engine: Engine) -> Iterator[torch.Tensor]:
+    shard = model.shards[name]
+    with engine.whole_weights([shard]), torch.no_grad():
+        yield getattr(*shard.owners[0])
+
+
+def _tolerance(config: TrainConfig, device: torch.device) -> float:
+    """The export runs in fp32 on the CPU, and the trained model as it was trained."""
+    if config.fp8:
+        return 0.25
+    if config.half_weights:
+        return 0.1
+    return 1e-3 if device.type == "cpu" else 1e-2  # A GPU may round to TF32.
+
+
+def _refuse_difference(expected: torch.Tensor, found: torch.Tensor, tolerance: float) -> None:
+    if expected.shape != found.shape:
+        difference = f"they have the shape {list(found.shape)}, not {list(expected.shape)}"
+    else:
+        # A model may rule an output out with an infinite or huge logit, which has no size to keep.
+        is_usual = expected.abs() < 1e6
+        gap = (found - expected)[is_usual].norm() / expected[is_usual].norm().clamp(min=1e-12)
+        if gap <= tolerance:
+            return
+        difference = f"they are off by {gap:.1%}"
+    raise AuditError(
+        f"The export does not give the trained model's outputs: {difference}. It has not been "
+        "kept. `export` must carry over whatever build_model or a callback has changed in the "
+        "model. An adapter cannot hold --model_config, so add --merge_lora for that. To keep the "
+        "export as it is, add --audit_export false."
+    )

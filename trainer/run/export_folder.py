@@ -1,0 +1,79 @@
+"""export/, where people also keep a model card, a git repository and converted files.
+
+run.json lists each file of the last export with a digest. A file is deleted only if it matches.
+"""
+
+import hashlib
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ..messages import notice
+from ..store import tree
+from ..store.path import Location
+from ..store.reader import open_for_reading
+
+Digests = dict[str, str | None]
+"""By a file's name in export/. None where it is not known what the run wrote."""
+
+_DIGESTED_BYTES = 2**24
+
+
+def exported_files(info: dict[str, Any], folder: Location) -> Digests:
+    """Those of the last export that are still there. `info` is the content of run.json."""
+    if "export_files" in info:
+        present = set(tree.files_in(folder))
+        return {name: digest for name, digest in info["export_files"].items() if name in present}
+    if not info.get("exported", "finished" in info):
+        return {}
+    # Formats 1 and 2 kept no list. These are the kinds of file that could mislead a loader.
+    kinds = (".json", ".safetensors", ".jinja")
+    return dict.fromkeys(name for name in tree.names_in(folder) if name.endswith(kinds))
+
+
+def is_users_document(path: Location, exported_digest: str | None) -> bool:
+    """A model card that was written or edited by hand. It outlasts any export."""
+    return path.name.lower().endswith(".md") and _digest(path) != exported_digest
+
+
+def install_export(staged: Path, folder: Path, earlier: Digests) -> Digests:
+    """Move a new export's files into `folder`, in place of the `earlier` one's."""
+    new: Digests = {name: _digest(staged / name) for name in tree.files_in(staged)}
+    for name in sorted(earlier.keys() | new.keys()):
+        path = folder / name
+        if not path.is_file():
+            continue
+        is_unchanged_by_export = name in new and new[name] == earlier.get(name)
+        if _digest(path) in (earlier.get(name), new.get(name)):
+            path.unlink()
+        elif is_unchanged_by_export or is_users_document(path, earlier.get(name)):
+            (staged / name).unlink(missing_ok=True)
+        else:
+            kept = path.rename(_unused_name_beside(path))
+            notice(f"export/{name} may hold work of yours, and is kept as {kept.name}.")
+    tree.move(staged, folder)
+    remove_empty_folders(folder, earlier)
+    return new
+
+
+def remove_empty_folders(folder: Path, names: Iterable[str]) -> None:
+    """Those that held these files, `folder` itself among them."""
+    for name in names:
+        for parent in Path(name).parents:
+            with suppress(OSError):
+                (folder / parent).rmdir()
+
+
+def _unused_name_beside(path: Path) -> Path:
+    while path.exists():
+        path = path.with_name(f"{path.name}.earlier")
+    return path
+
+
+def _digest(path: Location) -> str:
+    """Of its size and its start, as an export may have hundreds of gigabytes."""
+    with open_for_reading(path) as file:
+        start = file.read(_DIGESTED_BYTES)
+        return f"{file.seek(0, os.SEEK_END)}-{hashlib.sha256(start).hexdigest()[:16]}"
