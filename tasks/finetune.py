@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 
 from networks.causal_lm import Batch
-from trainer import TrainerError, setting
+from trainer import TrainerError
 from utils.data.cache import digest, file_digest
 from utils.data.conversations import read_conversations
 from utils.data.examples import Group
@@ -28,7 +28,7 @@ class FinetuneConfig(ChatConfig):
     """Unset: a column with a usual name, such as response, answer or output."""
     example_per_response: bool = False
     """Learn each response of a chat as the last turn of an example, with its reasoning."""
-    packing: bool = setting(False, describes_weights=False)
+    packing: bool = False
     """Fill rows of `max_length` with several examples, which cannot see each other."""
 
     learning_rate: float = None  # type: ignore[assignment]

@@ -64,7 +64,7 @@ class ForecastConfig(ForecastDataConfig):
     """The width of the LSTM."""
     layers: int = setting(1, describes_weights=True)
     """The depth of the LSTM."""
-    dropout: float = setting(0.0, describes_weights=False)
+    dropout: float = 0.0
     """Dropout before the last layer."""
 
     global_batch_size: int = 64

@@ -65,7 +65,7 @@ class PretrainConfig(LanguageModelConfig):
     """The decoder's depth."""
     heads: int = setting(4, describes_weights=True)
     """The decoder's attention heads."""
-    dropout: float = setting(0.0, describes_weights=False)
+    dropout: float = 0.0
     """The decoder's dropout."""
 
     eval_fraction: float = 0.1

@@ -13,14 +13,14 @@ from transformers import LogitsProcessor, LogitsProcessorList
 from networks.decoder import sample_by_row
 
 _SAMPLING_RULES = {
-    "temperature": (hf.TemperatureLogitsWarper, 1.0),
-    "top_h": (hf.TopHLogitsWarper, None),
-    "top_k": (hf.TopKLogitsWarper, 0),
-    "top_p": (hf.TopPLogitsWarper, 1.0),
-    "min_p": (hf.MinPLogitsWarper, None),
-    "typical_p": (hf.TypicalLogitsWarper, 1.0),
-    "epsilon_cutoff": (hf.EpsilonLogitsWarper, 0.0),
-    "eta_cutoff": (hf.EtaLogitsWarper, 0.0),
+    "temperature": ("TemperatureLogitsWarper", 1.0),
+    "top_h": ("TopHLogitsWarper", None),
+    "top_k": ("TopKLogitsWarper", 0),
+    "top_p": ("TopPLogitsWarper", 1.0),
+    "min_p": ("MinPLogitsWarper", None),
+    "typical_p": ("TypicalLogitsWarper", 1.0),
+    "epsilon_cutoff": ("EpsilonLogitsWarper", 0.0),
+    "eta_cutoff": ("EtaLogitsWarper", 0.0),
 }
 """In transformers' order, each with the value at which it does nothing."""
 _RULES_OVER_THE_TEXT = {
@@ -53,7 +53,8 @@ def rules_by_row(
         stand_ins["do_sample"] = False
         for name, (rule, idle_value) in _SAMPLING_RULES.items():
             if settings.get(name) not in (None, idle_value):
-                rules.append(rule(float(settings[name]) if name != "top_k" else settings[name]))
+                value = settings[name] if name == "top_k" else float(settings[name])
+                rules.append(getattr(hf, rule)(value))  # An older transformers lacks some.
                 stand_ins[name] = idle_value
         rules.append(_Sample(generators))
     return stand_ins, rules

@@ -14,6 +14,7 @@ INSTALL = "micromamba create -y -p ./.venv/seaweedfs -c conda-forge seaweedfs"
 _INSTALLED = Path(__file__).resolve().parent.parent / ".venv/seaweedfs/bin"
 WEED = shutil.which("weed") or shutil.which("weed", path=_INSTALLED)
 KEY, SECRET = "made-up-key", "made-up-secret"
+RENEWED_KEY = "made-up-again"
 
 
 class S3Server:
@@ -51,7 +52,7 @@ class S3Server:
         self.kill()
 
     def start(self) -> None:
-        keys = [{"accessKey": KEY, "secretKey": SECRET}]
+        keys = [{"accessKey": key, "secretKey": SECRET} for key in (KEY, RENEWED_KEY)]
         user = {"name": "test", "credentials": keys, "actions": ["Admin"]}
         (self.folder / "s3.json").write_text(json.dumps({"identities": [user]}))
         flags = [f"-{name}={port}" for name, port in self.ports.items()]

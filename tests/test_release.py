@@ -163,6 +163,7 @@ def test_a_released_run_resumes_evaluates_and_predicts(release, task, backend):
 
     run_script("cpu_train.py", f"--output_dir={run}", "--mode=eval").ok()
     metrics, expected = (json.loads((each / "eval.json").read_text()) for each in (run, finished))
+    assert metrics.pop("step") == series(run, "step")[-1]
     if release == "1.0.0":
         metrics.pop("eval/bits_per_byte", None)  # which that release did not have
     assert metrics == pytest.approx(expected, rel=1e-4)

@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from .audits.class_mistakes import has_updated_metrics
 from .audits.model_audits import ModelAudits
 from .audits.same_data import SameDataAudit
 from .data.evaluation import EvalBatches, as_metrics
@@ -23,6 +22,7 @@ from .engines.base import Engine
 from .errors import TrainerError
 from .messages import notice, notify, progress_bar, warn
 from .metrics.media import Media
+from .metrics.own_totals import keeping_totals, metrics_held_by
 from .metrics.reporter import format_metrics
 from .model.modes import modes_of, overrides_train, set_modes
 from .model.precision import autocast_for
@@ -79,7 +79,7 @@ class Evaluator:
         if self._batches is None:
             raise TrainerError("self.gather works only inside eval_loop.")
         gathered = self._batches.gather(outputs, on_cpu)
-        self._minds_padding |= not has_updated_metrics(self.task, self.task.model)
+        self._minds_padding = True
         return gathered
 
     def is_padding(self) -> bool:
@@ -97,7 +97,7 @@ class Evaluator:
                 batches.checking = SameDataAudit(dataset, "eval", self.world, self.task).checking
             result = self._pass_over(batches, partial(self.task.eval_loop, self.task.model))
             metrics.update(as_metrics(result, f"eval/{name}/" if name else "eval/"))
-            if batches.has_padding and not self._minds_padding:
+            if batches.has_padding and not (self._minds_padding or metrics_held_by(self.task)):
                 warn(
                     "a rank that runs out of batches repeats one, and a metric that keeps its own "
                     "totals counts those samples twice. Update it only `if not self.is_padding`, "
@@ -210,6 +210,7 @@ class Evaluator:
             split,
             before_batch=self._stop_if_signalled,
             after_batch=self.engine.check_same_calls,
+            around_padding=lambda: keeping_totals(metrics_held_by(self.task)),
             batch_size=size,
             most_batches=most_batches,
         )

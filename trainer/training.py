@@ -84,7 +84,6 @@ class Training:
         if config.init_from and not self.checkpoint:
             self.weights = open_weights(locate(config.init_from), world)
             check_settings(config, InitialSettings.of(self.weights, type(config)))
-            check_initial_settings(self.task, self.weights)
         else:
             check_settings(config, self.checkpoint)
         self.micro_batches = plan_micro_batches(config, self.checkpoint, world.data_size)
@@ -111,6 +110,8 @@ class Training:
         if self.checkpoint:
             # This comes before the weights, as an unfrozen parameter may need a wider master.
             self.model.state.load_state_dict(self.checkpoint.state["model"])
+        elif self.weights:
+            check_initial_settings(task, self.weights)
         if self.weights:
             self.model.state.load_weights(self.weights)
         return self.model

@@ -374,7 +374,9 @@ def test_exact_match_leaves_the_reasoning_out():
 def test_a_change_to_the_config_that_an_adapter_cannot_hold_is_named(capsys):
     settings = settings_for("llama", lora_rank=2, model_config={"rms_norm_eps": 0.1})
     for merge in (False, True):
-        build("cpu", Finetune, output_dir="run", merge_lora=merge, **settings).fit()
+        build(
+            "cpu", Finetune, output_dir="run", merge_lora=merge, audit_export=merge, **settings
+        ).fit()
         assert ("rms_norm_eps 0.1 again" in capsys.readouterr().out) != merge
 
 

@@ -109,6 +109,26 @@ class LeavesOutPadding(CountsByItself):
         return not self.is_padding
 
 
+class HoldsATorchmetric(Toy):
+    def build_model(self):
+        from torchmetrics import SumMetric
+
+        self.seen = SumMetric()
+        return super().build_model()
+
+    def eval_loop(self, model, batches):
+        self.seen.reset()
+        for batch in batches:
+            self.seen.update(len(model(batch)))
+        return {"seen": self.seen.compute()}
+
+
+def test_a_torchmetric_does_not_count_a_repeated_batch():
+    pytest.importorskip("torchmetrics")
+    output = fit("fsdp", 2, "run", HoldsATorchmetric, eval_batch_size=3).ok().output
+    assert series("run", "eval/seen") == [7] and "Warning" not in output
+
+
 def test_a_metric_with_its_own_state_is_warned_of_and_can_be_exact():
     # 7 samples in batches of 3 leave the second rank without a batch in the last round.
     output = fit("fsdp", 2, "wrong", CountsByItself, eval_batch_size=3).ok().output

@@ -4,9 +4,6 @@ import difflib
 import inspect
 from collections.abc import Iterator
 from types import CodeType
-from typing import Any
-
-from torch import nn
 
 from ..config import TrainConfig, field_default
 from ..errors import TrainerError
@@ -77,12 +74,6 @@ def check_hook_names(users_class: type, base: type, other_base: type) -> None:
 
 def _hooks_of(base: type) -> list[str]:
     return [name for name, value in vars(base).items() if inspect.isfunction(value)]
-
-
-def has_updated_metrics(task: Any, model: nn.Module) -> bool:
-    """Whether either holds a metric of torchmetrics' kind, which has been fed some batches."""
-    held = [part for v in vars(task).values() if isinstance(v, nn.Module) for part in v.modules()]
-    return any(getattr(module, "_update_count", 0) for module in (*held, *model.modules()))
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

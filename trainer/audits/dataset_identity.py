@@ -14,13 +14,14 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
+from ..checkpoint.fingerprints import changed_field
 from ..data.batching import Fetcher, already_collated
 from ..data.seeding import seed_generators
 from ..redaction import hide_secrets
 from .no_trace import reading_without_trace
 from .sample_fields import fields_of
 
-_MOST_SAMPLES = 1024
+_MOST_SAMPLES = 256
 _SAMPLES_AT_ONCE = 16
 _MOST_FLOATS = 2**14
 """Of a larger array, an even spread counts."""
@@ -35,31 +36,41 @@ def identify_samples(dataset: Any, before: dict[str, Any] | None, seconds: float
         return {"is_declared": True}
     if isinstance(dataset, IterableDataset):
         return {}
-    deadline = time.monotonic() + seconds
-    count = min(len(dataset), _MOST_SAMPLES)
-    if before and "samples_read" in before:
-        count, deadline = min(count, before["samples_read"]), math.inf
-    indices = _spread(len(dataset), count)
+    try:
+        with reading_without_trace(dataset):
+            return _repeating_fields(dataset, before or {}, seconds)
+    except Exception:
+        return {}  # Training reports a sample that cannot be read, if it gets there.
 
-    fetcher = Fetcher(dataset, already_collated, 0, "identity")
-    readings: list[dict[str, _Summary]] = [defaultdict(_Summary), defaultdict(_Summary)]
-    done = 0
-    with reading_without_trace(dataset):
-        while done < count and (done == 0 or time.monotonic() < deadline):
-            portion = indices[done : done + _SAMPLES_AT_ONCE]
-            for number, summaries in enumerate(readings):
-                seed_generators("identity", number, done)
-                try:
-                    samples = fetcher.read(0, portion)
-                except Exception:
-                    return {}  # Training reports a sample that cannot be read, if it gets there.
-                for sample in samples if isinstance(samples, list) else [samples]:
-                    for name, value in fields_of(sample, ""):
-                        summaries[name].add(value)
-            done += len(portion)
-    first, second = ({name: each.result() for name, each in one.items()} for one in readings)
+
+def _repeating_fields(dataset: Any, before: dict[str, Any], seconds: float) -> dict[str, Any]:
+    count = min(len(dataset), before.get("samples_read", _MOST_SAMPLES))
+    deadline = math.inf if "fields" in before else time.monotonic() + seconds / 2
+    first, count = _read(dataset, count, "first", deadline)
+    if "fields" in before and not changed_field(before["fields"], first):
+        return {"samples_read": count, "fields": before["fields"]}
+    second, _ = _read(dataset, count, "second", math.inf)
     fields = {name: first[name] for name in first if first[name] == second.get(name)}
-    return {"samples_read": done, "fields": fields}
+    return {"samples_read": count, "fields": fields}
+
+
+def _read(dataset: Any, count: int, reading: str, deadline: float) -> tuple[dict[str, Any], int]:
+    """Each field's summary, and the number of samples that there was time for."""
+    fetcher, indices = (
+        Fetcher(dataset, already_collated, 0, "identity"),
+        _spread(len(dataset), count),
+    )
+    summaries: dict[str, _Summary] = defaultdict(_Summary)
+    seed_generators("identity", reading)
+    done = 0
+    while done < count and (done == 0 or time.monotonic() < deadline):
+        portion = indices[done : done + _SAMPLES_AT_ONCE]
+        samples = fetcher.read(0, portion)
+        for sample in samples if isinstance(samples, list) else [samples]:
+            for name, value in fields_of(sample, ""):
+                summaries[name].add(value)
+        done += len(portion)
+    return {name: summary.result() for name, summary in summaries.items()}, done
 
 
 def _spread(size: int, count: int) -> list[int]:

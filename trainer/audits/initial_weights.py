@@ -3,6 +3,7 @@
 A field that says `describes_weights` is inherited. This is for the user's fields that say nothing.
 """
 
+import re
 from typing import Any
 
 from ..config import TrainConfig, chosen_names, stored_settings, traits_of
@@ -12,6 +13,9 @@ from ..run.find_weights import Weights
 from ..run.settings import changes_since
 from ..task import Task
 from .users_code import names_in_method
+
+_FOR_TRAINING = re.compile("drop|freez|frozen|init")
+"""Such settings are usually meant to differ between the stages of a training."""
 
 
 def check_initial_settings(task: Task, weights: Weights) -> None:
@@ -25,7 +29,8 @@ def check_initial_settings(task: Task, weights: Weights) -> None:
         if not changes_since({name: stored[name]}, config):
             continue
         builds_model = traits.describes_weights is None and name in named
-        if builds_model and name not in chosen:
+        is_for_training = isinstance(stored[name], bool) or _FOR_TRAINING.search(name)
+        if builds_model and not is_for_training and name not in chosen:
             now = stored_settings(config)[name]
             raise TrainerError(
                 f"{weights.path} was trained with {name} {stored[name]}, and build_model would "

@@ -38,13 +38,19 @@ def change_of_dataset(before: dict[str, Any], now: dict[str, Any]) -> str | None
         return None  # It has been given a `fingerprint`, which is the user's word from here on.
     if before["sha256"] != now["sha256"]:
         return "has changed, in its data or in how it is prepared"
-    for name, (digest, weighted_sum, norm) in before.get("fields", {}).items():
-        other_digest, other_sum, _ = now.get("fields", {}).get(name, (digest, weighted_sum, norm))
+    if field := changed_field(before.get("fields", {}), now.get("fields", {})):
+        return (
+            f"has changed, as it has other values in {field} (if that does not matter, give the "
+            "dataset a `fingerprint` string)"
+        )
+    return None
+
+
+def changed_field(before: dict[str, Any], now: dict[str, Any]) -> str | None:
+    for name in sorted(before.keys() & now.keys()):
+        (digest, weighted_sum, norm), (other_digest, other_sum, _) = before[name], now[name]
         if digest != other_digest or abs(weighted_sum - other_sum) > _ROUNDING * norm:
-            return (
-                f"has changed, as its samples have other values in sample{name} (if that does not "
-                "matter, give the dataset a `fingerprint` string)"
-            )
+            return f"sample{name}"
     return None
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -33,11 +34,13 @@ class EvalBatches:
         split: str,
         before_batch: Callable[[], None],
         after_batch: Callable[[], None],
+        around_padding: Callable[[], AbstractContextManager],
         batch_size: int,
         most_batches: int | None,
     ) -> None:
         self.dataset, self.config, self.world, self.split = dataset, config, world, split
         self.before_batch, self.after_batch = before_batch, after_batch
+        self.around_padding = around_padding
         self.checking: Callable[[Iterator[GlobalBatch]], Iterator[GlobalBatch]] = iter
         """An audit may set this, to see all ranks' batches before they are loaded."""
         self.fetcher = Fetcher(dataset, collate, config.seed, split)
@@ -91,7 +94,8 @@ class EvalBatches:
                 batch = self.fetcher.fetch(0, 0, number, group.micro_batches[-1])
                 self.rows.append(None)
             seed_generators(self.config.seed, self.split, "step", number, device=world.device)
-            yield to_device(batch, world.device)
+            with nullcontext() if number in batches else self.around_padding():
+                yield to_device(batch, world.device)
             self.after_batch()
         self.is_finished = True
         if not self.rows:

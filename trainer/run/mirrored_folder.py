@@ -8,11 +8,12 @@ from ..config import TrainConfig, fill_in
 from ..distributed.world import World
 from ..errors import Interrupted, TrainerError
 from ..messages import warn
-from ..store import s3
+from ..store import s3, tree
 from ..store.client import bucket_of, is_s3_url
 from ..store.lease import Fence, Lease
 from ..store.mirror import Mirror
 from ..store.path import StorePath, locate
+from ..store.scratch import local_root
 from ..store.session import DEFAULT_TIMEOUT, current_or_new_session, current_session, store_session
 from .contents import OWN_NAMES, holds_a_run
 from .folder import RunFolder, recover
@@ -79,10 +80,10 @@ class MirroredFolder(RunFolder):
             self._world.on_every_rank(lambda: self._mirror.push(last="run.json"))
         if not self._has_uploaded:
             self._mirror.scratch.before_deleting.callback(
-                _warn_of_unsent_files,
+                _keep_unsent_files,
                 self._mirror,
-                "A store takes no links. After writing in output_dir outside a run, call "
-                "trainer.run_folder.upload() on every rank.",
+                "After writing in output_dir outside a run, call trainer.run_folder.upload() on "
+                "every rank.",
             )
         self._has_uploaded = True
 
@@ -113,7 +114,7 @@ class MirroredFolder(RunFolder):
                 else:
                     self._mirror.rescue(left_out=OWN_NAMES)
         except TrainerError:
-            _warn_of_unsent_files(self._mirror, "The store did not take them.")
+            _keep_unsent_files(self._mirror, "The store did not take them.")
 
     def _pull(self, left_out: tuple[str, ...] = ()) -> None:
         self._mirror.pull(self.location.files(), left_out)
@@ -156,10 +157,18 @@ class MirroredFolder(RunFolder):
         self.share()
 
 
-def _warn_of_unsent_files(mirror: Mirror, advice: str) -> None:
-    names = [name for name in mirror.unsent() if not name.startswith("wandb/")]
-    if names:
-        warn(f"{', '.join(names[:5])} never reached {mirror.remote}. {advice}")
+def _keep_unsent_files(mirror: Mirror, advice: str) -> None:
+    """The mirror goes with the process, so these move to a folder that stays."""
+    names = [name for name in mirror.unsent() if not (mirror.path / name).is_symlink()]
+    links = [name for name in mirror.unsent() if name not in names]
+    if links := [name for name in links if not name.startswith("wandb/")]:
+        warn(f"{', '.join(links[:5])} never reached {mirror.remote}, as a store has no links.")
+    if not names:
+        return
+    kept = local_root() / "unsent" / f"{mirror.remote.name}-{mirror.job}"
+    for name in names:
+        tree.move(mirror.path / name, kept / name)
+    warn(f"{', '.join(names[:5])} never reached {mirror.remote}. See {kept}. {advice}")
 
 
 def _is_mirrored(name: str) -> bool:

@@ -61,8 +61,11 @@ class Lease:
     def _try_to_take(self) -> bool:
         earlier = sorted(self._folder.files())
         number = _number(earlier[-1]) + 1 if earlier else 0
-        if earlier:
-            self._wait_for_expiry(self._folder / earlier[-1])
+        # The last may only be another newcomer's attempt, with the live holder before it.
+        for name in earlier:
+            self._wait_for_expiry(self._folder / name)
+        if earlier and sorted(self._folder.files()) != earlier:
+            return False
         self.own = self._folder / f"{number:08d}-{secrets.token_hex(6)}"
         self._write(retries=True)
         # Of two that start together, at least the later one sees the other.

@@ -77,7 +77,7 @@ def test_an_overwrite_is_undone_by_a_wrong_monitor_after_several_saves():
     fit("first")
     fit("run")
     with pytest.raises(TrainerError, match="monitor eval/los is not logged"):
-        fit("run", overwrite=True, monitor="eval/los", save_every=1, seed=1)
+        fit("run", overwrite=True, monitor="eval/los", monitor_mode="min", save_every=1, seed=1)
     assert difference("run", "first") == 0
 
 

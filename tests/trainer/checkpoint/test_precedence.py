@@ -150,19 +150,18 @@ def test_what_would_leave_out_samples_is_not_inherited(capsys):
     assert "--skip_rows 1 is not applied" in capsys.readouterr().out
 
 
-def test_a_direction_stays_with_its_monitor(capsys):
+def test_a_direction_stays_with_its_monitor():
     launch(monitor="eval/loss")
     assert "monitor_mode: null" in Path("run/config.yaml").read_text()
     Path("a.yaml").write_text("monitor: eval/loss\nmonitor_mode: max\n")
-    command("-c a.yaml --monitor train/lr")
-    assert "lower train/lr is assumed" in (output := capsys.readouterr().out)
-    assert "--monitor_mode max" in output
+    with pytest.raises(TrainerError, match="train/lr does not say"):
+        command("-c a.yaml --monitor train/lr")
 
 
 @pytest.mark.quick
 def test_the_usual_metrics_have_their_direction():
     rising = "rougeL rouge1 mAP mAP@50 mIoU IoU Dice pearson ndcg@10 PSNR reward top5_acc F1"
-    falling = "loss mape rmse wer dice_loss reward_loss reward/loss perplexity unheard_of"
+    falling = "loss mape rmse wer dice_loss reward_loss reward/loss perplexity"
     for names, direction in ((rising, "max"), (falling, "min")):
         for name in names.split():
             assert better_direction(TrainConfig(monitor=f"eval/{name}")) == direction, name

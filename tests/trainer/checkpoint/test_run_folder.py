@@ -44,14 +44,16 @@ def test_overwrite_spares_what_was_added_to_a_run():
     launch(stop_at_step=1)
     write("run/checkpoints/best.pt", "run/export/model.onnx")
     launch(overwrite=True, stop_at_step=2)
-    assert saved_steps("run") == [2] and not list(Path("run").glob(".re*"))
+    assert saved_steps("run") == [2] and saved_steps("run/.replaced") == [1]
+    launch()
+    assert not list(Path("run").glob(".re*"))
     assert Path("run/checkpoints/best.pt").exists() and Path("run/export/model.onnx").exists()
 
 
 @pytest.mark.parametrize(
     ("settings", "error"),
     [
-        ({"monitor": "eval/los"}, TrainerError),
+        ({"monitor": "eval/los", "monitor_mode": "min"}, TrainerError),
         ({"when": {"step 2": fail}}, ZeroDivisionError),
     ],
 )
@@ -275,10 +277,8 @@ class ManyTensors(Tiny):
 def test_a_resume_reads_each_files_header_once(monkeypatch):
     launch(task=ManyTensors, stop_at_step=1)
     opened = []
-    for name in ("read_header", "safe_open"):
-        real = getattr(checkpoint_format, name)
-        counted = lambda *args, real=real: opened.append(args) or real(*args)  # noqa: E731
-        monkeypatch.setattr(checkpoint_format, name, counted)
+    real = checkpoint_format.read_header
+    monkeypatch.setattr(checkpoint_format, "read_header", lambda f: opened.append(f) or real(f))
     launch(task=ManyTensors)
     assert len(opened) == 3
 

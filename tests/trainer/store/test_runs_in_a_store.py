@@ -58,7 +58,7 @@ def test_a_run_moves_between_machines_and_backends_that_share_no_disk(bucket):
     bucket.assert_tidy()
 
     scores = launch("ddp", 2, bucket.url, KeepsNotes, "evaluate", mode="eval").ok().results[0]
-    assert json.loads(bucket.read("eval.json")) == scores
+    assert json.loads(bucket.read("eval.json")) == {"step": 8, **scores}
     copied = on_ranks(1, call, "evaluate", "cpu", output_dir="copy").ok().results[0]
     assert copied == pytest.approx(scores)
     launch("cpu", 1, bucket.url, KeepsNotes, "predict", mode="predict").ok()
@@ -138,11 +138,14 @@ def test_a_kill_before_any_write_loses_no_checkpoint(bucket, overwrite, every):
         if launch("cpu", 1, url, SavesTwice, **dying, **settings).codes == [0]:
             break
         had = bucket.steps()
-        assert had or not overwrite
+        is_aside = bool(bucket.names(".replaced"))
+        assert had or is_aside or not overwrite
         # With no settings, it continues whichever run the store holds.
-        output = launch("cpu", 1, url, SavesTwice, **({} if had else settings)).ok().output
+        output = (
+            launch("cpu", 1, url, SavesTwice, **({} if had or is_aside else settings)).ok().output
+        )
         assert "damage" not in output and "Waiting" not in output
-        assert bool(had) == ("resuming" in output or "already finished" in output)
+        assert bool(had or is_aside) == ("resuming" in output or "already finished" in output)
         is_old = "learning_rate 0.05" in output
         assert difference(bucket.copy(), "old" if is_old else "unbroken") == 0, write
         assert len(series("copy", "train/loss")) == (12 if is_old else 8), write
@@ -419,10 +422,9 @@ def test_the_data_flags_take_urls_and_no_credential_is_logged_or_stored(bucket):
     assert f"train data: {bucket.url}/data/*.csv" in output
     signature = signed.partition("Signature=")[2].partition("&")[0]
     for name, text in {"": output.encode(), **{k: bucket.read(k) for k in bucket.names()}}.items():
-        assert KEY.encode() not in text.replace(signed.encode(), b""), name
+        assert KEY.encode() not in text, name
         assert SECRET.encode() not in text, name
-        if not name.startswith("run/wandb/"):  # it records the command line, with the link
-            assert KEY.encode() not in text and signature.encode() not in text, name
+        assert signature.encode() not in text, name
 
 
 def copied_files(source):

@@ -34,7 +34,7 @@ def go_down(monkeypatch):
         raise ConnectionError("down")
 
     monkeypatch.setattr(MemoryFileSystem, "info", fail)
-    monkeypatch.setattr(MemoryFileSystem, "put_file", fail)
+    monkeypatch.setattr(MemoryFileSystem, "pipe_file", fail)
     monkeypatch.setattr(client, "FIRST_CONTACT_SECONDS", 0.01)
 
 

@@ -11,7 +11,6 @@ import pytest
 import trainer
 from harness import free_port, on_ranks, shell
 from toy import NOISY, Config, Toy, call, fit
-from trainer.redaction import hide_secrets
 from trainer.store import lease, s3
 from trainer.store.path import StorePath
 from utils.data.options import DataError, ReadOptions
@@ -72,6 +71,7 @@ first.run_folder.upload()
     )
     output = shell(sys.executable, "program.py", PYTHONPATH=os.environ["PYTHONPATH"]).ok().output
     assert "Warning: late.txt never reached memory://runs/one" in output
+    assert [path.name for path in Path("cache/unsent").glob("one-*/*")] == ["late.txt"]
 
 
 class ReadsAFile(Toy):
@@ -104,6 +104,16 @@ def test_a_renewal_that_arrives_after_the_next_holder_has_ended_wins_nothing_bac
             first.confirm()
 
 
+def test_a_newcomer_that_backs_off_does_not_hide_the_holder(monkeypatch):
+    monkeypatch.setattr(lease, "SECONDS_TO_RENEW", 0.02)
+    monkeypatch.setattr(lease, "SECONDS_TO_EXPIRE", 3)
+    place = StorePath("memory://runs/contended")
+    with lease.Lease(place) as holder:
+        holder.own.with_name("00000000-zzz").write_bytes(b"null")
+        with pytest.raises(trainer.TrainerError, match="Another run is using"), lease.Lease(place):
+            pass
+
+
 def test_a_failed_download_names_the_link_without_its_signature():
     link = f"http://127.0.0.1:{free_port()}/a.csv"
     with pytest.raises(DataError, match=f"Cannot download {link}: "):
@@ -113,17 +123,3 @@ def test_a_failed_download_names_the_link_without_its_signature():
 def test_a_huge_file_is_uploaded_in_as_many_parts_as_s3_takes():
     size = 500 * 2**30
     assert size / s3.part_bytes_for(size) <= 10_000
-
-
-@pytest.mark.quick
-@pytest.mark.parametrize(
-    ("text", "shown"),
-    [
-        ("at https://me:pw@host/a.csv.", "at https://me:HIDDEN@host/a.csv."),
-        ("'https://h/a?sv=1&sig=x%2B' b", "'https://h/a?HIDDEN' b"),
-        ("(https://h/a?X-Amz-Signature=x&Expires=1). b", "(https://h/a?HIDDEN). b"),
-        ("http://localhost:80/a@b?split=train", "http://localhost:80/a@b?split=train"),
-    ],
-)
-def test_only_the_secret_parts_of_a_url_are_hidden(text, shown):
-    assert hide_secrets(text) == shown
