@@ -57,7 +57,7 @@ def _save(release: str | None, output_dir: str, environment: dict[str, str], slo
         time.sleep(tensor.nbytes / SLOW_DISK)
         add(file, tensor)
 
-    class Times(library.Callback):  # type: ignore[name-defined, misc]
+    class Times(library.Callback):  # type: ignore[name-defined]
         def on_step_end(self, trainer: Any, updated: bool) -> None:
             times.append(time.perf_counter())
 
@@ -74,7 +74,7 @@ def _resume(release: str | None, output_dir: str, environment: dict[str, str]) -
     os.environ.update(environment, SAMESTEP_CACHE=f"machine-{os.environ.get('RANK')}")
     library, figures = _library(release), []
 
-    class Notes(library.Callback):  # type: ignore[name-defined, misc]
+    class Notes(library.Callback):  # type: ignore[name-defined]
         def on_start(self, trainer: Any) -> None:
             figures.extend([time.perf_counter() - began, _bytes_read() - read_before])
 

@@ -104,6 +104,17 @@ def test_the_page_shows_the_models_numbers_keeps_texts_as_text_and_compares():
     )
 
 
+def test_under_use_ema_the_page_is_of_the_average_and_keeps_its_name():
+    settings = dict(SMALL, train_data=write_text(), tokenizer="bytes", ema_decay=0.9, use_ema=True)
+    texts = write_records("texts.jsonl", [{"text": TEXTS[1]}])
+    fit("fsdp", 2, "run", Pretrain, token_page=texts, **settings).ok()
+    (page,) = Path("run/logged/eval/tokens").iterdir()
+    options = dict(init_from="run/model.safetensors", eval_data="text.txt", token_page=texts)
+    on_ranks(1, call, "evaluate", "cpu", Pretrain, output_dir="file", **options).ok()
+    pages = (read_page(each) for each in (page, "file/logged/eval/tokens/eval.html"))
+    torch.testing.assert_close(*(torch.tensor([p[1:] for p in each.texts[0]]) for each in pages))
+
+
 def write_tasks():
     questions = [
         {"question": f"{n}+{n}=", "choices": ["2", "é4", "so 6"], "right": n % 3} for n in range(5)

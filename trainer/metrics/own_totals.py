@@ -4,10 +4,12 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from typing import Any
+
 from torch import nn
 
 
-def metrics_held_by(task: object) -> list[nn.Module]:
+def metrics_held_by(task: object) -> list[Any]:
     """In its attributes, its model among them."""
     held = (value for value in vars(task).values() if isinstance(value, nn.Module))
     modules = {module: None for each in held for module in each.modules()}
@@ -15,9 +17,9 @@ def metrics_held_by(task: object) -> list[nn.Module]:
 
 
 @contextmanager
-def keeping_totals(metrics: list[nn.Module]) -> Iterator[None]:
+def keeping_totals(metrics: list[Any]) -> Iterator[None]:
     totals = [copy.deepcopy(metric.metric_state) for metric in metrics]
     yield
     for metric, kept in zip(metrics, totals, strict=True):
-        for name, value in kept.items():  # type: ignore[operator]
+        for name, value in kept.items():
             setattr(metric, name, value)
