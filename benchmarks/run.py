@@ -15,6 +15,7 @@ BENCHMARKS = {
     "saving": "how long a checkpoint stalls training",
     "store": "the same with an S3 server, beside a local disk (needs SeaweedFS)",
     "checkpoint_ranks": "saving and resuming on 1, 2 and 4 ranks (needs SeaweedFS and git)",
+    "streams": "a decode-bound ShardedStream beside a DataLoader, and how well it mixes",
     "sampling": "the samplers on 10 million lengths",
     "shakespeare": "time to a held-out loss of 1.88 (needs tiny_shakespeare.txt)",
     "lora": "LoRA on SmolLM2-135M (needs gsm8k_train.jsonl)",

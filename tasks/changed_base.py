@@ -5,12 +5,13 @@ import tempfile
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from trainer import TrainerError
+from trainer import TrainerError, notice
 from utils.pretrained import load_config
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
+_PROBE = "Naïve  Test of 1234 tokens.\n"
 _WITHOUT_EFFECT = {"transformers_version", "architectures", "dtype", "torch_dtype", "use_cache"}
 
 
@@ -18,14 +19,25 @@ def refuse_other_tokens(
     saved: "PreTrainedTokenizerBase", now: "PreTrainedTokenizerBase", name: str
 ) -> None:
     """Either may have more tokens at its end, as a run can add some."""
+    if change := _change_between(saved, now):
+        raise TrainerError(
+            f"The saved weights were trained with another tokenizer than that of {name}: {change}. "
+            f"Theirs is in {saved.name_or_path}. Give a --pretrained_model with that tokenizer, "
+            "such as the run's export/, and the same --added_tokens."
+        )
+    if saved.chat_template and now.chat_template and saved.chat_template != now.chat_template:
+        notice(f"the saved weights were trained with another chat template than that of {name}.")
+
+
+def _change_between(saved: "PreTrainedTokenizerBase", now: "PreTrainedTokenizerBase") -> str | None:
     before = {number: token for token, number in saved.get_vocab().items()}
     for token, number in sorted(now.get_vocab().items(), key=lambda pair: pair[1]):
         if before.get(number, token) != token:
-            raise TrainerError(
-                f"The saved weights were trained with another tokenizer than that of {name}: token "
-                f"{number} was {before[number]!r} and is now {token!r}. Theirs is in "
-                f"{saved.name_or_path}. Name a model that has that one, such as the run's export."
-            )
+            return f"token {number} was {before[number]!r} and is now {token!r}"
+    # An added token may well split a text in another way.
+    if len(now) == len(saved) and saved(_PROBE)["input_ids"] != now(_PROBE)["input_ids"]:
+        return "it splits a text into other tokens"
+    return None
 
 
 def refuse_other_config(saved: "PretrainedConfig", now: "PretrainedConfig", name: str) -> None:

@@ -34,7 +34,7 @@ from .lora import Lora, LoraFlags
 @dataclass
 class ChatConfig(LoraFlags, LanguageModelConfig):
     prompt_column: str | None = None
-    """Unset: messages, or a column with a usual name, such as prompt, question or instruction."""
+    """Unset: messages, a usual name such as prompt, question or instruction, or else input_ids."""
     chat_template: str | None = setting(None, describes_weights=True)
     """A Jinja file to use in place of the tokenizer's template, or none for plain text."""
     added_tokens: list[str] = setting(default_factory=list, describes_weights=True)
@@ -104,13 +104,12 @@ class ChatTask(LanguageModel):
             raise TrainerError("Fine-tuning needs a --pretrained_model.")
         has_own = any(Path(config.pretrained_model).glob("tokenizer*"))  # an adapter may have none
         tokenizer = self.model_files.load_tokenizer(
-            config.pretrained_model if has_own else self.base_model_name
+            config.pretrained_model if has_own else self.base_model_name, config.added_tokens
         )
         if tokenizer.eos_token is None:
             raise DataError(
                 f"{config.pretrained_model} has no end-of-text token to end a response."
             )
-        tokenizer.add_tokens(config.added_tokens)
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token  # masks go by position
         if config.chat_template == "none":
             tokenizer.chat_template = None
@@ -140,9 +139,11 @@ class ChatTask(LanguageModel):
             require_extra("hf", "peft")
         super().prepare_data()
 
-    def read(self, split: str) -> Table:
-        usual = ["prompt", "question", "instruction", "messages", "chosen"]
-        return read_table(self.source(split), self.config, [self.config.prompt_column, *usual])
+    def read(self, split: str, source: str | None = None) -> Table:
+        """`source` picks one of several."""
+        usual = ["prompt", "question", "instruction", "messages", "chosen", "input_ids"]
+        names = [self.config.prompt_column, *usual]
+        return read_table(source or self.source(split), self.config, names)
 
     def read_groups(self, table: Table) -> Sequence[Group]:
         """The conversations to train on. Those in a group are kept or left out together."""
@@ -153,28 +154,37 @@ class ChatTask(LanguageModel):
         raise NotImplementedError
 
     def prepare(self, split: str) -> Entry:
-        config, template = self.config, self.new_template()
         if split == "predict":
-            table = self.read(split)
+            table, template = self.read(split), self.new_template()
             for _, place, chat, _ in self.prompts_in(table):
                 template.note_dropped(chat, place)
             return Path(), {"report": [*table.notes, *template.notes()]}
+        sources = self.sources(split)
+        if len(sources) == 1:
+            return self.prepare_source(split, sources[0])
+        report = []
+        for source in sources:
+            report += [f"{source}:", *self.prepare_source(split, source)[1]["report"]]
+        return Path(), {"report": report}
+
+    def prepare_source(self, split: str, source: str) -> Entry:
+        config, template = self.config, self.new_template()
         fraction = self.data_cache.fraction_to_hold_out(split)
 
         def build(folder: Path) -> dict[str, Any]:
-            table = self.read(split)
+            table = self.read(split, source)
             groups, held_out = self.read_groups(table), folder / self.held_out_name
             report = write_examples(table, groups, template, config.max_length, fraction, held_out)
             if self.date:
                 report.append(f"the chat template's date is {self.date}, for the whole run")
             return {"report": report}
 
-        data = [content_key(self.source(split), config), self.reading_settings(), fraction]
+        data = [content_key(source, config), self.reading_settings(), fraction]
         tokens = [fingerprint_of(self.tokenizer), config.max_length, self.date]
         return self.data_cache.entry("chats", [data, tokens], build)
 
     def build_dataset(self, split: str) -> Any:
-        self.date = self.world.on_main(lambda: self.date)  # the ranks may straddle midnight
+        self.agree_on_date()
         if split == "predict":
             return self.read_prompts()
         if self.data_cache.skips(split):
@@ -185,6 +195,10 @@ class ChatTask(LanguageModel):
             notice("there are too few examples to hold any out, so none is evaluated.")
             return None
         return self.open_examples(folder, chosen)
+
+    def agree_on_date(self) -> None:
+        """The ranks may straddle midnight."""
+        self.date = self.world.on_main(lambda: self.date)
 
     def open_examples(self, folder: Path, chosen: np.ndarray) -> Any:
         """The dataset of these groups of the prepared data."""

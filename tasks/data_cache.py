@@ -6,9 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from trainer import TrainConfig, TrainerError, local_copy, require_extra, setting
-from utils.data.cache import cached
+from trainer.store.path import StorePath, locate
+from utils.data.cache import cached, is_in_a_store
 from utils.data.options import ReadOptions
 from utils.data.sources import needs_datasets, resolve
+
+from .store_cache import StoreCache
 
 Entry = tuple[Path, dict[str, Any]]
 """Prepared data: where it lies, and a description with a "report" of lines."""
@@ -27,6 +30,16 @@ class FileConfig(ReadOptions, TrainConfig):
             raise TrainerError(
                 f"--eval_fraction must be from 0 to below 1, not {self.eval_fraction}."
             )
+
+    def shared_cache(self) -> StoreCache | None:
+        if not is_in_a_store(self.cache_dir):
+            return None
+        place = locate(str(self.cache_dir))
+        if not isinstance(place, StorePath) or place.is_link:
+            raise TrainerError(
+                "--cache_dir takes a folder's path, or a URL such as s3://bucket/cache."
+            )
+        return StoreCache(place)
 
     def train_by_default(self, **limit: int) -> None:
         """A default length that gives way to either --max_epochs or --max_steps."""
@@ -50,7 +63,8 @@ class DataCache:
 
     def local_copy(self, source: str) -> str:
         """A source in a store is copied into the cache. Any other stays as it is."""
-        return local_copy(source, self.config.cache_dir)
+        cache_dir = self.config.cache_dir
+        return local_copy(source, None if is_in_a_store(cache_dir) else cache_dir)
 
     def refresh(self, source: str) -> list[str]:
         """Download the source if it is new or has changed. Returns lines about its files."""

@@ -1,7 +1,9 @@
 """Fine-tune a Hugging Face causal model on responses, whole or with LoRA."""
 
 import re
+import shutil
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +14,20 @@ import torch
 from networks.causal_lm import Batch
 from trainer import TrainerError
 from utils.data.cache import digest, file_digest
-from utils.data.conversations import read_conversations
-from utils.data.examples import Group
-from utils.data.mixture import IGNORED
-from utils.data.packing import Examples, PadExamples
+from utils.data.conversations import has_conversations, read_conversations
+from utils.data.examples import Group, prepared_groups
+from utils.data.mixture import IGNORED, Mixture
+from utils.data.packing import Examples, JoinedExamples, PadExamples
+from utils.data.prepared_tokens import TOKENS
 from utils.data.ragged import Ragged
 from utils.data.tables import Table
 
 from .chat import ChatConfig, ChatTask
+from .mixing import MixtureSampler, SourceFlags
 
 
 @dataclass
-class FinetuneConfig(ChatConfig):
+class FinetuneConfig(SourceFlags, ChatConfig):
     response_column: str | None = None
     """Unset: a column with a usual name, such as response, answer or output."""
     example_per_response: bool = False
@@ -38,6 +42,15 @@ class FinetuneConfig(ChatConfig):
         super().__post_init__()
         if self.learning_rate is None:
             self.learning_rate = 5e-4 if self.lora_rank else 2e-5
+        if self.draws_by_weight and (self.sampler != "random" or self.global_batch_tokens):
+            raise TrainerError(
+                "--source_weights and --when_source_ends draw each batch at random: drop --sampler "
+                "and --global_batch_tokens."
+            )
+
+    @property
+    def draws_by_weight(self) -> bool:
+        return bool(self.source_weights) or self.when_source_ends == "stop"
 
 
 class Finetune(ChatTask):
@@ -55,11 +68,53 @@ class Finetune(ChatTask):
 
     def read_groups(self, table: Table) -> list[Group]:
         prompt, response, splits = self.reading_settings()
+        if TOKENS in table.frame:
+            if prompt == TOKENS or not (prompt or has_conversations(table)):
+                return prepared_groups(table, len(self.tokenizer))
+            table.note(f"{TOKENS} is not used. To train on it: --prompt_column {TOKENS}")
         return [
             (row, place, [chat])
             for row, place, whole in read_conversations(table, prompt, response, True)
             for chat in (whole.one_per_response() if splits else [whole])
         ]
+
+    def sources(self, split: str) -> list[str]:
+        config = self.config
+        if split == "train" and config.sources:
+            return [self.data_cache.local_copy(each) for each in config.sources]
+        if split == "eval" and not config.eval_data and self.held_out_path:
+            # A run of several sources keeps a file for each, as their columns may differ.
+            parts = sorted(self.held_out_path.parent.glob("held_out-*.jsonl"))
+            return list(map(str, parts)) or super().sources(split)
+        return super().sources(split)
+
+    def build_dataset(self, split: str) -> Any:
+        is_held_out = self.data_cache.is_held_out(split)
+        read_split = "train" if is_held_out else split
+        if self.data_cache.skips(split) or len(self.sources(read_split)) == 1:
+            return super().build_dataset(split)
+        self.agree_on_date()
+        parts = []
+        for number, source in enumerate(self.sources(read_split)):
+            folder = self.prepare_source(read_split, source)[0]
+            chosen = np.flatnonzero(np.load(folder / "is_held.npy") == is_held_out)
+            if is_held_out and len(chosen):
+                copy = partial(shutil.copyfile, folder / self.held_out_name)
+                self.run_files.keep(f"held_out-{number:04d}.jsonl", copy)
+            if len(chosen) or split == "train":
+                parts.append(self.open_examples(folder, chosen))
+        weights = list(map(float, self.config.source_weights)) if split == "train" else []
+        fingerprint = digest([part.fingerprint for part in parts], weights)
+        return JoinedExamples(parts, fingerprint) if parts else None
+
+    def build_sampler(self, dataset: Any) -> Any:
+        config = self.config
+        if not config.draws_by_weight:
+            return super().build_sampler(dataset)
+        counts = [len(part) for part in getattr(dataset, "datasets", [dataset])]
+        size, weights = config.global_batch_size, config.source_weights or counts
+        mixture = Mixture(counts, {1: size}, {1: list(weights)}, config.seed)
+        return MixtureSampler(mixture, size, stops=config.when_source_ends == "stop")
 
     def open_examples(self, folder: Path, chosen: np.ndarray) -> Examples:
         capacity = self.config.max_length if self.config.packing else None

@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -53,6 +54,25 @@ class HuggingFaceConfig(FileConfig):
 
 
 @dataclass
+class _BuiltConfig:
+    """The trained model's config, and a copy from before a task's own code could edit it."""
+
+    live: "PretrainedConfig"
+    original: "PretrainedConfig"
+
+    def carry_edits_to(self, exported: "PretrainedConfig") -> None:
+        configs = (self.live, self.original, exported)
+        for live, original, target in (configs, [each.get_text_config() for each in configs]):
+            for name, value in vars(live).items():
+                is_edited = isinstance(value, int | float | str) and value != vars(original).get(
+                    name
+                )
+                # The cache is turned off for training alone.
+                if is_edited and name != "use_cache" and not name.startswith("_"):
+                    setattr(target, name, value)
+
+
+@dataclass
 class ModelFiles:
     """A model's small files, which a task reads before it builds the model."""
 
@@ -64,6 +84,7 @@ class ModelFiles:
     """The copies that came with the weights. Inference reads these, and needs no original."""
     is_training: bool
     """Training reads the originals, and refuses those that no longer fit the weights."""
+    built: _BuiltConfig | None = field(default=None, init=False)
     _generation_configs: dict[str, "GenerationConfig | None"] = field(
         default_factory=dict, init=False
     )
@@ -85,9 +106,10 @@ class ModelFiles:
     def config_source(self) -> str:
         return self.kept("model_config") or self.name
 
-    def load_tokenizer(self, name: str) -> "PreTrainedTokenizerBase":
+    def load_tokenizer(self, name: str, added: Sequence[str] = ()) -> "PreTrainedTokenizerBase":
         require_extra("hf", "transformers")
         tokenizer = load_tokenizer(self.kept("tokenizer") or name)
+        tokenizer.add_tokens(list(added))
         if self.is_training and (saved := self._saved("tokenizer")):
             refuse_other_tokens(load_tokenizer(saved), tokenizer, name)
         return tokenizer
@@ -146,6 +168,7 @@ class PretrainedModel:
             run_files.keep("model_config", self.save_config)
         with nullcontext() if needs_initial_weights else empty_parameters():
             model = self.new(with_weights and needs_initial_weights)
+        self.files.built = _BuiltConfig(model.config, copy.deepcopy(model.config))
         if with_weights and needs_initial_weights and not self.is_frozen:
             self._refuse_false_tie(model)
         return model
@@ -199,6 +222,8 @@ class PretrainedModel:
         return load_model(auto_class, name, load_config(name), attn_implementation=attention)
 
     def save(self, model: "PreTrainedModel", folder: Path) -> None:
+        if self.files.built:
+            self.files.built.carry_edits_to(model.config)
         model.save_pretrained(folder)
         if type(model.config) is not type(self.files.config):
             notice(

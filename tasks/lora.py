@@ -97,6 +97,12 @@ class Lora:
         exports_adapter = self.config.mode == "train" and not self.config.merge_lora
         if is_main_rank and exports_adapter:
             _check_export_reloads(model)
+            changes = [f"{name} {value}" for name, value in self.config.model_config.items()]
+            if changes:
+                notice(
+                    f"an adapter cannot hold --model_config. If {', '.join(changes)} changes the "
+                    "model's outputs, the export will be refused: add --merge_lora."
+                )
         make_lora_lean(model)
         return model
 
@@ -143,12 +149,6 @@ class Lora:
         model.peft_config["default"].base_model_name_or_path = base_name
         _save_adapter(model, folder, _trains_embeddings(self.config))
         generation.save(model.generation_config, folder)
-        changes = [f"{name} {value}" for name, value in self.config.model_config.items()]
-        if changes:
-            notice(
-                f"an adapter cannot hold --model_config. Set {', '.join(changes)} again wherever "
-                "the export is loaded, or add --merge_lora for a whole model with its config."
-            )
 
 
 def read_adapter(name: str | None) -> dict[str, Any] | None:

@@ -19,7 +19,6 @@ from networks.causal_lm import Batch, target_logits
 from networks.token_batch import by_position
 from trainer import Callback, TrainerError, notice, notify
 from utils.data.conversations import read_preferences
-from utils.data.examples import Group
 from utils.data.messages import Conversation
 from utils.data.pairs import PadPairs, Pairs
 from utils.data.ragged import Ragged
@@ -73,7 +72,7 @@ class Preference(ChatTask):
         config = self.config
         return ["pairs", config.prompt_column, config.chosen_column, config.rejected_column]
 
-    def read_groups(self, table: Table) -> list[Group]:
+    def read_groups(self, table: Table) -> list[tuple[int, str, list[Conversation]]]:
         return list(read_preferences(table, *self.reading_settings()[1:]))
 
     def prompts_in(self, table: Table) -> list[tuple[int, str, Conversation, str]]:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +14,6 @@ from torch import nn
 from networks.causal_lm import Batch
 from networks.decoder import Decoder
 from trainer import (
-    EpochSampler,
     Ratio,
     TrainerError,
     already_collated,
@@ -27,7 +26,7 @@ from trainer.config.limits import require_at_most
 from utils.data.cache import digest, file_digest
 from utils.data.corpus import Tokens, characters_in, shared_lines, tokenize
 from utils.data.labelled_text import find_text_column
-from utils.data.mixture import Mixture, TiledWindows, TokenWindows
+from utils.data.mixture import TiledWindows, TokenWindows, WindowMixture
 from utils.data.options import DataError
 from utils.data.report import LeftOut
 from utils.data.sources import resolve
@@ -37,20 +36,17 @@ from utils.data.tokenizers import Bytes, Characters, Pretrained, Tokenizer
 from .causal_model import CausalModel
 from .data_cache import Entry
 from .language_model import LanguageModel, LanguageModelConfig
+from .mixing import MixtureSampler, SourceFlags, check_weights
 
 
 @dataclass
-class PretrainConfig(LanguageModelConfig):
-    sources: list[str] = setting(default_factory=list, is_published=False)
-    """Several sources to mix, in place of `train_data`."""
-    source_weights: list[float] = field(default_factory=list)
-    """Each source's share of the windows. Unset: in proportion to its size."""
+class PretrainConfig(SourceFlags, LanguageModelConfig):
     source_weight_schedule: dict[int, list[float]] = field(default_factory=dict)
     """Other weights from a step on, such as '{1000: [1, 3]}'."""
     batch_size_schedule: dict[int, int] = field(default_factory=dict)
     """Another global batch size from a step on, such as '{500: 24, 1000: 48}'."""
     text_column: str | None = None
-    """The field of a record that holds the text. Unset: text."""
+    """The field of a record that holds its text or its tokens. Unset: text, or input_ids."""
     tokenizer: str | None = setting(None, describes_weights=True)
     """characters, bytes, or a Hugging Face name. Unset: `pretrained_model`'s, or characters."""
     from_scratch: bool = setting(False, describes_weights=True)
@@ -88,22 +84,18 @@ class PretrainConfig(LanguageModelConfig):
         if self.learning_rate is None:
             pretrained_rate = 6e-4 if self.from_scratch else 5e-5
             self.learning_rate = pretrained_rate if self.pretrained_model else 2e-3
-        weights = [*self.source_weight_schedule.values(), *filter(None, [self.source_weights])]
+        for weights in self.source_weight_schedule.values():
+            check_weights(weights, self.sources)
         decoders_own = ("width", "layers", "heads", "dropout")
         problems = {
             "--width, --layers, --heads and --dropout are the decoder's. For a --pretrained_model, "
             "use --model_config.": self.pretrained_model
             and any(getattr(self, name) != getattr(PretrainConfig, name) for name in decoders_own),
-            "Give --train_data or --sources, not both.": self.train_data and self.sources,
             "--from_scratch needs a --pretrained_model.": self.from_scratch
             and not self.pretrained_model,
             "--width must be an even multiple of --heads.": self.width % (2 * self.heads),
             "Windows are drawn at random and are of one length: drop --sampler and "
             "--global_batch_tokens.": self.sampler != "random" or self.global_batch_tokens,
-            "Give one weight for each of --sources, none below 0 and one above.": any(
-                len(each) != len(self.sources) or min(each) < 0 or sum(each) <= 0
-                for each in weights
-            ),
             "The steps and sizes in a schedule start at 1.": min(
                 [
                     1,
@@ -116,21 +108,6 @@ class PretrainConfig(LanguageModelConfig):
         }
         if problem := next((message for message, found in problems.items() if found), None):
             raise TrainerError(problem)
-
-
-class MixtureSampler(EpochSampler):
-    """An epoch is as many steps as one pass over all sources takes at the first batch size."""
-
-    def __init__(self, mixture: Mixture, batch_size: int) -> None:
-        super().__init__()
-        self.mixture, self.steps = mixture, math.ceil(sum(mixture.counts) / batch_size)
-
-    def __len__(self) -> int:
-        return self.steps
-
-    def batches_from(self, start: int) -> Iterator[list[int]]:
-        before = self.epoch * self.steps
-        return map(self.mixture.batch, range(before + start + 1, before + self.steps + 1))
 
 
 class Pretrain(LanguageModel):
@@ -251,10 +228,10 @@ class Pretrain(LanguageModel):
         config = self.config
         weights = config.source_weights or [len(source) for source in dataset.sources]
         sizes = {1: config.global_batch_size, **config.batch_size_schedule}
-        mixture = Mixture(
+        mixture = WindowMixture(
             dataset, sizes, {1: weights, **config.source_weight_schedule}, config.seed
         )
-        return MixtureSampler(mixture, sizes[1])
+        return MixtureSampler(mixture, sizes[1], stops=config.when_source_ends == "stop")
 
     def build_training_collator(self) -> Any:
         return already_collated

@@ -12,6 +12,8 @@ from .data.samplers import (
     EpochSampler,
     LengthGroupedSampler,
 )
+from .data.sharded.formats import open_shard, read_shard
+from .data.sharded.stream import ShardedStream
 from .errors import Interrupted, TrainerError, require_extra
 from .messages import notice, notify, warn
 from .metrics.loggers import Logger
@@ -44,6 +46,7 @@ __all__ = [
     "MovingAverage",
     "PipelineLayer",
     "Ratio",
+    "ShardedStream",
     "Step",
     "TrainConfig",
     "Trainer",
@@ -56,6 +59,8 @@ __all__ = [
     "named_scheduler",
     "notice",
     "notify",
+    "open_shard",
+    "read_shard",
     "replacing",
     "require_at_least",
     "require_extra",

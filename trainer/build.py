@@ -176,7 +176,7 @@ def build_batching(task: Task, dataset: Any) -> None:
     task.train_fetcher = Fetcher(dataset, task.collator, task.config.seed, "train")
     if task.train_fetcher.is_stream and overrides(task, "build_sampler"):
         raise TrainerError("build_sampler cannot apply to a stream, which has no indices.")
-    task.training_data = TrainingData(dataset, task.build_sampler, task.config)
+    task.training_data = TrainingData(dataset, task.build_sampler, task.config, task.world)
 
 
 # The model

@@ -27,6 +27,10 @@ class AuditError(TrainerError):
     """An audit has found that the program breaks a promise, on any backend that splits its work."""
 
 
+class ShardError(TrainerError):
+    """A shard cannot be read. All ranks raise this together, between two steps."""
+
+
 class Interrupted(SystemExit):
     """A signal stopped the run, which has been saved. The exit code is 128 plus the signal."""
 

@@ -2,10 +2,10 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .audits.model_audits import ModelAudits
 from .audits.same_data import SameDataAudit, refuse_different_batches
@@ -17,6 +17,7 @@ from .data.loss_weights import LossWeight
 from .data.sources import TrainingData
 from .distributed.signals import StopSignal
 from .distributed.world import World
+from .errors import ShardError
 from .messages import notice
 from .metrics.window import MetricWindow
 from .model.buffers import Buffers
@@ -36,6 +37,8 @@ AUDIT_FIRST = 10
 AUDIT_EVERY = 100
 AUDIT_SPLIT_FIRST = 3
 """The audits of how a batch is split cost about a step each, so they come less often."""
+
+Fetched = tuple[GlobalBatch, dict[int, Any]]
 
 
 class Status(NamedTuple):
@@ -87,7 +90,7 @@ class Loop:
         status = Status()
         epochs = map(self.data_audit.checking, self.data.epochs(progress))
         with closing(load_epochs(epochs, self.fetcher, self.world, config.num_workers)) as fetched:
-            for step_of_launch, (batch, loaded) in enumerate(fetched, 1):
+            for step_of_launch, (batch, loaded) in enumerate(self._saving_at_a_fault(fetched), 1):
                 self._advance(batch)
                 self.window.begin_step(batch)
 
@@ -112,6 +115,16 @@ class Loop:
                 if self._end_step(step_end, self._evaluation_is_due(batch), status):
                     return
                 self.window.end_step()
+
+    def _saving_at_a_fault(self, fetched: Iterator[Fetched]) -> Iterator[Fetched]:
+        """A shard that cannot be read costs none of the steps before it."""
+        first_step = self.progress.step
+        try:
+            yield from fetched
+        except ShardError:
+            if self.progress.step > first_step:
+                self.checkpointer.save(wait=True)
+            raise
 
     def _advance(self, batch: GlobalBatch) -> None:
         progress = self.progress

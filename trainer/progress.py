@@ -1,7 +1,7 @@
 """Where a run stands. It is the same on every rank, so a checkpoint holds it once."""
 
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Protocol, TypedDict
 
 from .errors import TrainerError
@@ -30,6 +30,7 @@ class Progress:
     epoch: int = 0
     batches_in_epoch: int = 0
     stream_state: Any = None
+    """A stream's position as JSON, or a function that gives it and that all ranks call together."""
     skipped_steps: int = 0
     bad_steps_in_a_row: int = 0
     best_step: int | None = None
@@ -71,7 +72,8 @@ class Progress:
         return {**self.metrics, "best/step": self.best_step, "best/value": self.best_value}
 
     def state_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        position = self.stream_state() if callable(self.stream_state) else self.stream_state
+        return asdict(replace(self, stream_state=position))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -25,6 +25,7 @@ from .checkpoint.optimizer_state import OptimizerState, check_same_optimizers, s
 from .config import default_settings, export_settings, fill_in, stored_settings
 from .data.loss_weights import LossWeight
 from .data.sources import SampledSource
+from .data.streams import StreamSource
 from .distributed.signals import StopSignal
 from .engines.base import Engine
 from .evaluate import Evaluator
@@ -173,6 +174,7 @@ class Training:
         if has_work:
             self._introduce()
             self._start_logging()
+            self._find_place_in_stream()
             evaluator.try_briefly()
             task.metric_window.start_clock()
             self._make_loop(evaluate, self.cleanup.enter_context(evaluator.stop_signal)).train()
@@ -386,6 +388,13 @@ class Training:
         task.step, task.epoch = task.progress.step, task.progress.epoch
         check_best(task.checkpoints, checkpoint, self.fingerprints.eval_sets, task.callbacks)
 
+    def _find_place_in_stream(self) -> None:
+        source, progress = self.task.training_data.source, self.task.progress
+        if self.checkpoint and isinstance(source, StreamSource) and not self.is_complete:
+            from .audits.stream_resume import resume_stream
+
+            self.world.on_every_rank(partial(resume_stream, source, progress))
+
     def _update_folder(self, has_work: bool) -> None:
         """Make the folder's files describe the run as it stands at this step."""
         task, folder, step = self.task, self.task.run_folder, self.task.step
@@ -452,6 +461,6 @@ class Training:
         self.cleanup.push(self._end_callbacks)
 
     def _end_callbacks(self, error: type[BaseException] | None, *_: object) -> None:
-        is_audited = error is None and self.is_complete and self.hooks.has("on_end")
+        is_audited = error is None and self.hooks.has("on_end")
         with refusing_writes(self.model.state) if is_audited else nullcontext():
             self.hooks.end(error)

@@ -377,7 +377,7 @@ def test_a_change_to_the_config_that_an_adapter_cannot_hold_is_named(capsys):
         build(
             "cpu", Finetune, output_dir="run", merge_lora=merge, audit_export=merge, **settings
         ).fit()
-        assert ("rms_norm_eps 0.1 again" in capsys.readouterr().out) != merge
+        assert ("rms_norm_eps 0.1 changes" in capsys.readouterr().out) != merge
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from tasks.pretrain import Pretrain
 from tiny_models import make_model, write_records, write_text
 from toy import build, call, fit
 from utils.data.corpus import Tokens, tokenize
-from utils.data.mixture import Mixture, TokenWindows
+from utils.data.mixture import TokenWindows, WindowMixture
 from utils.data.options import ReadOptions
 from utils.data.tokenizers import Bytes
 
@@ -110,7 +110,7 @@ def test_a_mixture_follows_its_weights_and_covers_each_source(sources, size):
     sizes, shares = zip(*sources, strict=True)
     shares = [shares[0] + 1, *shares[1:]]
     windows = TokenWindows([Tokens(Path(), "uint16", 0, count) for count in sizes], 4, "")
-    mixture = Mixture(windows, {1: size, 21: size + 1}, {1: shares}, seed=0)
+    mixture = WindowMixture(windows, {1: size, 21: size + 1}, {1: shares}, seed=0)
     batches = [mixture.batch(step) for step in range(1, 41)]
     assert list(map(len, batches)) == [size] * 20 + [size + 1] * 20
     starts = np.array(sum(batches, []))

@@ -48,7 +48,8 @@ def test_evaluate_and_predict_take_a_dataset_also_before_training():
         scores = each.evaluate(dataset={"test": samples})
         assert scores == pytest.approx({"eval/test/loss": trained.mean().item()})
         assert torch.allclose(each.predict(dataset=samples)["loss"], trained)
-    assert json.loads(Path("run/eval.json").read_text()) == own == made.evaluate()
+    assert json.loads(Path("run/eval.json").read_text()) == {"step": 8, **own}
+    assert own == made.evaluate()
     with pytest.raises(trainer.TrainerError, match="no checkpoint"):
         build("cpu", output_dir="mistyped", mode="eval").evaluate()
 

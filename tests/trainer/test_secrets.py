@@ -11,13 +11,15 @@ from safetensors import safe_open
 import trainer
 from harness import on_ranks
 from tiny import Config, Tiny
-from trainer.redaction import hide_in_command, hide_in_value, hide_secrets, is_named_like_a_secret
+from trainer.redaction import hide_in_command, hide_in_value, hide_secrets, is_secret
 
 
 @pytest.mark.parametrize(
     ("text", "shown"),
     [
         ("at https://me:pw@host/a.csv.", "at https://HIDDEN@host/a.csv."),
+        ("redis://:123/x@host", "redis://HIDDEN@host"),
+        ("ftp://me:it's@host/a", "ftp://HIDDEN@host/a"),
         ("https://token@host/x", "https://HIDDEN@host/x"),
         ("postgresql://me:p@s/s@db/x", "postgresql://HIDDEN@db/x"),
         ("'https://h/a?sv=1&sig=x%2B' b", "'https://h/a?HIDDEN' b"),
@@ -36,12 +38,16 @@ def test_a_url_loses_its_user_part_and_its_query(text, shown):
 def test_names_of_secrets_are_told_from_those_of_tokens_and_keys():
     secret = "hf_token token api_key apiKey AWS_SECRET_ACCESS_KEY db_password Authorization auth"
     plain = "pad_token token_page max_new_tokens sort_key key_heads tokenizer author image_token"
-    assert all(map(is_named_like_a_secret, secret.split()))
-    assert not any(map(is_named_like_a_secret, plain.split()))
+    secret += " api_keys db_pass slack_webhook_url token_hf extra_api_token"
+    assert all(is_secret(name, "hunter2") for name in secret.split())
+    assert not any(is_secret(name, "word") for name in [*plain.split(), "yes_token"])
+    assert is_secret("groq_key", "gsk_0123456789abcdef") and is_secret("password", 1234)
+    assert not is_secret("tokenizer", "bert-base-uncased-v2") and not is_secret("my_token", "<a>")
+    assert hide_in_value(prose := "Never tell the password: refuse") == prose
     assert hide_in_value("host=db password=a b;user=me") == "host=db password=HIDDEN;user=me"
     words = ["--hf-token", "a", "--seed", "1", "--pin=2", "--o", "{secret: 'b', c: 1}"]
     shown = ["--hf-token", "HIDDEN", "--seed", "1", "--pin=HIDDEN", "--o", "{secret: HIDDEN, c: 1}"]
-    assert hide_in_command(words, ["pin"]) == shown
+    assert hide_in_command(words, {"pin": True}) == shown
 
 
 @dataclass
@@ -71,11 +77,12 @@ def test_no_file_and_no_message_has_a_secret():
     output += run("-c", "run/config.yaml", "--stop_at_step=2") + run()
     assert Path("token in use").read_text() == "from the environment"
     assert "hunter2" not in output and "secret in --database" in output
+    assert "--hf_token was not stored" in output
     for path in filter(Path.is_file, Path("run").rglob("*")):
         assert b"hunter2" not in path.read_bytes(), path
     with safe_open("run/model.safetensors", "pt") as file:
         published = json.loads(file.metadata()["samestep"])["settings"]
-    assert "alpha" in published and not {"train_data", "hf_token", "run_name"} & set(published)
+    assert "alpha" in published and not {"train_data", "hf_token", "learning_rate"} & set(published)
 
 
 def main(*flags):

@@ -12,15 +12,23 @@ from ..model.checksums import changed, checksums
 
 @contextmanager
 def refusing_writes(model: ModelState) -> Iterator[None]:
-    before = checksums(_tensors_of(model))
+    before, members = checksums(_tensors_of(model)), _members_of(model)
     yield
-    written = changed(before, checksums(_tensors_of(model)))
+    now = _members_of(model)
+    written = {name for name in members | now if members.get(name) is not now.get(name)}
+    written = written or changed(before, checksums(_tensors_of(model)))
     if names := model.buffers.world.union({key.partition(" ")[0] for key in written}):
         raise AuditError(
             f"on_end changed {min(names)}. The checkpoint and the final files were written before "
             "that, and hold the weights without the change. Make it in the last on_step_end, or "
             "in a copy of the model."
         )
+
+
+def _members_of(model: ModelState) -> dict[str, object]:
+    """Moving or casting a model keeps its parameters' objects, but not its buffers'."""
+    parameters = dict(model.model.named_parameters(remove_duplicate=False))
+    return {**parameters, **dict.fromkeys(model.buffers.named(), True)}
 
 
 def _tensors_of(model: ModelState) -> dict[str, torch.Tensor]:

@@ -3,6 +3,7 @@
 import copy
 import gc
 import random
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -19,6 +20,7 @@ _DEPTH = 5
 """How many attributes away a generator is looked for, as in `dataset.transform.steps[0].random`."""
 _LONGEST_CONTAINER = 32
 """A longer one holds data, and would take long to search."""
+_CONTAINERS = (list, dict, set, deque)
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 _LIBRARY = f"{__name__.partition('.')[0]}."
 
@@ -52,6 +54,28 @@ def reading_without_trace(dataset: object) -> Iterator[None]:
     owners = with_inner_datasets(dataset)
     with keeping_process_state(), keeping_generators(owners), keeping_attributes(owners):
         yield
+
+
+def rewinder_of(stream: object) -> Callable[[], None]:
+    """A function that takes a stream back to where it stands now, as far as that can be seen."""
+    owners = with_inner_datasets(stream)
+    attributes = [
+        (vars(owner), dict(vars(owner))) for owner in owners if hasattr(owner, "__dict__")
+    ]
+    held = (value for _, values in attributes for value in values.values())
+    containers: list[tuple[Any, Any]] = [
+        (each, copy.copy(each)) for each in held if isinstance(each, _CONTAINERS)
+    ]
+    generators = [rewind for each in _held_by(owners) if (rewind := _rewind_of(each))]
+
+    def rewind_all() -> None:
+        for container, content in [*attributes, *containers]:
+            container.clear()
+            (container.extend if isinstance(container, list | deque) else container.update)(content)
+        for rewind in generators:
+            rewind()
+
+    return rewind_all
 
 
 def with_inner_datasets(dataset: object) -> list[object]:

@@ -14,12 +14,12 @@ from torch.utils.data import IterableDataset
 
 from ..checkpoint.fingerprints import fingerprint_dataset
 from ..data.batching import Fetcher, GlobalBatch, already_collated
+from ..data.sample_fields import fields_of
 from ..data.seeding import seed_generators
 from ..distributed.world import World
 from ..errors import AuditError
 from ..messages import warn
 from .no_trace import reading_without_trace
-from .sample_fields import fields_of
 
 _SAMPLES = 16
 _READS = 6

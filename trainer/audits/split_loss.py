@@ -43,7 +43,7 @@ class SplitLossAudit:
         if this_pass.loss is None:
             return
         world, batch = self.tools.engine.world, this_pass.loss.batch.global_batch
-        pairs = list(itertools.pairwise(batch.micro_batches))
+        pairs = list(itertools.pairwise(batch.micro_batches[: batch.held_by_all]))
         # A job that is being preempted has only seconds to save.
         if not pairs or world.any(self.stop_signal.received > 0):
             return

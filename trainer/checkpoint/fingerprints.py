@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset
 
+from ..data.sample_summary import changed_fields
 from ..errors import TrainerError
 from .format import Checkpoint
 
 _ITEMS, _ELEMENTS = 1024, 2**22  # of a longer list or array, an even spread is hashed
-_ROUNDING = 1e-5
 
 
 def refuse(checkpoint: Checkpoint, change: str) -> TrainerError:
@@ -34,23 +34,16 @@ def change_of_dataset(before: dict[str, Any], now: dict[str, Any]) -> str | None
     """Compares as much as both fingerprints have. audits/dataset_identity.py makes the fields."""
     if before["samples"] != now["samples"]:
         return f"had {before['samples']} samples and has {now['samples']}"
+    gone = sorted(set(before.get("shards", ())) - set(now.get("shards", ())))
+    if gone and now.get("shards"):
+        return f"no longer has the shard {gone[0]}"
     if "fields" in before and now.get("is_declared"):
         return None  # It has been given a `fingerprint`, which is the user's word from here on.
+    way_out = " (if that does not matter, give it a `fingerprint` string)" * ("fields" in before)
     if before["sha256"] != now["sha256"]:
-        return "has changed, in its data or in how it is prepared"
-    if field := changed_field(before.get("fields", {}), now.get("fields", {})):
-        return (
-            f"has changed, as it has other values in {field} (if that does not matter, give the "
-            "dataset a `fingerprint` string)"
-        )
-    return None
-
-
-def changed_field(before: dict[str, Any], now: dict[str, Any]) -> str | None:
-    for name in sorted(before.keys() & now.keys()):
-        (digest, weighted_sum, norm), (other_digest, other_sum, _) = before[name], now[name]
-        if digest != other_digest or abs(weighted_sum - other_sum) > _ROUNDING * norm:
-            return f"sample{name}"
+        return "has changed, in its data or in how it is prepared" + way_out
+    if fields := changed_fields(before.get("fields", {}), now.get("fields", {})):
+        return f"has changed, as it has other values in {fields[0]}{way_out}"
     return None
 
 

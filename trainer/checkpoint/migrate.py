@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..config import usual_direction
+from ..config.directions import directions_named_in, usual_direction
 
 FORMAT_VERSION = 3
 State = dict[str, Any]
@@ -38,7 +38,7 @@ def migrate(state: State, version: int) -> State:
 
 def _from_1_to_2(state: State) -> None:
     settings = state["settings"]
-    guessed_direction = usual_direction(settings["monitor"] or "") or "min"
+    guessed_direction = _guessed_direction(settings["monitor"] or "")
     if settings["monitor_mode"] == guessed_direction:
         # Format 1 stored the direction even where it had only guessed it.
         settings["monitor_mode"] = None
@@ -93,8 +93,9 @@ def _from_2_to_3(state: State) -> None:
     settings["ema_warmup"] = False
     settings.setdefault("use_best", False)
     old_choices = {"sync_batch_norm", "use_best"}
-    if settings["monitor"] and not usual_direction(settings["monitor"]):
-        settings["monitor_mode"] = settings["monitor_mode"] or "min"
+    monitor = settings["monitor"]
+    if monitor and usual_direction(monitor) != _guessed_direction(monitor):
+        settings["monitor_mode"] = settings["monitor_mode"] or _guessed_direction(monitor)
         old_choices.add("monitor_mode")
     state["left_at_default"] = [n for n in state["left_at_default"] if n not in old_choices]
 
@@ -103,11 +104,24 @@ def _from_2_to_3(state: State) -> None:
     if settings["monitor"] and not settings["use_best"]:
         state["corrections"].append(_ONE_RESULT)
 
+    # It kept a stream's own state alone, with nothing by which to audit that.
+    progress = state["progress"]
+    if progress["stream_state"] is not None:
+        progress["stream_state"] = {"unaudited_state": progress["stream_state"]}
+
     is_split_by_tokens = settings["global_batch_tokens"] or settings["micro_batch_tokens"]
     if is_split_by_tokens or settings["micro_batch_size"] < settings["global_batch_size"]:
         state["corrections"].append(_DENOMINATORS)
     if settings["num_workers"]:
         state["corrections"].append(_NEW_WORKERS)
+
+
+def _guessed_direction(monitor: str) -> str:
+    """As format 2 had it: by the metric's name or else its set's, and min in any doubt."""
+    for part in reversed(monitor.split("/")):
+        if directions := directions_named_in(part):
+            return "min" if "min" in directions else "max"
+    return "min"
 
 
 _TO_THE_NEXT_FORMAT = {1: _from_1_to_2, 2: _from_2_to_3}

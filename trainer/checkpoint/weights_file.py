@@ -1,5 +1,6 @@
 """A single safetensors file, such as a run's model.safetensors, read like a checkpoint."""
 
+import json
 import os
 import weakref
 from contextlib import suppress
@@ -10,6 +11,7 @@ import yaml
 
 from ..distributed.world import World
 from ..errors import TrainerError
+from ..redaction import HIDDEN
 from ..store.path import Location
 from ..store.reader import open_for_reading
 from . import state_json
@@ -39,8 +41,20 @@ class WeightsFile(SharedReader):
         self.task_state: dict[str, Any] = stored.get("task", {})
         self.base_fingerprint: str | None = stored.get("base_fingerprint")
         self.changed_buffers: list[str] = stored.get("changed_buffers", [])
-        self.stored_settings = stored.get("settings") or settings_beside(path.parent)
+        self.stored_settings = self._completed(stored.get("settings"))
         self.left_at_default: list[str] = []
+
+    def _completed(self, published: dict[str, Any] | None) -> dict[str, Any]:
+        """While the file lies in its run's folder, that has the settings which it leaves out."""
+        if not published:
+            return settings_beside(self.run_folder)
+        beside = {}
+        with suppress(OSError, ValueError, AttributeError):
+            info = json.loads((self.run_folder / "run.json").read_bytes())
+            if self.run_id and info.get("id") == self.run_id:
+                beside = settings_beside(self.run_folder)
+        known = {name: value for name, value in published.items() if value != HIDDEN}
+        return published | beside | known
 
     def _share_out(self) -> None:
         size = self._file.seek(0, os.SEEK_END)

@@ -143,11 +143,11 @@ def _report(error: Exception, expected: tuple[type[Exception], ...]) -> None:
     elif isinstance(error, FileNotFoundError):
         place = traceback.extract_tb(error.__traceback__)[-1]
         message = f"{text} (at {place.filename}:{place.lineno})"
-    elif isinstance(error, OSError) and error.errno in (*DISK_IS_FULL, errno.EROFS):
+    elif isinstance(error, OSError) and error.errno in (*DISK_IS_FULL, errno.EROFS, errno.EACCES):
         place = traceback.extract_tb(error.__traceback__)[-1]
         message = (
             f"{text} (at {place.filename}:{place.lineno}). A run writes in --output_dir, and "
-            "keeps data in --cache_dir or SAMESTEP_CACHE. Make room, or name other folders."
+            "keeps data in --cache_dir or SAMESTEP_CACHE. Mend the folder, or name another."
         )
     elif "does not have a deterministic implementation" in text:
         message = f"torch has no deterministic kernel for {text.split()[0]}. See --deterministic."

@@ -1,5 +1,6 @@
 """Whether a monitored metric is better when it is lower or when it is higher."""
 
+import difflib
 import re
 from typing import Literal
 
@@ -18,14 +19,22 @@ _RISING = (
 )
 
 
+def directions_named_in(name: str) -> list[Literal["min", "max"]]:
+    """Of each word that has one, in order."""
+    words = re.finditer(rf"(?<![a-z])(?:(?P<falling>{_FALLING})|{_RISING})(?![a-z])", name.lower())
+    return ["min" if word["falling"] else "max" for word in words]
+
+
 def usual_direction(monitor: str) -> Literal["min", "max"] | None:
-    """By the metric's own name, or else by its set's. None for a name that says nothing."""
-    for part in reversed(monitor.lower().split("/")):
-        if re.search(rf"(?<![a-z])({_FALLING})(?![a-z])", part):
-            return "min"
-        if re.search(rf"(?<![a-z])({_RISING})(?![a-z])", part):
-            return "max"
-    return None
+    """By the last telling word of the metric's name, as in dice_loss. None if that is unclear."""
+    *groups, name = monitor.lower().split("/")
+    # These end in a class's number, a source's name or an lm-eval filter.
+    if groups and (name.isdigit() or groups[-1] == "loss" or groups[-3:-2] == ["lm_eval"]):
+        name = groups[-1]
+    if re.search("(?<![a-z])(neg|negative|false|inverse|minus)(?![a-z])", name):
+        return None
+    directions = directions_named_in(name)
+    return directions[-1] if directions else None
 
 
 def better_direction(config: TrainConfig) -> Literal["min", "max"]:
@@ -37,7 +46,11 @@ def direction_of(monitor: str, setting: str) -> Literal["min", "max"]:
     """`setting` is where the user can say it."""
     if direction := usual_direction(monitor):
         return direction
+    group, slash, name = monitor.rpartition("/")
+    known = filter(str.isalnum, f"{_FALLING}|{_RISING}".split("|"))
+    close = difflib.get_close_matches(name, list(known), n=1, cutoff=0.75)
+    advice = f" Or did you mean {group}{slash}{close[0]}?" if close else ""
     raise TrainerError(
         f"The name of the monitor {monitor} does not say whether lower or higher is better. Set "
-        f"{setting} to min or max. If you meant a metric such as eval/loss, check the spelling."
+        f"{setting} to min or max.{advice}"
     )

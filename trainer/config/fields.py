@@ -5,8 +5,6 @@ from dataclasses import MISSING, Field, dataclass, field, fields, replace
 from functools import lru_cache
 from typing import Any
 
-from ..redaction import is_named_like_a_secret
-
 
 @dataclass(frozen=True)
 class Traits:
@@ -37,7 +35,7 @@ class Traits:
     describes_weights: bool | None = None
     """The weights mean something else without it, so training from `init_from` inherits it."""
     is_published: bool | None = None
-    """Whether model.safetensors carries it. Unset: if it changes the result or the export."""
+    """Whether model.safetensors carries it. Unset: if it is a task's, and changes the result."""
     is_secret: bool | None = None
     """Its text is never stored, logged or inherited. Unset: if it is named like a secret."""
 
@@ -66,7 +64,7 @@ def traits_of(config_class: type) -> dict[str, Traits]:
             if name in stated and name in owners_fields:
                 metadata = owners_fields[name].metadata
                 stated[name] |= {key: metadata[key] for key in metadata if key in _TRAIT_NAMES}
-    return {name: _with_implied(name, Traits(**keywords)) for name, keywords in stated.items()}
+    return {name: _with_implied(Traits(**keywords)) for name, keywords in stated.items()}
 
 
 def has_default(config_field: Field) -> bool:
@@ -79,14 +77,9 @@ def field_default(config_field: Field) -> Any:
     return config_field.default_factory()
 
 
-def _with_implied(name: str, traits: Traits) -> Traits:
+def _with_implied(traits: Traits) -> Traits:
     if traits.backends:
         traits = replace(traits, is_per_machine=True, builds_engine=True)
     if traits.is_per_machine or traits.shapes_export:
         traits = replace(traits, changes_result=False)
-    if traits.is_secret is None:
-        traits = replace(traits, is_secret=is_named_like_a_secret(name))
-    if traits.is_published is None:
-        is_needed = traits.changes_result or traits.shapes_export or bool(traits.describes_weights)
-        traits = replace(traits, is_published=is_needed)
     return traits

@@ -29,7 +29,7 @@ class TrainConfig(KnowsOrigins):
     """Subclass this, as a dataclass, to add flags or change defaults."""
 
     # Run
-    task: str | None = setting(None, may_change_on_resume=False)
+    task: str | None = setting(None, may_change_on_resume=False, is_published=True)
     """Which of the entry script's tasks to run."""
     mode: Literal["train", "eval", "predict", "check"] = setting("train", is_stored=False)
     """What to do. `check` tests that every backend takes the same steps with your code."""
@@ -41,7 +41,7 @@ class TrainConfig(KnowsOrigins):
     """Another run's folder or checkpoint, to continue in this run's folder."""
     init_from: str | None = setting(None, changes_result=False, alternative_to="resume_from")
     """A run's folder, a checkpoint or a safetensors file, from which to take the weights alone."""
-    seed: int = setting(0, may_change_on_resume=False)
+    seed: int = setting(0, may_change_on_resume=False, is_published=True)
     """Decides the initial weights, the order of the samples, augmentation and dropout."""
     deterministic: bool = setting(False, builds_engine=True, kw_only=True)
     """The same bits on any number of ranks, and across a resume, for one `micro_batch_size`."""
@@ -67,7 +67,7 @@ class TrainConfig(KnowsOrigins):
     # The data may move. A resumed run compares its content, and not its path.
     train_data: str | None = setting(None, changes_result=False)
     """Where the training data is."""
-    eval_data: str | None = setting(None, is_published=False)
+    eval_data: str | None = None
     """Where the evaluation data is."""
     predict_data: str | None = setting(None, changes_result=False)
     """Where the inputs of `--mode predict` are."""
@@ -81,7 +81,7 @@ class TrainConfig(KnowsOrigins):
     """Train on only the first so many batches, over and over, to see that the model can learn."""
 
     # Batch
-    global_batch_size: int = setting(32, may_change_on_resume=False)
+    global_batch_size: int = setting(32, may_change_on_resume=False, is_published=True)
     """Samples per optimizer step, over all ranks."""
     micro_batch_size: int | Literal["auto"] | None = setting(
         None, changes_result=False, is_published=True
@@ -89,7 +89,7 @@ class TrainConfig(KnowsOrigins):
     """Samples per forward pass. auto: the most that fit. Unset: an even share. Kept on resume."""
     global_batch_tokens: int | None = setting(None, may_change_on_resume=False)
     """Fill each step with up to this many tokens, in place of `global_batch_size` samples."""
-    micro_batch_tokens: int | None = None
+    micro_batch_tokens: int | None = setting(None, is_published=True)
     """Also end a micro-batch before its padded size passes this many tokens."""
     eval_batch_size: int | None = setting(None, changes_result=False, is_published=True)
     """Samples per forward pass in evaluation and prediction. Unset: `micro_batch_size`."""
@@ -117,13 +117,15 @@ class TrainConfig(KnowsOrigins):
     """The rate never decays below this."""
     max_grad_norm: float = 0.0
     """Clip the global gradient norm to this. 0: off."""
-    precision: Literal["fp32", "bf16", "fp16", "auto"] = setting("fp32", builds_engine=True)
+    precision: Literal["fp32", "bf16", "fp16", "auto"] = setting(
+        "fp32", builds_engine=True, is_published=True
+    )
     """The type to autocast to. fp16 scales the loss. auto: a GPU's fastest, and fp32 on a CPU."""
-    tf32: bool | None = setting(None, builds_engine=True, kw_only=True)
+    tf32: bool | None = setting(None, builds_engine=True, is_published=True, kw_only=True)
     """Let a GPU round fp32 products to TF32. Unset: as torch has it, in cuDNN's layers only."""
     fp8: bool = setting(False, kw_only=True)
     """Train the blocks' wide linear layers in 8 bits, through torchao. It wants `compile`."""
-    half_weights: bool = setting(False, builds_engine=True)
+    half_weights: bool = setting(False, builds_engine=True, is_published=True)
     """Hold the weights in `precision` too. The optimizer keeps fp32 masters."""
     max_bad_steps: int = 10
     """Abort after this many dropped steps in a row."""
@@ -133,7 +135,7 @@ class TrainConfig(KnowsOrigins):
     """Keep a moving average of the weights with this decay, such as 0.999."""
     ema_warmup: bool = setting(True, kw_only=True)
     """Begin with a lower decay, so that the initial weights soon leave the average."""
-    use_ema: bool = setting(False, shapes_export=True)
+    use_ema: bool = setting(False, shapes_export=True, is_published=True)
     """Use the moving average for the final weights, the export, and eval and predict modes."""
     use_best: bool | None = setting(None, shapes_export=True, kw_only=True)
     """The run's result is its step with the best `monitor`, not its last. Unset: if it has one."""

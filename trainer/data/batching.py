@@ -4,7 +4,6 @@ import copy
 import dataclasses
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +15,7 @@ from ..distributed.world import World
 from ..errors import TrainerError
 from .loss_weights import LossWeight, Terms, exchange_weights
 from .seeding import seed_generators
+from .sharded.stream import ShardedStream
 
 Collator = Callable[[Any], Any]
 Request = tuple[int, int, dict[int, list[Any]]]
@@ -44,6 +44,8 @@ class GlobalBatch:
     """The most samples that a micro-batch may hold."""
     most_micro_batches: int | None = None
     """If set, micro-batches grow past that size where there would be more of them than this."""
+    held_by_all: int | None = None
+    """If set, only so many micro-batches are whole on every rank. Of the rest, it has its own."""
 
 
 @dataclass(slots=True)
@@ -95,6 +97,7 @@ class Fetcher(Dataset):
     def __init__(self, dataset: Any, collate: Collator, seed: int, split: str) -> None:
         self.is_stream = isinstance(dataset, IterableDataset)
         self.dataset: Any = None if self.is_stream else dataset
+        self._sharded = dataset if isinstance(dataset, ShardedStream) else None
         self.collate, self.seed, self.split = collate, seed, split
         self.epoch: int | None = None
 
@@ -106,6 +109,8 @@ class Fetcher(Dataset):
     def read(self, epoch: int, items: list[Any]) -> Any:
         """What the collator is given."""
         self._set_epoch(epoch)
+        if self._sharded is not None:
+            return [self._sharded.sample_of(record, self.seed, epoch) for record in items]
         if self.is_stream:
             # A collator may take fields out of a sample, which padding or an audit needs again.
             return [copy.copy(item) if isinstance(item, Mapping) else item for item in items]
@@ -144,9 +149,13 @@ def load(
         from .workers import load_ahead
 
         loaded = load_ahead(fetcher, requests(), workers, pin_memory)
-    with closing(loaded):
+    try:
         for micro_batches in loaded:
             yield waiting.popleft(), micro_batches
+    finally:
+        loaded.close()
+        if isinstance(global_batches, Generator):
+            global_batches.close()  # Its source may have processes of its own.
 
 
 def load_epochs(
@@ -214,6 +223,8 @@ class LoadedBatch:
         total = sum(weights)
         if not total:
             return []
+        if self.global_batch.held_by_all is not None and not all(weights):
+            self._gather_items()
         if self._syncs_batch_norm and not all(weights):
             return self._without_empty_micro_batches(weights).by_loss_weight()
 
@@ -229,6 +240,13 @@ class LoadedBatch:
             micro_batches.append(micro)
         return micro_batches
 
+    def _gather_items(self) -> None:
+        """Where a micro-batch has no targets, its rank may have to run another rank's."""
+        parts = self.global_batch.micro_batches
+        for share in self.world.all_gather({index: parts[index] for index in self._loaded}):
+            for index, items in share.items():
+                parts[index] = items
+
     def _without_empty_micro_batches(self, weights: list[float]) -> "LoadedBatch":
         """One without targets cannot run, but BatchNorm must see its samples. Others take them."""
         batch, world = self.global_batch, self.world
@@ -240,7 +258,7 @@ class LoadedBatch:
         own = assign_to_rank(len(parts), world.data_rank, world.data_size)
         wanted = {index: parts[index] for index in own if index < len(parts)}
         loaded = self.fetcher[batch.step, batch.epoch, wanted]
-        merged = dataclasses.replace(batch, micro_batches=parts)
+        merged = dataclasses.replace(batch, micro_batches=parts, held_by_all=None)
         return LoadedBatch(merged, loaded, self.fetcher, world, self.loss_weight)
 
     def _padding(self, weights: list[float]) -> tuple[int, Any]:

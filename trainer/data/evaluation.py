@@ -14,7 +14,8 @@ from ..errors import TrainerError
 from .batching import Collator, Fetcher, GlobalBatch, load, split_batch, to_device
 from .outputs import Outputs, check_rows, detached, in_order
 from .seeding import seed_generators
-from .sources import StreamSource, lengths_of
+from .source import Source
+from .sources import lengths_of, source_of_stream
 
 MOST_CLASSES = 1000
 
@@ -45,6 +46,9 @@ class EvalBatches:
         """An audit may set this, to see all ranks' batches before they are loaded."""
         self.fetcher = Fetcher(dataset, collate, config.seed, split)
         self.batch_size, self.most_batches = batch_size, most_batches
+        self._source: Source | None = None
+        if self.fetcher.is_stream:
+            self._source = source_of_stream(dataset, batch_size, config, world, is_training=False)
         self.rows: list[list[int] | None] = []
         """For each batch handed out, its rows, or None for padding."""
         self.is_finished = False
@@ -53,9 +57,9 @@ class EvalBatches:
 
     def _samples(self) -> Iterator[list[Any]]:
         limit = self.most_batches
-        if self.fetcher.is_stream:
-            source = StreamSource(self.dataset, self.batch_size, self.config.seed)
-            return (batch for batch, _, _ in itertools.islice(source.batches(0, 0, None), limit))
+        if self._source:
+            batches = self._source.batches(0, 0, None)
+            return (batch for batch, _, _ in itertools.islice(batches, limit))
         count = min(len(self.dataset), limit * self.batch_size if limit else len(self.dataset))
         # Predictions are written as they come, so only an evaluation is sorted by length.
         lengths = lengths_of(self.dataset) if self.split == "eval" else None
@@ -71,7 +75,10 @@ class EvalBatches:
             one_per_rank = list(itertools.islice(samples, self.world.data_size))
             if not one_per_rank:
                 return
-            yield GlobalBatch(0, 0, one_per_rank, first_index=number * self.world.data_size)
+            batch = GlobalBatch(0, 0, one_per_rank, first_index=number * self.world.data_size)
+            if self._source:
+                self._source.deliver(batch)
+            yield batch
 
     def __len__(self) -> int:
         if self.fetcher.is_stream:

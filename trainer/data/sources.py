@@ -1,6 +1,5 @@
 """Where global batches come from: a sampler over an indexed dataset, or a stream."""
 
-import copy
 import itertools
 import operator
 from collections.abc import Callable, Iterator
@@ -10,6 +9,7 @@ import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
 from ..config import TrainConfig
+from ..distributed.world import World
 from ..errors import TrainerError
 from ..progress import Progress
 from .batching import GlobalBatch, size_for, split_batch
@@ -21,9 +21,9 @@ from .samplers import (
     TokenBudgetSampler,
 )
 from .seeding import seed_generators
-
-Samples = tuple[list[Any], bool, Any]
-"""Indices or samples, whether they end the epoch, and the stream's state after them."""
+from .sharded.stream import ShardedStream
+from .source import Samples, Source, set_epoch
+from .streams import StreamSource
 
 
 def check_dataset(dataset: Any, split: str) -> None:
@@ -84,13 +84,11 @@ def _named_sampler(dataset: Any, config: TrainConfig) -> PlainSampler:
     return DistributedLengthGroupedSampler(lengths, size, 1, 0, seed=seed)
 
 
-class SampledSource:
+class SampledSource(Source):
     """Global batches of indices. Skipping to a position loads nothing."""
 
     def __init__(self, build_sampler: Callable[[], Any], config: TrainConfig) -> None:
         self.build_sampler, self.config = build_sampler, config
-        self.count: int | None = None
-        """Of the batches in the epoch that is being read."""
         self._is_at_position = False
         self._start_over()
 
@@ -101,7 +99,7 @@ class SampledSource:
     def steps_in(self, epoch: int) -> int | None:
         if not hasattr(self.sampler, "__len__"):
             return len(self._listed(epoch))
-        _set_epoch(self.sampler, epoch)
+        set_epoch(self.sampler, epoch)
         return len(self.sampler)
 
     def batches(self, epoch: int, start: int, state: Any) -> Iterator[Samples]:
@@ -125,7 +123,7 @@ class SampledSource:
         """Another sampler may draw from the global generators, so draw its whole epoch at once."""
         seed_generators(self.config.seed, "sampler", epoch)
         sampler = self.build_sampler() if isinstance(self.sampler, Iterator) else self.sampler
-        _set_epoch(sampler, epoch)
+        set_epoch(sampler, epoch)
         # It may be endless. One batch past the run's end tells that the epoch goes on.
         limit = self.config.max_steps and self.config.max_steps + 1
         try:
@@ -142,67 +140,28 @@ class SampledSource:
         return batches
 
 
-class StreamSource:
-    """Global batches of an IterableDataset's samples. Every rank reads the whole sequence."""
+def source_of_stream(
+    stream: Any, batch_size: int, config: TrainConfig, world: World, is_training: bool
+) -> Source:
+    drop_last = is_training and config.drop_last
+    if not isinstance(stream, ShardedStream):
+        return StreamSource(stream, batch_size, config.seed, drop_last)
+    from .sharded.source import ShardedSource
 
-    def __init__(self, stream: Any, batch_size: int, seed: int, drop_last: bool = False) -> None:
-        self.stream, self.batch_size, self.seed = stream, batch_size, seed
-        self.least = batch_size if drop_last else 1
-        self.count: int | None = None
-        self.has_state = hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")
-
-    def steps_in(self, epoch: int) -> int | None:
-        if not hasattr(self.stream, "__len__"):
-            return None
-        return (len(self.stream) + self.batch_size - self.least) // self.batch_size
-
-    def batches(self, epoch: int, start: int, state: Any) -> Iterator[Samples]:
-        _set_epoch(self.stream, epoch)
-        self.count = self.steps_in(epoch)
-        batches: Iterator[tuple[list[Any], Any]]
-        if state is None:
-            batches = itertools.islice(self._read(epoch, 0), start, None)
-        else:
-            self.stream.load_state_dict(state)
-            # At an epoch's start, the state has brought back the number of the epoch before.
-            if start == 0:
-                _set_epoch(self.stream, epoch)
-            batches = self._read(epoch, start)
-        current = next(batches, None)
-        if current is None and state is not None and start == 0:
-            # The state was that of the previous epoch's end, and has now been used up.
-            batches = self._read(epoch, 0)
-            current = next(batches, None)
-        while current is not None:
-            following = next(batches, None)
-            yield current[0], following is None, current[1] if following else self._state()
-            current = following
-
-    def _read(self, epoch: int, start: int) -> Iterator[tuple[list[Any], Any]]:
-        seed_generators(self.seed, "stream", epoch)
-        samples = iter(self.stream)
-        for number in itertools.count(start):
-            seed_generators(self.seed, "stream", epoch, number)
-            batch = list(itertools.islice(samples, self.batch_size))
-            if len(batch) < self.least:
-                return
-            yield batch, self._state()
-
-    def _state(self) -> Any:
-        return copy.deepcopy(self.stream.state_dict()) if self.has_state else None
+    return ShardedSource(stream, batch_size, config, world, is_training)
 
 
 class TrainingData:
     """The run's whole sequence of steps, from any position."""
 
     def __init__(
-        self, dataset: Any, build_sampler: Callable[[Any], Any], config: TrainConfig
+        self, dataset: Any, build_sampler: Callable[[Any], Any], config: TrainConfig, world: World
     ) -> None:
         self.config = config
         self.lengths = lengths_of(dataset)
         self.most_micro_batches: int | None = None
         """For BatchNorm, which sees the whole batch only with one micro-batch on each rank."""
-        self.source: SampledSource | StreamSource
+        self.source: Source
         if isinstance(dataset, IterableDataset):
             if config.sampler not in ("random", "sequential") or config.global_batch_tokens:
                 raise TrainerError(
@@ -216,7 +175,7 @@ class TrainingData:
                     "A fraction of an epoch needs the stream's __len__. Use --eval_every."
                 )
             size = config.global_batch_size
-            self.source = StreamSource(dataset, size, config.seed, config.drop_last)
+            self.source = source_of_stream(dataset, size, config, world, is_training=True)
         else:
             self.source = SampledSource(lambda: build_sampler(dataset), config)
         if config.micro_batch_tokens and self.lengths is None:
@@ -278,9 +237,5 @@ class TrainingData:
         batch.most_micro_batches = self.most_micro_batches
         size = size_for(len(items), batch.micro_batch_size, self.most_micro_batches)
         batch.micro_batches = split_batch(items, size, self.lengths, self.config.micro_batch_tokens)
+        self.source.deliver(batch)
         return batch
-
-
-def _set_epoch(owner: Any, epoch: int) -> None:
-    if hasattr(owner, "set_epoch"):
-        owner.set_epoch(epoch)

@@ -1,5 +1,6 @@
 """The processes of a job: who this one is, and the small messages that they exchange."""
 
+import pickle
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from datetime import timedelta
 from functools import cached_property
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -62,6 +64,22 @@ class World:
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, group=group or self.group)
         return values
+
+    def exchange(self, outgoing: Sequence[T]) -> list[T]:
+        """Send each rank its own one of `outgoing`. Returns what each has sent to this rank."""
+        messages = [
+            b"" if rank == self.rank else pickle.dumps(v) for rank, v in enumerate(outgoing)
+        ]
+        sent_sizes = torch.tensor([len(message) for message in messages])
+        sizes = torch.empty_like(sent_sizes)
+        dist.all_to_all_single(sizes, sent_sizes, group=self.group)
+        sent = torch.from_numpy(np.frombuffer(bytearray().join(messages), np.uint8))
+        received = torch.empty(int(sizes.sum()), dtype=torch.uint8)
+        dist.all_to_all_single(received, sent, sizes.tolist(), sent_sizes.tolist(), self.group)
+        return [
+            outgoing[rank] if rank == self.rank else pickle.loads(part.numpy().data)
+            for rank, part in enumerate(received.split(sizes.tolist()))
+        ]
 
     def sum(self, values: Sequence[float]) -> list[float]:
         """The element-wise sum over all ranks."""

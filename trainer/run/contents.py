@@ -7,7 +7,7 @@ from typing import Any
 
 from ..store import tree
 from ..store.path import Location
-from .export_folder import exported_files, is_users_document
+from .export_folder import exported_files, is_as_exported
 
 RESULTS = (
     "eval.json",
@@ -48,7 +48,7 @@ def written_by_run(folder: Location) -> list[str]:
     checkpoints = filter(_CHECKPOINT.fullmatch, tree.names_in(folder / "checkpoints"))
     names = [f"checkpoints/{name}" for name in checkpoints]
     for name, digest in exported_files(info, folder / "export").items():
-        if not is_users_document(folder / "export" / name, digest):
+        if is_as_exported(folder / "export" / name, digest):
             names.append(f"export/{name}")
     if info.get("logged") and "logged" in present:
         names.append("logged")

@@ -5,6 +5,7 @@ run.json lists each file of the last export with a digest. A file is deleted onl
 
 import hashlib
 import os
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -19,6 +20,10 @@ Digests = dict[str, str | None]
 """By a file's name in export/. None where it is not known what the run wrote."""
 
 _DIGESTED_BYTES = 2**24
+_OF_FORMAT_2 = re.compile(
+    r"(adapter_)?(config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?)"
+)
+"""Formats 1 and 2 kept no list. Left beside a new export, these files would mislead a loader."""
 
 
 def exported_files(info: dict[str, Any], folder: Location) -> Digests:
@@ -28,14 +33,11 @@ def exported_files(info: dict[str, Any], folder: Location) -> Digests:
         return {name: digest for name, digest in info["export_files"].items() if name in present}
     if not info.get("exported", "finished" in info):
         return {}
-    # Formats 1 and 2 kept no list. These are the kinds of file that could mislead a loader.
-    kinds = (".json", ".safetensors", ".jinja")
-    return dict.fromkeys(name for name in tree.names_in(folder) if name.endswith(kinds))
+    return dict.fromkeys(filter(_OF_FORMAT_2.fullmatch, tree.names_in(folder)))
 
 
-def is_users_document(path: Location, exported_digest: str | None) -> bool:
-    """A model card that was written or edited by hand. It outlasts any export."""
-    return path.name.lower().endswith(".md") and _digest(path) != exported_digest
+def is_as_exported(path: Location, digest: str | None) -> bool:
+    return digest is not None and _digest(path) == digest
 
 
 def install_export(staged: Path, folder: Path, earlier: Digests) -> Digests:
@@ -45,10 +47,13 @@ def install_export(staged: Path, folder: Path, earlier: Digests) -> Digests:
         path = folder / name
         if not path.is_file():
             continue
-        is_unchanged_by_export = name in new and new[name] == earlier.get(name)
+        # Only for a small file do equal digests prove that the export has nothing new to say.
+        is_small = name in new and (staged / name).stat().st_size <= _DIGESTED_BYTES
+        is_unchanged_by_export = is_small and new[name] == earlier.get(name)
+        is_model_card = name.lower().endswith(".md")
         if _digest(path) in (earlier.get(name), new.get(name)):
             path.unlink()
-        elif is_unchanged_by_export or is_users_document(path, earlier.get(name)):
+        elif is_unchanged_by_export or is_model_card:
             (staged / name).unlink(missing_ok=True)
         else:
             kept = path.rename(_unused_name_beside(path))

@@ -30,6 +30,7 @@ from ..distributed.world import World
 from ..errors import TrainerError
 from ..messages import notice
 from ..redaction import hide_secrets
+from ..store import tree
 from ..store.atomic import delete, repair, replacing
 from ..store.lease import Lease
 from ..store.path import Location, locate
@@ -96,9 +97,7 @@ class RunFolder:
         source = config.init_from or config.resume_from
         if source and "began_from" not in self.info:
             self.update_info(began_from=hide_secrets(str(locate(source).resolve())))
-        older = [name for name in ("eval.json", "predictions.csv") if (self.path / name).exists()]
-        if older:
-            notice(f"{' and '.join(older)} in {self.location} will describe earlier weights.")
+        self._report_older_results()
         # Without output_dir, so that `-c config.yaml` starts a new run and does not touch this one.
         self._unwritten_settings = stored_settings(config) | {"output_dir": None}
         if not self.checkpoints.steps():
@@ -145,6 +144,8 @@ class RunFolder:
         self, weights: TensorFile, export: Callable[[Path], None], ending: dict[str, Any]
     ) -> None:
         """Make `weights` model.safetensors, and let `export` fill a folder from that."""
+        if not self.info.get("finished", {"is_outdated": True}).get("is_outdated"):
+            self._report_older_results()  # A launch that trains has said so as it began.
         self._outdate_final_files()
         with replacing(self.path / "model.safetensors") as unfinished:
             weights.finish()
@@ -153,11 +154,21 @@ class RunFolder:
             staged.mkdir()
             export(staged)
             if any(staged.iterdir()):
-                earlier = exported_files(self.info, self.path / "export")
-                self.update_info(export_files=install_export(staged, self.path / "export", earlier))
+                self._install_export(staged)
             else:
                 staged.rmdir()
         self.update_info(finished=ending)
+
+    def _install_export(self, staged: Path) -> None:
+        folder = self.path / "export"
+        tree.require_writable(folder)
+        earlier = exported_files(self.info, folder)
+        self.update_info(export_files=install_export(staged, folder, earlier))
+
+    def _report_older_results(self) -> None:
+        older = [name for name in ("eval.json", "predictions.csv") if (self.path / name).exists()]
+        if older:
+            notice(f"{' and '.join(older)} in {self.location} will describe earlier weights.")
 
     def _outdate_final_files(self) -> None:
         if "finished" in self.info:
@@ -181,12 +192,16 @@ class RunFolder:
         if overwrite.old_runs(self.location) or config.overwrite:
             cleanup.enter_context(_unwinding_on_signals())
             cleanup.push(self._settle_overwrite)
+        left_in_export = {}
         if not self._holds_a_run():
             self._move_baseline()
             self._refuse_others_files()
             cleanup.callback(self._unclaim_if_never_begun)
         elif config.overwrite and not restarts(self.info.get("launch"), launch):
+            old_info = self.info
             self._replace_run(config, launch)
+            # What the user has edited stays, but must not be taken for a part of the next export.
+            left_in_export = exported_files(old_info, self.path / "export")
         elif self._has_only_final_weights():
             raise TrainerError(
                 f"{self.location} holds a run's model.safetensors, but no checkpoint to continue "
@@ -195,7 +210,7 @@ class RunFolder:
         elif not self.info:  # its run.json has been lost
             return {"id": secrets.token_hex(6)}
         if not self.info:
-            self.update_info(id=secrets.token_hex(6), launch=launch, export_files={})
+            self.update_info(id=secrets.token_hex(6), launch=launch, export_files=left_in_export)
         return self.info
 
     def _acquire(self, cleanup: ExitStack) -> None:
@@ -272,7 +287,7 @@ class RunFolder:
         if waiting := overwrite.old_runs(folder):
             notice(
                 f"what --overwrite replaced is kept in {', '.join(map(str, waiting))} until this "
-                "run is complete. Each is a run's folder, to use or to delete."
+                "run is complete. Each is a run's folder: to keep one, move it elsewhere."
             )
 
     def _write_settings(self) -> None:

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 from ..checkpoint.store_directory import StoreDirectory
 from ..config import TrainConfig, fill_in
@@ -132,6 +133,10 @@ class MirroredFolder(RunFolder):
     @property
     def _locked_location(self) -> StorePath:
         return self.location.guarded_by(self._lease.confirm)
+
+    def _install_export(self, staged: Path) -> None:
+        self._mirror.pull_changes("export")
+        super()._install_export(staged)
 
     def _holds_a_run(self) -> bool:
         return holds_a_run(self.path) or holds_a_run(self.location)

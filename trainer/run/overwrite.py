@@ -29,6 +29,9 @@ def set_aside(folder: Location) -> None:
     number = int(taken[-1].partition("-")[2] or 1) + 1 if taken else 1
     aside = folder / (".replaced" if number == 1 else f".replaced-{number}")
     names = written_by_run(folder)
+    for name in names:
+        tree.require_writable((folder / name).parent)
+        tree.require_writable(folder / name)
     tree.write(_mark_of(aside), b"")
     for name in names:
         tree.move(folder / name, aside / name)

@@ -284,8 +284,12 @@ def _report_inherited(config: TrainConfig, saved: Saved) -> None:
     if kept:
         notify(f"Settings from the checkpoint: {', '.join(kept)}. A flag overrides each.")
     for name in names:
-        was_left_out = stored[name] == HIDDEN and now[name] != HIDDEN
-        if was_left_out or HIDDEN in str(getattr(config, name)):
+        if stored[name] == HIDDEN:
+            warn(
+                f"--{name} was not stored, as it may be a secret, and now has its default. Give it "
+                "again if it is needed, or declare it with is_secret=False."
+            )
+        elif HIDDEN in str(getattr(config, name)):
             warn(f"the secret in --{name} was not stored. If it is needed, give it again.")
 
 

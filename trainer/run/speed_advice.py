@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from ..config import TrainConfig, chosen_names
-from ..data.sources import StreamSource, TrainingData
+from ..data.sources import SampledSource, TrainingData
 from ..distributed.world import World
 from ..messages import notice
 from ..metrics.window import MetricWindow
@@ -31,7 +31,8 @@ def report_unused_speed(
 
     assert isinstance(config.micro_batch_size, int)
     accumulates = config.global_batch_size > config.micro_batch_size * world.data_size
-    may_search = not (config.deterministic or has_own_step or isinstance(data.source, StreamSource))
+    is_indexed = isinstance(data.source, SampledSource)
+    may_search = is_indexed and not (config.deterministic or has_own_step)
     if accumulates and may_search and not chosen & {"micro_batch_size", "micro_batch_tokens"}:
         remedies.append("--micro_batch_size auto")
 

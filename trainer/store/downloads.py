@@ -10,6 +10,7 @@ from ..errors import TrainerError
 from ..messages import notify
 from .atomic import CannotWrite, delete, replacing
 from .path import Stored, StorePath, locate
+from .patterns import names_matching, split_at_glob
 from .scratch import digest, local_root, locked, scratch_for
 from .session import current_or_new_session, current_session
 
@@ -115,15 +116,13 @@ def _refresh(place: StorePath, root: Path) -> str:
 
 def _matches(place: StorePath) -> tuple[StorePath, str, dict[str, Stored]]:
     """A folder, `place` as seen from there, and the files in it that `place` stands for."""
-    from fsspec.utils import glob_translate
-
     if file := place.stat():
         return place.parent, place.name, {place.name: file}
     base, pattern = place, ""
     files = place.files()
-    as_glob = re.fullmatch(r"(\w+://[^*?[]+)/([^/]*[*?[].*)", place.url)
-    if as_glob and not files:  # A folder's real name may hold such characters too.
-        base, pattern = StorePath(as_glob[1]), as_glob[2]
-        matching = re.compile(glob_translate(pattern))
-        files = {name: each for name, each in base.files().items() if matching.match(name)}
+    # A folder's real name may hold such characters too, so it is tried first.
+    if not files and re.search(r"[*?[{]", place.url):
+        base, pattern = split_at_glob(place)
+        files = base.files()
+        files = {name: files[name] for name in names_matching(pattern, files)}
     return base, pattern, {name: each for name, each in files.items() if is_visible(name)}

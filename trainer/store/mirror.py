@@ -32,6 +32,7 @@ class Mirror:
         self._machines = sum(world.on_every_rank(self._open))
         self._in_store: Stamps = {}
         self._shared: Stamps = {}
+        self._pulled: Mapping[str, Stored] = {}
 
     def pull(self, files: Mapping[str, Stored], left_out: Collection[str] = ()) -> None:
         """On rank 0: make the folder hold these files, but leave the names in `left_out` alone."""
@@ -44,7 +45,15 @@ class Mirror:
         announce(self.remote, wanted.values())
         for name in wanted:
             fetch(self.remote / name, self.path / name)
-        self._in_store = self._stamps()
+        self._in_store, self._pulled = self._stamps(), wanted
+
+    def pull_changes(self, folder: str) -> None:
+        """On rank 0: fetch what others have put into this folder of the store since `pull`."""
+        for inner_name, stored in (self.remote / folder).files().items():
+            name = f"{folder}/{inner_name}"
+            if self._is_mirrored(name) and stored != self._pulled.get(name):
+                fetch(self.remote / name, self.path / name)
+                self._in_store[name] = _stamp(self.path / name)
 
     def push(self, only: str | None = None, last: str = "") -> None:
         """Send what has changed here since it came from the store, or last went there.

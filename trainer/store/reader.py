@@ -9,12 +9,13 @@ from .downloads import temporary_copy
 from .path import Location, StorePath
 
 
-def open_for_reading(path: Location) -> BinaryIO:
+def open_for_reading(path: Location, read_ahead: int = io.DEFAULT_BUFFER_SIZE) -> BinaryIO:
+    """Each request to a store fetches at least `read_ahead` bytes."""
     if not isinstance(path, StorePath):
         return path.open("rb")
     if path.is_link:
         return temporary_copy(path).open("rb")
-    return io.BufferedReader(_Reader(path))
+    return io.BufferedReader(_Reader(path), read_ahead)
 
 
 class _Reader(io.RawIOBase):

@@ -4,12 +4,13 @@ On a disk each of these happens whole or not at all. In a store that holds for e
 caller that must survive a kill writes a mark first.
 """
 
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from .atomic import discard, replacing
+from .atomic import CannotWrite, discard, replacing
 from .path import Location, StorePath
 
 _OBJECTS_AT_ONCE = 16
@@ -27,6 +28,14 @@ def files_in(folder: Location) -> list[str]:
     if isinstance(folder, StorePath):
         return sorted(folder.files())
     return sorted(p.relative_to(folder).as_posix() for p in folder.rglob("*") if not p.is_dir())
+
+
+def require_writable(folder: Location) -> None:
+    """Before work that must not end half way. A folder that is not there yet passes."""
+    if isinstance(folder, Path) and folder.is_dir() and not os.access(folder, os.W_OK):
+        raise CannotWrite(
+            f"Cannot write in {folder}: it is read-only. Allow that, or use another --output_dir."
+        )
 
 
 def write(path: Location, content: bytes) -> None:

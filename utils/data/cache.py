@@ -17,12 +17,21 @@ from typing import Any
 from .options import DataError, ReadOptions
 from .report import line_from_json, lines_to_json
 
+_WORTH_SHARING = ("corpus", "characters", "shared", "chats")
+"""Entries that take long to make, and name no path of one machine's in their data."""
+
 
 def cache_root(options: ReadOptions) -> Path:
     default = Path(__file__).resolve().parents[2] / "cache"
     if __name__.startswith("samestep."):  # installed from the wheel: stay out of site-packages
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "samestep")
-    return Path(options.cache_dir or os.environ.get("SAMESTEP_CACHE") or default).expanduser()
+    own = None if is_in_a_store(options.cache_dir) else options.cache_dir
+    return Path(own or os.environ.get("SAMESTEP_CACHE") or default).expanduser()
+
+
+def is_in_a_store(cache_dir: str | None) -> bool:
+    """Such a cache is shared between machines, and each works in a local copy of its entries."""
+    return "://" in str(cache_dir or "")
 
 
 def digest(*parts: Any) -> str:
@@ -54,6 +63,13 @@ def cached(
 ) -> tuple[Path, dict[str, Any]]:
     """The entry's folder and what `build` returned when it filled that folder."""
     folder = cache_root(options) / f"{kind}-{digest(key, _code_digest())}"
+    shared = options.shared_cache() if kind in _WORTH_SHARING else None
+
+    def fetch_or_build(unfinished: Path) -> dict[str, Any]:
+        if shared and shared.fetch(folder.name, unfinished):
+            return _result_in(unfinished)
+        return build(unfinished)
+
     if not _is_whole(folder):
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)
@@ -68,9 +84,14 @@ def cached(
             except OSError:
                 writer += f"-{secrets.token_hex(4)}"
             if not _is_whole(folder):
-                _fill(folder, folder.with_suffix(f".partial-{writer}"), build)
-    entry = json.loads((folder / "entry.json").read_bytes(), object_hook=line_from_json)
-    return folder, entry["result"]
+                _fill(folder, folder.with_suffix(f".partial-{writer}"), fetch_or_build)
+    if shared:
+        shared.publish(folder)
+    return folder, _result_in(folder)
+
+
+def _result_in(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / "entry.json").read_bytes(), object_hook=line_from_json)["result"]
 
 
 def _cannot_write(root: Path, error: OSError) -> DataError:
@@ -107,6 +128,7 @@ def _fill(folder: Path, unfinished: Path, build: Callable[[Path], dict[str, Any]
     try:
         unfinished.mkdir()
         result = lines_to_json(build(unfinished))
+        (unfinished / "entry.json").unlink(missing_ok=True)
         files = (path for path in unfinished.rglob("*") if path.is_file())
         sizes = {str(path.relative_to(unfinished)): path.stat().st_size for path in files}
         (unfinished / "entry.json").write_text(json.dumps({"sizes": sizes, "result": result}))

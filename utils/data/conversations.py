@@ -16,6 +16,11 @@ _SET_BY_THE_TASK = {"tokenize", "add_generation_prompt", "chat_template", "messa
 Record = dict[str, Any]
 
 
+def has_conversations(table: Table) -> bool:
+    """Whether it has a column that `read_conversations` would find by itself."""
+    return table.find(*_CHATS, *_PROMPTS) is not None
+
+
 def read_conversations(
     table: Table, prompt: str | None, response: str | None, needs_response: bool
 ) -> Iterator[tuple[int, str, Conversation]]:

@@ -17,6 +17,7 @@ from .labelled_text import find_text_column
 from .leaks import warn_of_shared
 from .limits import MAX_LINE, require_within
 from .options import DataError, ReadOptions
+from .prepared_tokens import TOKENS, attended, require_known, tokens_in
 from .records import parquet_errors
 from .sources import content_key, resolve, suffix_of
 from .tables import read_table
@@ -24,8 +25,8 @@ from .text_files import json_lines, lines_of, open_bytes, open_text
 from .tokenizers import Tokenizer
 
 _CHUNK = 2**18  # characters in one worker's hands
-Piece = tuple[str, bool]
-"""Some text, and whether a document ends with it."""
+Piece = tuple[str | np.ndarray, bool]
+"""Some text or a document's prepared tokens, and whether a document ends with it."""
 
 
 def read_pieces(
@@ -37,16 +38,20 @@ def read_pieces(
         if suffix in (".jsonl", ".ndjson"):
             with open_text(path, options.encoding, notes) as file:
                 for line, record in json_lines(path, lines_of(path, file)):
-                    yield _field(record, column or "text", f"{path}, line {line}"), True
+                    yield _document(record, column, f"{path}, line {line}"), True
         elif suffix == ".parquet":
             import pyarrow.parquet
 
             with open_bytes(path) as file, parquet_errors(path):
                 for batch in pyarrow.parquet.ParquetFile(file).iter_batches(32):
                     for record in batch.to_pylist():
-                        yield _field(record, column or "text", str(path)), True
+                        yield _document(record, column, str(path)), True
         elif suffix in (".csv", ".tsv", ".json", ".xlsx"):
             table = read_table(str(path), options, [column or "text"])
+            if table.find(TOKENS) and (column == TOKENS or not table.find(column or "text")):
+                records = table.frame.to_dict("records")
+                yield from ((_document(record, column, str(path)), True) for record in records)
+                continue
             found = find_text_column(table, column)
             notes += [f"the text of {path.name} is in {found} (--text_column)", *table.notes]
             yield from ((_field(text, found, str(path)), True) for text in table.text(found))
@@ -55,6 +60,17 @@ def read_pieces(
                 while text := file.read(_CHUNK) + file.readline(_CHUNK):
                     yield text, False
             yield "", len(paths) > 1
+
+
+def _document(record: Any, column: str | None, place: str) -> str | np.ndarray:
+    """A record that has both is read by its text, unless `column` names its tokens."""
+    fields = record if isinstance(record, dict) else {}
+    has_text = any(plain_name(name) == "text" for name in fields)
+    if column is None and TOKENS in fields and not has_text:
+        column = TOKENS
+    if column and column in fields and (column == TOKENS or isinstance(fields[column], list)):
+        return tokens_in(fields, column, place)[attended(fields, column, place)]
+    return _field(record, column or "text", place)
 
 
 def _field(record: Any, column: str, place: str) -> str:
@@ -72,6 +88,8 @@ def characters_in(source: str, options: ReadOptions, column: str | None) -> str:
     def build(folder: Path) -> dict[str, Any]:
         seen: set[str] = set()
         for text, ends_document in read_pieces(source, options, column):
+            if not isinstance(text, str):
+                raise DataError(f"{source} holds prepared tokens. Name their --tokenizer.")
             seen.update(text, "\n" * ends_document)
         return {"characters": "".join(sorted(seen))}
 
@@ -107,12 +125,15 @@ def tokenize(
     dtype = "uint16" if len(tokenizer) <= 2**16 else "uint32"
 
     def encode(pieces: list[Piece]) -> tuple[np.ndarray, int, int]:
-        parts = []
-        for tokens, (_, ends) in zip(tokenizer.encode([t for t, _ in pieces]), pieces, strict=True):
-            parts += [
-                np.asarray(tokens, np.int64),
-                np.asarray(tokenizer.separator * ends, np.int64),
-            ]
+        texts = [content for content, _ in pieces if isinstance(content, str)]
+        encoded, parts = iter(tokenizer.encode(texts) if texts else ()), []
+        for content, ends in pieces:
+            if isinstance(content, str):
+                parts.append(np.asarray(next(encoded), np.int64))
+                parts.append(np.asarray(tokenizer.separator * ends, np.int64))
+            else:  # They have whatever separator they were prepared with.
+                require_known(content, len(tokenizer), source)
+                parts.append(content)
         joined = np.concatenate(parts)
         return (
             joined[joined >= 0].astype(dtype),
@@ -148,7 +169,10 @@ def shared_lines(
 
     def long_lines(source: str) -> Iterator[int]:
         for text, _ in read_pieces(source, options, column):
-            yield from (hash(line.strip()) for line in text.split("\n") if len(line) >= 40)
+            if isinstance(text, str):
+                yield from (hash(line.strip()) for line in text.split("\n") if len(line) >= 40)
+            elif len(text) >= 10:
+                yield hash(text.tobytes())
 
     def build(folder: Path) -> dict[str, Any]:
         unseen = set(itertools.islice(long_lines(evaluation), 2**20))

@@ -11,12 +11,27 @@ from .labelled_text import hold_out
 from .messages import Conversation
 from .mixture import IGNORED
 from .options import DataError
+from .prepared_tokens import TOKENS, example_in, require_known
 from .ragged import Ragged, describe_lengths
 from .report import LeftOut
 from .tables import Table
 
-Group = tuple[int, str, list[Conversation]]
+Encoded = tuple[list[int], list[bool]]
+"""Tokens, and which of them are learnt."""
+Group = tuple[int, str, Sequence[Conversation | Encoded]]
 """A row, its place, and conversations that belong together: one, or a chosen and a rejected."""
+
+
+def prepared_groups(table: Table, vocabulary: int) -> list[Group]:
+    """Of a table whose examples are tokens already."""
+    groups: list[Group] = []
+    for row, ((file, line), record) in enumerate(table.frame.iterrows()):
+        place = f"{file}, line {line}"
+        tokens, is_learnt = example_in(record.to_dict(), place)
+        require_known(tokens, vocabulary, place)
+        groups.append((row, place, [(tokens.tolist(), is_learnt.tolist())]))
+    table.note(f"the examples are the tokens in {TOKENS}, without a chat template")
+    return groups
 
 
 def write_examples(
@@ -35,7 +50,10 @@ def write_examples(
     shown: list[str] = []
     left_out: dict[str, list[str]] = {}
     for row, place, chats in groups:
-        encoded = [template.encode_example(chat, place) for chat in chats]
+        encoded = [
+            chat if isinstance(chat, tuple) else template.encode_example(chat, place)
+            for chat in chats
+        ]
         shifted = [_shifted(*each, max_length) for each in encoded]
         if not all(any(is_response) for _, is_response in encoded):
             reason = "without a response"

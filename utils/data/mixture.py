@@ -1,7 +1,9 @@
 """Windows of tokens from several sources, in an order that takes no memory to hold."""
 
+import bisect
 import hashlib
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -66,22 +68,17 @@ class TiledWindows:
 
 
 class Mixture:
-    """The windows of any step, worked out from its number alone.
+    """The samples of any step, worked out from its number alone.
 
-    Each source is read in passes that cover it once, in shuffled order. `sizes` and `weights` say,
-    by the step from which they hold, the global batch size and each source's share.
+    Each source is read in passes that cover it once, in shuffled order. `counts` are the samples
+    in a pass over each. `sizes` and `weights` say, by the step from which they hold, the global
+    batch size and each source's share. An index counts through the sources laid end to end.
     """
 
     def __init__(
-        self,
-        windows: TokenWindows,
-        sizes: dict[int, int],
-        weights: dict[int, list[float]],
-        seed: int,
+        self, counts: list[int], sizes: dict[int, int], weights: dict[int, list[float]], seed: int
     ) -> None:
-        self.windows, self.seed = windows, seed
-        self.counts = [(len(source) - 1) // windows.context for source in windows.sources]
-        """How many windows a pass over each source has."""
+        self.counts, self.seed = counts, seed
         self.phases: list[tuple[int, int, np.ndarray]] = []
         size, shares = sizes[1], weights[1]
         for start in sorted({*sizes, *weights}):
@@ -91,13 +88,21 @@ class Mixture:
     def batch(self, step: int) -> list[int]:
         before, after = self._drawn(step - 1), self._drawn(step)
         return [
-            self._window(source, draw)
+            self._sample(source, draw)
             for source in range(len(self.counts))
             for draw in range(before[source], after[source])
         ]
 
+    def steps_without_repeats(self) -> int:
+        """How many steps there are before a source would begin its second pass."""
+
+        def repeats(steps: int) -> bool:
+            return any(map(operator.gt, self._drawn(steps), self.counts))
+
+        return bisect.bisect(range(sum(self.counts) + 1), False, key=repeats) - 1
+
     def _drawn(self, steps: int) -> list[int]:
-        """How many windows each source has given in the first `steps` steps."""
+        """How many samples each source has given in the first `steps` steps."""
         drawn = [0] * len(self.counts)
         ends = [start - 1 for start, _, _ in self.phases[1:]] + [steps]
         for (start, size, weights), end in zip(self.phases, ends, strict=True):
@@ -109,13 +114,34 @@ class Mixture:
                 left -= taken
         return drawn
 
-    def _window(self, source: int, draw: int) -> int:
-        count, context = self.counts[source], self.windows.context
+    def _sample(self, source: int, draw: int) -> int:
+        count = self.counts[source]
         lap, place = divmod(draw, count)
         key = hashlib.blake2b(f"{self.seed} {source} {lap}".encode(), digest_size=40).digest()
         shift, *keys = (int.from_bytes(key[at : at + 8], "little") for at in range(0, 40, 8))
-        start = _permuted(place, count, keys) * context + shift % context
+        return self._index(source, _permuted(place, count, keys), shift)
+
+    def _index(self, source: int, place: int, shift: int) -> int:
+        """`shift` is a random number that belongs to the pass."""
+        return sum(self.counts[:source]) + place
+
+
+class WindowMixture(Mixture):
+    def __init__(
+        self,
+        windows: TokenWindows,
+        sizes: dict[int, int],
+        weights: dict[int, list[float]],
+        seed: int,
+    ) -> None:
+        counts = [(len(source) - 1) // windows.context for source in windows.sources]
+        super().__init__(counts, sizes, weights, seed)
+        self.windows = windows
+
+    def _index(self, source: int, place: int, shift: int) -> int:
+        context = self.windows.context
         # Each pass has its own shift, so it cuts the text in other places.
+        start = place * context + shift % context
         latest = len(self.windows.sources[source]) - context - 1
         return int(self.windows.edges[source]) + min(start, latest)
 

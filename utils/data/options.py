@@ -1,11 +1,20 @@
 """The settings that decide how a file is read, and the error for one that cannot be."""
 
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, Protocol
 
 
 class DataError(ValueError):
     """Bad input. The message names the file, the place in it, and the remedy."""
+
+
+class SharedCache(Protocol):
+    """Where other machines find finished entries of the cache."""
+
+    def fetch(self, name: str, folder: Path) -> bool: ...
+
+    def publish(self, folder: Path) -> None: ...
 
 
 @dataclass
@@ -35,7 +44,11 @@ class ReadOptions:
     missing_values: list[str] = field(default_factory=list)
     """Values that stand for a gap, such as -999. In numbers, NA, null and the like always do."""
     cache_dir: str | None = None
-    """For prepared data. Unset: SAMESTEP_CACHE, cache/ in a clone, or ~/.cache/samestep."""
+    """For prepared data; a store's URL shares it. Unset: SAMESTEP_CACHE, cache/ or ~/.cache."""
+
+    def shared_cache(self) -> SharedCache | None:
+        """A task's config has one, if `cache_dir` is in a store."""
+        return None
 
 
 def reading_settings(options: ReadOptions) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch.utils.data import ConcatDataset, Dataset
 
 from .mixture import IGNORED
 from .ragged import Ragged, pad
@@ -26,7 +27,7 @@ def pack(lengths: np.ndarray, capacity: int) -> list[list[int]]:
     return rows
 
 
-class Examples:
+class Examples(Dataset):
     """Each sample is a row of the batch, made of one or more examples."""
 
     def __init__(
@@ -55,6 +56,15 @@ class Examples:
                 [np.arange(self.inputs.lengths[example]) for example in row]
             ),
         }
+
+
+class JoinedExamples(ConcatDataset):
+    """Those of several sources, laid end to end."""
+
+    def __init__(self, parts: list[Examples], fingerprint: str) -> None:
+        super().__init__(parts)
+        self.lengths = np.concatenate([part.lengths for part in parts])
+        self.fingerprint = fingerprint
 
 
 @dataclass

@@ -23,7 +23,7 @@ SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx", "
 
 
 def suffix_of(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    return Path(re.sub(r"\.(gz|zstd?)$", "", path.name.lower())).suffix
 
 
 def needs_datasets(source: str) -> bool:
@@ -41,6 +41,8 @@ def resolve(
 ) -> list[Path]:
     """The source's files, in order. `refresh` asks a URL's server whether its file has changed."""
     path, notes = Path(source).expanduser(), [] if notes is None else notes
+    if not path.exists() and (names := _in_range(source)):
+        return [file for name in names for file in resolve(name, options, refresh, notes)]
     if urlparse(source).scheme in ("http", "https"):
         with reporting_no_room(cache_root(options)):
             files = [_download(source, options, refresh, notes)]
@@ -64,6 +66,16 @@ def resolve(
     return sorted(files, key=lambda file: re.sub(r"\d+", lambda n: n[0].zfill(20), str(file)))
 
 
+def _in_range(source: str) -> list[str]:
+    """The names that the first range in part-{000..127}.jsonl stands for, as in a shell."""
+    found = re.search(r"\{(\d+)\.\.(\d+)\}", source)
+    if not found:
+        return []
+    width = len(found[1]) if found[1].startswith("0") else 0
+    before, after = source[: found.start()], source[found.end() :]
+    return [f"{before}{n:0{width}d}{after}" for n in range(int(found[1]), int(found[2]) + 1)]
+
+
 def _is_visible(name: str) -> bool:
     return not name.startswith((".", "~$"))
 
@@ -80,8 +92,8 @@ def _left_out(folder: Path, paths: set[Path], remedy: str = "") -> list[str]:
 
 def _unzipped(path: Path, options: ReadOptions, notes: list[str]) -> list[Path]:
     """The data files in a zip archive, unpacked into the cache. Any other file is itself."""
-    if suffix_of(path) in (".tar", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".rar"):
-        raise DataError(f"{path} is packed with neither gzip alone nor zip. Unpack it first.")
+    if suffix_of(path) in (".tar", ".tgz", ".bz2", ".xz", ".7z", ".rar"):
+        raise DataError(f"{path} is not packed with zip, gzip or Zstandard alone. Unpack it first.")
     if path.suffix.lower() != ".zip":
         return [path]
     folder = unpack(path, options)

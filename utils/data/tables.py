@@ -1,7 +1,6 @@
 """Read any supported file into a table of named columns, with its line numbers."""
 
 import difflib
-import gzip
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -17,7 +16,7 @@ from .options import DataError, ReadOptions
 from .records import read_json, read_parquet
 from .report import LeftOut
 from .sources import resolve, suffix_of
-from .text_files import open_bytes, open_text
+from .text_files import is_compressed, open_bytes, open_text
 from .workbooks import read_workbook
 
 
@@ -147,9 +146,9 @@ def read_table(
 
 
 def _unpacked_size(path: Path) -> int:
+    if not is_compressed(path):
+        return path.stat().st_size
     with open_bytes(path) as file:
-        if not isinstance(file, gzip.GzipFile):
-            return path.stat().st_size
         size = 0
         while size <= MAX_BYTES and (chunk := file.read(2**24)):
             size += len(chunk)

@@ -1,4 +1,4 @@
-"""Text as people save it: gzipped or not, in any common encoding, with any line ends."""
+"""Text as people save it: compressed or not, in any common encoding, with any line ends."""
 
 import gzip
 import io
@@ -20,6 +20,7 @@ from .options import DataError
 _ENCODINGS = ["utf_32", "utf_16", "utf_8", "cp1252"]
 """In order of preference. The library's own ranking takes some short UTF-8 for a code page, and
 cannot tell code pages apart by a name or two, so it is offered only one."""
+_GZIP, _ZSTANDARD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 _WIDE = ["utf_32", "utf_16_le", "utf_16_be"]
 _BINARY = re.compile(r"(?s)(?=.*\0).*[\x01-\x08]")
 _FOREIGN_WORD = re.compile(r"[^\W\0-\x7f]{4,}")
@@ -31,9 +32,21 @@ _BEYOND_ASCII = re.compile(rb"[\0\x80-\xff][^\n]{0,4095}[\x80-\xbf]{0,3}")
 def open_bytes(path: Path) -> Iterator[Any]:
     try:
         with path.open("rb") as file:
-            yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+            if file.peek(2).startswith(_GZIP):
+                yield gzip.GzipFile(fileobj=file)
+            elif file.peek(4).startswith(_ZSTANDARD):
+                import pyarrow
+
+                yield io.BufferedReader(pyarrow.CompressedInputStream(file, "zstd"))
+            else:
+                yield file
     except (OSError, EOFError, zlib.error) as error:
         raise DataError(f"{path} cannot be read: {error}") from None
+
+
+def is_compressed(path: Path) -> bool:
+    with open_bytes(path), path.open("rb") as file:
+        return file.read(4).startswith((_GZIP, _ZSTANDARD))
 
 
 def _sample(path: Path) -> tuple[bytes, bytes]:

@@ -161,7 +161,11 @@ def test_a_direction_stays_with_its_monitor():
 @pytest.mark.quick
 def test_the_usual_metrics_have_their_direction():
     rising = "rougeL rouge1 mAP mAP@50 mIoU IoU Dice pearson ndcg@10 PSNR reward top5_acc F1"
-    falling = "loss mape rmse wer dice_loss reward_loss reward/loss perplexity"
+    rising += " error_detection_f1 accuracy/0 lm_eval/gsm8k/exact_match/strict"
+    falling = "loss mape rmse wer dice_loss reward_loss reward/loss perplexity loss/web"
+    for name in ("neg_log_likelihood", "neg_loss", "false_match_rate", "success/steps"):
+        with pytest.raises(TrainerError, match="does not say"):
+            better_direction(TrainConfig(monitor=f"eval/{name}"))
     for names, direction in ((rising, "max"), (falling, "min")):
         for name in names.split():
             assert better_direction(TrainConfig(monitor=f"eval/{name}")) == direction, name

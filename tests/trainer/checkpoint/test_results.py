@@ -22,6 +22,7 @@ from tiny import Config, Tiny, command, files, launch, terminate
 from trainer import TrainerError, setting
 from trainer.checkpoint import tensors
 from trainer.checkpoint.manifest import described
+from trainer.data.sample_summary import changed_fields, summarize
 from trainer.errors import Interrupted
 
 WORST = dict(monitor="eval/loss", monitor_mode="max", max_epochs=3)
@@ -107,6 +108,21 @@ def test_a_new_export_replaces_only_what_the_last_one_wrote():
     }
 
 
+def test_overwriting_a_run_spares_the_edits_in_its_export():
+    launch(task=ExportsByStep)
+    Path("run/export/config.json").write_text("mine")
+    launch(task=ExportsByStep, overwrite=True, max_epochs=2)
+    assert Path("run/export/config.json.earlier").read_text() == "mine"
+    assert not Path("run/export/only-3.bin").exists()
+
+
+def test_an_edit_in_a_stores_export_during_the_run_is_kept():
+    store, url = fsspec.filesystem("memory"), "memory://edited/run"
+    edit = {"step 2": lambda: store.pipe(f"{url}/export/config.json", b"mine")}
+    launch("fit", url, edit, ExportsByStep)
+    assert store.cat(f"{url}/export/config.json.earlier") == b"mine"
+
+
 def test_an_evaluation_of_other_data_loses_no_earlier_score():
     launch()
     scores = [launch("evaluate", eval_data=data)["eval/loss"] for data in (None, "other")]
@@ -182,6 +198,15 @@ def test_a_write_in_on_end_is_refused(backend, ranks):
     toy.fit(backend, ranks, "run", WritesTooLate).refused("on_end changed rare.weight")
 
 
+def test_a_parameter_that_on_end_replaces_is_refused():
+    class Replaces(trainer.Callback):
+        def on_end(self, trainer):
+            trainer.model.bias = torch.nn.Parameter(torch.zeros(1))
+
+    with pytest.raises(TrainerError, match="on_end changed bias"):
+        launch(task=type("Task", (Tiny,), {"build_callbacks": lambda self: [Replaces()]}))
+
+
 # What the weights mean
 
 
@@ -246,6 +271,20 @@ def test_a_dataset_is_known_by_what_repeats_in_its_samples():
     with pytest.raises(TrainerError, match=r"other values in sample\.x"):
         launch(task=in_a_table(values))
     assert saved_steps("run") == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [
+        lambda value: np.array([1.7e9, value]),
+        lambda value: pd.Series({"a": value, "b": "text"}),
+        lambda value: [{"content": f"said {value}"}] * 20,
+        lambda value: f"// {value} / code",
+    ],
+)
+def test_a_change_shows_in_any_kind_of_field(sample):
+    before, after = (summarize([sample(value)] * 50) for value in (0.25, 0.5))
+    assert changed_fields(before, after) and before == summarize([sample(0.25)] * 50)
 
 
 class KeepsAVocabulary(Tiny):

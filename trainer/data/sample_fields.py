@@ -22,7 +22,7 @@ def fields_of(value: Any, path: str) -> Iterator[tuple[str, Any]]:
         return
     if isinstance(value, str) and _is_path(value):
         value = os.path.basename(value)  # Each machine may keep its files elsewhere.
-    yield path, np.asarray(value) if _is_picture(value) else value
+    yield path, np.asarray(value) if _is_array_like(value) else value
 
 
 def _parts_of(value: Any) -> Mapping[Any, Any]:
@@ -32,7 +32,7 @@ def _parts_of(value: Any) -> Mapping[Any, Any]:
         return dict(enumerate(value)) if len(value) <= _LONGEST_TUPLE else {}
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, torch.Tensor) or _is_picture(value):
+    if isinstance(value, torch.Tensor) or _is_array_like(value):
         return {}
     # A private attribute may be a handle or a cache, which is each process's own.
     attributes = getattr(value, "__dict__", {})
@@ -40,9 +40,12 @@ def _parts_of(value: Any) -> Mapping[Any, Any]:
 
 
 def _is_path(text: str) -> bool:
-    return os.path.isabs(text) or ("/" in text and os.path.exists(text))
+    if "/" not in text:
+        return False
+    return os.path.exists(text) or (os.path.isabs(text) and len(text.split()) == 1)
 
 
-def _is_picture(value: Any) -> bool:
-    """PIL's, or anything else that NumPy can read."""
-    return hasattr(type(value), "__array_interface__")
+def _is_array_like(value: Any) -> bool:
+    """PIL's picture, a row of pandas', or anything else but a tensor that NumPy can read."""
+    kind = type(value)
+    return hasattr(kind, "__array_interface__") or hasattr(kind, "to_numpy")

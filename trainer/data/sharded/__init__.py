@@ -1,0 +1,1 @@
+"""`ShardedStream`: a stream whose reading the ranks and their workers share."""
