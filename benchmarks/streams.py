@@ -28,9 +28,9 @@ from trainer import ShardedStream, read_shard
 from .processes import Clock, on_ranks
 from .report import Table, alternate
 
-ROUNDS = 5
+ROUNDS = 7
 RANKS, WORKERS, BATCH, BUFFER = 2, 2, 64, 256
-SHARDS, IN_A_SHARD, FIRST_STEP, LAST_STEP = 16, 1024, 30, 180
+SHARDS, IN_A_SHARD, FIRST_STEP, LAST_STEP = 16, 512, 15, 75
 """The shards outlast the timed steps, so that no contender has stopped reading ahead by then."""
 
 

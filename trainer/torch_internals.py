@@ -162,3 +162,8 @@ def release_workers(loader_iterator: Any) -> list[BaseProcess]:
 
 def shut_down_workers(loader_iterator: Any) -> None:
     loader_iterator._shutdown_workers()
+
+
+def new_shared_bytes(size: int) -> torch.Tensor:
+    """As the default collator makes its batches. `share_memory_` would fill and copy them first."""
+    return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(size))

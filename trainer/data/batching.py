@@ -15,7 +15,6 @@ from ..distributed.world import World
 from ..errors import TrainerError
 from .loss_weights import LossWeight, Terms, exchange_weights
 from .seeding import seed_generators
-from .sharded.stream import ShardedStream
 
 Collator = Callable[[Any], Any]
 Request = tuple[int, int, dict[int, list[Any]]]
@@ -91,13 +90,20 @@ def assign_to_rank(count: int, rank: int, ranks: int) -> list[int]:
     return [n * ranks + (ranks - 1 - rank if n % 2 else rank) for n in rounds]
 
 
+class RecordStream(IterableDataset):
+    """A stream whose batches hold records, which become samples only where they are loaded."""
+
+    def sample_of(self, record: Any, seed: int | None, epoch: int) -> Any:
+        raise NotImplementedError
+
+
 class Fetcher(Dataset):
     """Loads and collates micro-batches, here or in a loader worker, with the same result."""
 
     def __init__(self, dataset: Any, collate: Collator, seed: int, split: str) -> None:
         self.is_stream = isinstance(dataset, IterableDataset)
         self.dataset: Any = None if self.is_stream else dataset
-        self._sharded = dataset if isinstance(dataset, ShardedStream) else None
+        self._records = dataset if isinstance(dataset, RecordStream) else None
         self.collate, self.seed, self.split = collate, seed, split
         self.epoch: int | None = None
 
@@ -109,8 +115,8 @@ class Fetcher(Dataset):
     def read(self, epoch: int, items: list[Any]) -> Any:
         """What the collator is given."""
         self._set_epoch(epoch)
-        if self._sharded is not None:
-            return [self._sharded.sample_of(record, self.seed, epoch) for record in items]
+        if self._records is not None:
+            return [self._records.sample_of(record, self.seed, epoch) for record in items]
         if self.is_stream:
             # A collator may take fields out of a sample, which padding or an audit needs again.
             return [copy.copy(item) if isinstance(item, Mapping) else item for item in items]

@@ -237,5 +237,6 @@ class TrainingData:
         batch.most_micro_batches = self.most_micro_batches
         size = size_for(len(items), batch.micro_batch_size, self.most_micro_batches)
         batch.micro_batches = split_batch(items, size, self.lengths, self.config.micro_batch_tokens)
-        self.source.deliver(batch)
+        if not isinstance(self.source, SampledSource):
+            self.source.deliver(batch)
         return batch

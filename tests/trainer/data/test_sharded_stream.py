@@ -212,6 +212,24 @@ def test_each_record_is_read_once_and_transformed_once(ranks, workers):
         assert max(len(noted(kind, rank)) for rank in range(ranks)) < 1.7 * len(noted(kind)) / ranks
 
 
+class HasLargeRecords(Streams):
+    def build_dataset(self, split):
+        def read(shard):
+            return ((n, torch.full((2**15,), n)) for n in read_numbers(shard))
+
+        def checked(record):
+            assert (record[1] == record[0]).all()
+            return transform(record[0])
+
+        return ShardedStream(range(10), read, checked, shuffle=30) if split == "train" else None
+
+
+def test_large_records_arrive_whole_through_shared_memory():
+    fit("cpu", 1, "small", Streams).ok()
+    fit("ddp", 2, "large", HasLargeRecords, num_workers=1, micro_batch_size=2).ok()
+    assert difference("small", "large") < 1e-5
+
+
 class SumsItsLoss(HasAllTargets):
     def training_step(self, model, batch):
         return super().training_step(model, batch) * len(batch["y"])

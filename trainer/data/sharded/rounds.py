@@ -2,10 +2,12 @@
 
 import itertools
 import multiprocessing
+import multiprocessing.util
 import os
 import queue
 import signal
 import threading
+import traceback
 import weakref
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
@@ -16,7 +18,7 @@ import torch
 from ...distributed.signals import STOP_SIGNALS, end_with_parent
 from ...errors import ShardError
 from .readers import Plan, Position, Reader, Turn
-from .records import Record
+from .records import Record, in_shared_memory
 
 _ROUNDS_AHEAD = 2
 
@@ -53,6 +55,8 @@ class Worker(Iterator[Round]):
     """
 
     def __init__(self, plan: Plan, positions: dict[int, Position], size: int) -> None:
+        # Shared memory is handed over through a socket there. A killed worker would leave its own.
+        multiprocessing.util.get_temp_dir()
         self._pipe, theirs = multiprocessing.Pipe()
         self._process = multiprocessing.Process(
             target=_work, args=(theirs, plan, positions, size), daemon=True
@@ -83,6 +87,15 @@ class Worker(Iterator[Round]):
         self._close()
 
 
+def _in_shared_memory(portions: Round) -> Round:
+    records = [record for portion in portions.values() for _, record in portion.records]
+    shared = iter(in_shared_memory(records))
+    return {
+        number: Portion([(turn, next(shared)) for turn, _ in portion.records], portion.ends)
+        for number, portion in portions.items()
+    }
+
+
 def _end(process: multiprocessing.Process, parent: int) -> None:
     if os.getpid() == parent:  # A loader worker that was forked later has a copy of the object.
         process.kill()
@@ -95,14 +108,18 @@ def _work(pipe: Connection, plan: Plan, positions: dict[int, Position], size: in
     ready: queue.Queue[Round | str] = queue.Queue(_ROUNDS_AHEAD)
 
     def send() -> None:
-        while True:
-            pipe.send(ready.get())
+        try:
+            while True:
+                pipe.send(ready.get())
+        except Exception:
+            traceback.print_exc()
+            os._exit(1)  # Otherwise the parent would wait for ever.
 
     sender = threading.Thread(target=send, daemon=True)
     sender.start()
     try:
         for portions in read_rounds(plan, positions, size):
-            ready.put(portions)
+            ready.put(_in_shared_memory(portions))
     except ShardError as error:
         ready.put(str(error))
     sender.join()  # The parent ends this process.

@@ -84,7 +84,10 @@ class ShardedSource(Source):
                 has_to_move |= receivers[index] != [holder]
                 if record is not None:
                     for rank in receivers[index]:
-                        outgoing[rank][index, row] = record
+                        is_here = rank == world.rank
+                        outgoing[rank][index, row] = (
+                            record if is_here else record.for_another_rank()
+                        )
         batch.micro_batches = [[None] * len(part) for part in parts]
         batch.unsorted = None
         for share in world.exchange(outgoing) if has_to_move else [outgoing[world.rank]]:

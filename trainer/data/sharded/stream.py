@@ -7,11 +7,12 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import get_worker_info
 
 from ...errors import TrainerError
 from ...redaction import hide_secrets
 from ...store.patterns import matching_files
+from ..batching import RecordStream
 from ..seeding import seed_generators
 from .formats import read_shard
 from .readers import Plan, Position, Reader, name_of
@@ -21,7 +22,7 @@ _LEAST_READERS, _MOST_READERS = 8, 64
 _SHARDS_FOR_A_READER = 8
 
 
-class ShardedStream(IterableDataset):
+class ShardedStream(RecordStream):
     """Records from many shards, in an order that depends on no rank, worker or resume.
 
     `shards` is a list of anything that `read` takes, or a pattern such as "train-{000..127}.tar".
