@@ -18,7 +18,7 @@ LAYERS = """
     __init__ cli.check trainers trainer cli training micro_batch_search evaluate build
     audits.initial_weights audits.unused_flags audits.users_code task loop own_step step update
     audits run callbacks checkpoint losses engines metrics optim model data store distributed
-    progress config messages errors redaction torch_internals launch version
+    progress config state_json messages errors redaction torch_internals launch version
 """.split()  # noqa: SIM905
 """From the top. Each may import only from itself and from those after it."""
 IN_ORDER = dict(sampler="sequential", max_epochs=2)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from ..checkpoint import state_json
+from .. import state_json
 from ..data.sample_summary import Summary, changed_fields
 from ..data.streams import EpochReader, StreamSource
 from ..errors import AuditError
@@ -21,10 +21,11 @@ from .no_trace import rewinder_of
 
 def resume_stream(source: StreamSource, progress: Progress) -> None:
     position = progress.stream_state
-    if position is None:  # The source reads this epoch again.
+    if not progress.step:
         return
-    if "unaudited_state" in position:
-        source.resumed = _from_unaudited_state(source, progress, position["unaudited_state"])
+    if position is None or "unaudited_state" in position:
+        state = position and position["unaudited_state"]
+        source.resumed = _without_a_summary(source, progress, state)
         return
     reader = _Search(source, position).run()
     reader.first, reader.was_changed = position["first"], position["was_changed"]
@@ -42,25 +43,24 @@ class _Search:
 
     def run(self) -> EpochReader:
         has_state = self._position["state"] is not None
-        first_way = self._by_state if has_state and self._has_evidence else self._by_this_epoch
-        if reader := self._audited(first_way):
-            return reader
-
-        is_repeatable = self._find_random_fields()
-        ways = [first_way] if self._random_fields else []
-        if first_way != self._by_this_epoch:
-            ways.append(self._by_this_epoch)
+        ways = {"this epoch": self._by_this_epoch}
+        if has_state and self._has_evidence and not self._state_outlasts_its_epoch():
+            ways = {"its state": self._by_state, **ways}
         if self._epoch and not self._position["was_changed"]:
-            ways.append(self._by_all_epochs)
-        if not is_repeatable:
-            ways = []
-        for way in ways:
-            if way != first_way:
-                what = "this epoch" if way == self._by_this_epoch else "all epochs so far"
-                notice(f"the stream did not come back to its place. Reading {what} again.")
+            ways["all epochs so far"] = self._by_all_epochs
+
+        quickest = ways.pop(next(iter(ways)))
+        if reader := self._audited(quickest):
+            return reader
+        if not self._find_random_fields():
+            return self._unaudited(has_state, is_repeatable=False)
+        if self._random_fields and (reader := self._audited(quickest)):
+            return reader
+        for what, way in ways.items():
+            notice(f"the stream did not come back to its place. Reading {what} again.")
             if reader := self._audited(way):
                 return reader
-        return self._unaudited(is_repeatable, has_state)
+        return self._unaudited(has_state, is_repeatable=True)
 
     def _audited(self, way: Callable[[], EpochReader | None]) -> EpochReader | None:
         reader = way()
@@ -70,17 +70,21 @@ class _Search:
         self._rewind()
         return None
 
-    def _unaudited(self, is_repeatable: bool, has_state: bool) -> EpochReader:
+    def _unaudited(self, has_state: bool, is_repeatable: bool) -> EpochReader:
         """For a stream that a callback steers, or whose `fingerprint` is the user's word."""
-        if not (self._position["was_changed"] or hasattr(self._source.stream, "fingerprint")):
-            cause = "Its data has changed, or depends on more than its epoch and its state"
+        is_steered = self._position["was_changed"]
+        if not (is_steered or hasattr(self._source.stream, "fingerprint")):
+            cause = "Its data has changed, or it draws from a generator without a seed"
             if not is_repeatable:
-                cause = "It gives other samples each time that it is read, so seed its generator"
+                cause = (
+                    "It gives other samples each time that it is read, so seed its generator. "
+                    "If it keeps an iterator from one epoch to the next, give it a state_dict"
+                )
             raise AuditError(
                 f"The train stream cannot go on where it stopped, in epoch {self._epoch}. {cause}. "
                 "To go on with whatever it gives, give the stream a `fingerprint` string."
             )
-        if not self._position["has_ended"]:
+        if not (is_steered and self._position["has_ended"]):
             warn("the stream gives other samples than before the stop, so the resume is not exact.")
         reader = (self._by_state() if has_state else None) or EpochReader(self._source, self._epoch)
         reader.read_up_to(math.inf if self._position["has_ended"] else self._position["batches"])
@@ -107,6 +111,28 @@ class _Search:
         for epoch in range(self._epoch):
             EpochReader(self._source, epoch).read_up_to(math.inf)
         return self._by_this_epoch()
+
+    def _state_outlasts_its_epoch(self) -> bool:
+        """Whether every later epoch would also begin at the loaded state, and so lose its start."""
+
+        def start_of_next_epoch() -> Summary:
+            reader = EpochReader(self._source, self._epoch + 1)
+            reader.read()
+            return reader.first
+
+        try:
+            usual = start_of_next_epoch()
+            self._rewind()
+            self._by_state()
+            first, second = start_of_next_epoch(), start_of_next_epoch()
+        except Exception:
+            return False  # Such a stream has no next epoch.
+        finally:
+            self._rewind()
+        if not first:
+            return bool(usual)
+        # A field that differs between the two is random, or the stream has moved on, as it should.
+        return bool(set(changed_fields(usual, first)) - set(changed_fields(first, second)))
 
     def _is_at_position(self, reader: EpochReader) -> bool:
         position = self._position
@@ -139,28 +165,30 @@ class _Search:
         return not self._random_fields or bool(varying - self._random_fields)
 
 
-def _from_unaudited_state(
-    source: StreamSource, progress: Progress, state: Any
-) -> EpochReader | None:
-    """Formats 1 and 2 hold the state after the last batch. A replay must arrive at that state."""
+def _without_a_summary(source: StreamSource, progress: Progress, state: Any) -> EpochReader:
+    """Formats 1 and 2 hold at most the state after the last batch, at which a replay must end."""
     epoch, start, stream = progress.epoch, progress.batches_in_epoch, source.stream
-    if start and source.has_state:
-        notice("this checkpoint has nothing to audit its stream by. Reading this epoch again.")
-        rewind = _rewinder(source)
-        reader = EpochReader(source, epoch)
-        reader.read_up_to(start)
-        if state_json.dumps(stream.state_dict()) == state_json.dumps(state):
-            reader.read()
-            return reader
+    notice("this checkpoint has nothing to audit its stream by. Reading all epochs so far again.")
+    rewind = _rewinder(source)
+
+    def is_at_state() -> bool:
+        if state is None or not source.has_state:
+            return True
+        return state_json.dumps(stream.state_dict()) == state_json.dumps(state)
+
+    for earlier in range(epoch):
+        EpochReader(source, earlier).read_up_to(math.inf)
+    reader = EpochReader(source, epoch)
+    reader.read_up_to(start)
+    # At an epoch's start the state is that of the last one's end, which must not be loaded.
+    if start and not is_at_state():
         rewind()
         warn("that did not lead to the stream's saved state, so the run goes on from that state.")
-    if not source.has_state:
-        return None
-    stream.load_state_dict(state)
-    reader = EpochReader(source, epoch)
-    reader.batches = start
-    # At an epoch's start, the state may be that of the last one's end, which this has used up.
-    return reader if reader.read() or start else None
+        stream.load_state_dict(state)
+        reader = EpochReader(source, epoch)
+        reader.batches = start
+    reader.read()
+    return reader
 
 
 def _rewinder(source: StreamSource) -> Callable[[], None]:

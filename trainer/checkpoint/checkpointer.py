@@ -10,11 +10,11 @@ from typing import Any, Protocol
 
 import torch
 
+from .. import state_json
 from ..config import TrainConfig
 from ..distributed.world import World
 from ..errors import TrainerError
 from ..progress import Progress
-from . import state_json
 from .directory import CheckpointDirectory
 from .format import Checkpoint, folder_name
 from .manifest import Files

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 
 import torch
 
+from .. import state_json
 from ..config import TrainConfig, stored_settings
 from ..distributed.world import World
 from ..errors import TrainerError
@@ -21,7 +22,6 @@ from ..store.atomic import replacing
 from ..store.downloads import announce, writing_a_copy_in
 from ..store.path import Location, Stored, StorePath
 from ..store.scratch import digest, scratch_for
-from . import state_json
 from .manifest import Damaged, Files, check_file, described, read_file, read_manifest
 from .migrate import FORMAT_VERSION, migrate
 from .shared_reading import Placed, SharedReader

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from .. import state_json
 from ..errors import TrainerError
 from ..optim.masters import AllMasters, is_per_element
-from . import state_json
 from .fingerprints import refuse
 from .format import Checkpoint
 from .optimizer_attributes import attributes_of, pack, unpack

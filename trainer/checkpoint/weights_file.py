@@ -9,12 +9,12 @@ from typing import Any
 import torch
 import yaml
 
+from .. import state_json
 from ..distributed.world import World
 from ..errors import TrainerError
 from ..redaction import HIDDEN
 from ..store.path import Location
 from ..store.reader import open_for_reading
-from . import state_json
 from .shared_reading import Placed, SharedReader
 from .tensor_files import read_header, read_metadata
 

@@ -13,6 +13,9 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
+from .. import state_json
+from ..errors import TrainerError
+from ..messages import notice
 from .sample_summary import Summary, summarize
 from .seeding import seed_generators
 from .source import Samples, Source, set_epoch
@@ -123,7 +126,7 @@ class EpochReader:
             "epoch": self.epoch,
             "batches": batches,
             "has_ended": has_ended,
-            "state": recent[0].state if has_anchor else None,
+            "state": _storable(recent[0].state) if has_anchor else None,
             "recent": [batch.summary for batch in recent[has_anchor:]],
             "first": self.first,
             "was_changed": self.was_changed
@@ -135,6 +138,15 @@ class EpochReader:
         # A chain stays at its end, where the stream's own iterator might begin again.
         self._samples = itertools.chain(iter(self._source.stream))
         return self._samples
+
+
+def _storable(state: Any) -> Any:
+    try:
+        state_json.dumps(state)
+    except TrainerError:
+        notice("the stream's state_dict is not JSON, so a resume reads the stream again.", True)
+        return None
+    return state
 
 
 def _attributes_of(stream: Any) -> dict[str, Any]:

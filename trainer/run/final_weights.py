@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint import state_json
+from .. import state_json
 from ..checkpoint.format import Checkpoint, folder_name
 from ..checkpoint.model_state import ModelState
 from ..checkpoint.tensor_files import TensorFile

@@ -299,6 +299,59 @@ def test_a_stream_of_datasets_is_shared_by_its_shards():
     fit("ddp", 3, "unseeded", OfDatasets, seed=1).refused("built different train datasets")
 
 
+@pytest.mark.oldest
+def test_a_stream_of_datasets_keeps_its_rows_and_is_known_by_its_files():
+    datasets = pytest.importorskip("datasets")
+
+    def stream_of(*names):
+        for name in names:
+            Path(name).parent.mkdir(parents=True, exist_ok=True)
+            Path(name).write_bytes(parquet_of([{"id": n} for n in range(9)]))
+        return datasets.load_dataset("parquet", data_files=names, split="train", streaming=True)
+
+    stream = stream_of("a/0.parquet", "a/1.parquet")
+    for selected in (stream.take(3), stream.skip(3), datasets.interleave_datasets([stream] * 2)):
+        with pytest.raises(trainer.TrainerError, match="would select other rows"):
+            ShardedStream.of(selected.map(dict))
+    moved, other = stream_of("b/0.parquet", "b/1.parquet"), stream_of("a/0.parquet", "a/2.parquet")
+    fingerprints = [ShardedStream.of(each).fingerprint for each in (stream, moved, other)]
+    assert fingerprints[0] == fingerprints[1] != fingerprints[2]
+
+    # An evaluation may begin to read the same object in the middle of an epoch.
+    sharded = ShardedStream.of(stream.shuffle(seed=0, buffer_size=9))
+    plan = sharded.plan(0, 3)
+    alone = list(plan.read(0))
+    assert list(sharded.plan(0, 0).read(0)) != alone == list(plan.read(0))
+
+
+def test_shards_are_told_apart_by_their_folders_too():
+    lists = [
+        ["x/en/0.tar", "x/de/0.tar"],
+        ["y/en/0.tar", "y/de/0.tar"],
+        ["x/de/0.tar", "x/en/0.tar"],
+    ]
+    first, moved, reordered = (ShardedStream(shards).fingerprint for shards in lists)
+    assert first == moved != reordered
+
+
+def test_a_view_of_a_tensor_arrives_whole():
+    table = torch.arange(12.0).view(3, 4)
+    views = [table[:1, 2], table[:0, 2], table[:, 1], table.T, table[1, 1]]
+    found = list(ShardedStream([0], lambda shard: views))
+    assert [each.tolist() for each in found] == [each.tolist() for each in views]
+
+
+def test_a_shard_that_would_lose_records_is_refused():
+    Path("empty.jsonl.gz").touch()
+    with tarfile.open("links.tar", "w") as archive:
+        link = tarfile.TarInfo("2.cls")
+        link.type, link.linkname = tarfile.LNKTYPE, "1.cls"
+        archive.addfile(link)
+    for name, cause in [("empty.jsonl.gz", "it has no bytes"), ("links.tar", "2.cls is a link")]:
+        with pytest.raises(trainer.TrainerError, match=cause):
+            list(ShardedStream(name))
+
+
 def test_predictions_come_once_in_the_streams_order():
     fit("cpu", 1, "run", Streams, max_steps=1).ok()
     settings = dict(output_dir="run", eval_batch_size=2, num_workers=1)
@@ -342,6 +395,8 @@ FILES = {
     "tar.zst": (PICTURES, zstandard(tar_of(PICTURES))),
     "parquet": (TEXTS, parquet_of(TEXTS)),
     "jsonl": (TEXTS, lines_of(TEXTS)),
+    "json": (TEXTS, json.dumps(TEXTS).encode()),
+    "json.zst": (TEXTS, b"\x50\x2a\x4d\x18" + bytes(4) + zstandard(lines_of(TEXTS))),
     "ndjson": (TEXTS, lines_of(TEXTS, "utf-16")),
     "jsonl.zst": (TEXTS, zstandard(lines_of(TEXTS[:9])) + zstandard(lines_of(TEXTS[9:], "utf-8"))),
 }

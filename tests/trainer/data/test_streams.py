@@ -1,5 +1,6 @@
 """An IterableDataset keeps the same promises as an indexed one."""
 
+import itertools
 import random
 import shutil
 
@@ -12,6 +13,7 @@ import trainer
 from harness import difference, series
 from tiny import Tiny, launch
 from toy import FOUR, Toy, fit, plain_loop
+from trainer.data.streams import EpochReader
 
 
 class Stream(IterableDataset):
@@ -75,9 +77,10 @@ def test_a_stream_resumes_exactly(task, stop):
     fit("ddp", 2, "parts", task, stop_at_step=stop, **settings).ok()
     output = fit("ddp", 2, "parts", task, **settings).ok().outputs[0]
     assert difference("whole", "parts") == 0
-    first_read = next(line for line in output.splitlines() if line.startswith("read"))
+    reads = [int(line[5:]) for line in output.splitlines() if line.startswith("read ")]
     # A state is from the last sample before the batch that audits it.
-    assert first_read == ({2: "read 16", 4: "read 24"}[stop] if task is Seeks else "read 1")
+    jumps = {now for before, now in itertools.pairwise(reads) if now not in (1, before + 1)}
+    assert jumps == ({{2: 16, 4: 24}[stop]} if task is Seeks else set())
 
 
 def test_what_a_stream_cannot_do_is_refused():
@@ -208,6 +211,41 @@ def test_a_stream_whose_state_is_incomplete_resumes_exactly(make_stream, size, c
         "did not come back" in output
     ) != has_whole_state or make_stream is CountsItsEpochsAtTheirEnd
     assert "Warning" not in output
+
+
+class KeepsItsLoadedState(IterableDataset):
+    """As a wrapper of a datasets stream does, if it does not pass set_epoch on."""
+
+    start = at = 0
+
+    def __iter__(self):
+        for self.at in range(self.start + 1, 41):  # noqa: B020
+            yield {"id": self.at - 1, "noise": np.random.default_rng().random()}
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.start = state["at"]
+
+
+class HasASetInItsState(Numbers):
+    def state_dict(self):
+        return {"at": self.at, "seen": {1, 2}}
+
+
+@pytest.mark.parametrize("make_stream", [KeepsItsLoadedState, HasASetInItsState])
+@pytest.mark.parametrize("stop", [3, 5])
+def test_a_state_that_is_of_no_use_is_passed_over(make_stream, stop):
+    assert ids_seen(make_stream, [stop], global_batch_size=8) == 3 * list(range(40))
+
+
+@pytest.mark.parametrize("stop", [5, 7])
+@pytest.mark.parametrize("make_stream", [CountsItsEpochsAtTheirEnd, ShufflesWithItsOwnGenerator])
+def test_a_checkpoint_without_a_summary_resumes_exactly(make_stream, stop, monkeypatch):
+    unbroken = ids_seen(make_stream, [], global_batch_size=8)
+    monkeypatch.setattr(EpochReader, "position", lambda self: None)
+    assert ids_seen(make_stream, [stop], global_batch_size=8) == unbroken
 
 
 class ShufflesWithoutASeed(Numbers):

@@ -15,6 +15,9 @@ from ...store.reader import open_for_reading
 
 _READ_AHEAD = 2**22
 _GZIP, _ZSTANDARD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
+_ZSTANDARD_PADDING = b"\x2a\x4d\x18"
+"""After its first byte, this marks a skippable frame. pzstd begins a file with one."""
+_COMPRESSED_NAME = re.compile(r"\.(t?gz|zst|zstd)(\?.*)?$", re.IGNORECASE)
 _PARQUET_ROWS = 64
 """How many are turned into Python's objects at a time."""
 
@@ -30,9 +33,11 @@ def open_shard(shard: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         else:
             file = files.enter_context(open_for_reading(place, _READ_AHEAD))
         start = file.peek(4)[:4]
+        if not start and _COMPRESSED_NAME.search(str(shard)):
+            raise ValueError("it has no bytes, as after a failed download")
         if start.startswith(_GZIP):
             file = files.enter_context(gzip.GzipFile(fileobj=file))
-        elif start == _ZSTANDARD:
+        elif start == _ZSTANDARD or start[1:] == _ZSTANDARD_PADDING:
             import pyarrow
 
             file = files.enter_context(
@@ -67,6 +72,10 @@ def _tar_records(file: BinaryIO) -> Iterator[dict[str, Any]]:
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]  # It would keep every header.
             folder, slash, name = member.name.removeprefix("./").rpartition("/")
+            if member.islnk() or member.issym():
+                raise ValueError(
+                    f"{member.name} is a link. Pack it with tar --dereference --hard-dereference"
+                )
             content = archive.extractfile(member) if member.isfile() else None
             if content is None or name.startswith("."):  # such as the ._ files of macOS
                 continue
@@ -130,8 +139,14 @@ def _json_records(file: BinaryIO) -> Iterator[Any]:
                 raise ValueError(f"line {number} is not valid JSON ({error.msg})") from None
 
 
+def _json_array_or_lines(file: BinaryIO) -> Iterator[Any]:
+    is_array = file.peek(64).lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"[")  # type: ignore[attr-defined]
+    return iter(json.load(file)) if is_array else _json_records(file)
+
+
 _READERS = {
     **dict.fromkeys(["tar", "tgz"], _tar_records),
     "parquet": _parquet_records,
-    **dict.fromkeys(["jsonl", "ndjson", "json"], _json_records),
+    **dict.fromkeys(["jsonl", "ndjson"], _json_records),
+    "json": _json_array_or_lines,
 }

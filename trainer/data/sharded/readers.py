@@ -5,6 +5,8 @@ Nothing here knows of ranks or workers, so a reader gives the same records where
 
 import heapq
 import math
+import posixpath
+import re
 import reprlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import ShardError
+from ...redaction import hide_secrets
 from ..seeding import derive_seed, seed_generators
 from .records import Record, pack
 
@@ -111,6 +114,14 @@ class Reader:
 
     def _read(self, shard: int, start: int) -> Generator[tuple[int, Record], None, int]:
         """Returns the index after the shard's last record."""
+        index = start
+        for value in self._values_of(shard):
+            if self._turn_of(index) > self._position.last_turn:
+                yield index, Record(shard, index - start, pack(value))
+            index += 1
+        return index
+
+    def _values_of(self, shard: int) -> Iterator[Any]:
         plan, number = self._plan, 0
         try:
             self._seed(shard, "start")
@@ -119,9 +130,8 @@ class Reader:
                 # Other readers run in between, and `read` may draw, to filter for example.
                 self._seed(shard, number)
                 if (value := next(records, _END)) is _END:
-                    return start + number
-                if self._turn_of(start + number) > self._position.last_turn:
-                    yield start + number, Record(shard, number, pack(value))
+                    return
+                yield value
                 number += 1
         except Exception as error:  # The user's `read` may raise anything.
             cause = f"after {number} records, {type(error).__name__}: {str(error).rstrip('.')}"
@@ -148,6 +158,15 @@ class Reader:
 
 def name_of(shard: Any) -> str:
     return str(shard) if isinstance(shard, str | PathLike) else reprlib.repr(shard)
+
+
+def lasting_names(shards: Sequence[Any]) -> list[str]:
+    """Without the folder that they share, as the data may move, and without a link's signature."""
+    names = [hide_secrets(str(shard)) for shard in shards]
+    if not all(isinstance(shard, str | PathLike) for shard in shards):
+        return [re.sub(r" at 0x\w+", "", name) for name in names]
+    start = posixpath.commonprefix([name.partition("?")[0] for name in names]).rfind("/") + 1
+    return [name[start:] for name in names]
 
 
 def _scrambled(number: int) -> int:

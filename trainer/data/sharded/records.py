@@ -71,7 +71,8 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is not torch.Tensor or value.layout != torch.strided:
             return NotImplemented
-        flat = value.detach().cpu().contiguous().reshape(-1)
+        # A tensor of one element counts as contiguous with any stride, which `view` refuses.
+        flat = value.detach().cpu().resolve_conj().contiguous().as_strided([value.numel()], [1])
         return _tensor_from, (flat.view(torch.uint8).numpy(), value.dtype, tuple(value.shape))
 
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -10,12 +9,12 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from ...errors import TrainerError
-from ...redaction import hide_secrets
 from ...store.patterns import matching_files
 from ..batching import RecordStream
 from ..seeding import seed_generators
 from .formats import read_shard
-from .readers import Plan, Position, Reader, name_of
+from .hugging_face import ReadsAStream
+from .readers import Plan, Position, Reader, lasting_names, name_of
 from .records import Record, unpack
 
 _LEAST_READERS, _MOST_READERS = 8, 64
@@ -68,8 +67,6 @@ class ShardedStream(RecordStream):
         readers: int | None = None,
     ) -> "ShardedStream":
         """Over the shards of a `datasets.IterableDataset`."""
-        from .hugging_face import ReadsAStream
-
         read = ReadsAStream(stream)
         sharded = cls(range(read.count), read, transform, shuffle, readers=readers)
         sharded.fingerprint += read.fingerprint()
@@ -92,19 +89,11 @@ class ShardedStream(RecordStream):
                 yield self.sample_of(following[1], None, self.epoch)
 
     def shard_names(self) -> list[str]:
-        """Without their folders, as the data may move, and without a link's signature."""
-        names = []
-        for shard in self.shards:
-            if isinstance(shard, str | os.PathLike):
-                names.append(hide_secrets(str(shard)).rpartition("/")[2])
-            else:
-                names.append(re.sub(r" at 0x\w+", "", hide_secrets(name_of(shard))))
-        return names
+        return lasting_names(self.shards)
 
     def plan(self, seed: int | None, epoch: int) -> Plan:
-        if hasattr(self.read, "set_epoch"):
-            self.read.set_epoch(epoch)
-        return Plan(self.shards, self.read, self.readers, self.shuffle, seed, epoch)
+        read = self.read.in_epoch(epoch) if isinstance(self.read, ReadsAStream) else self.read
+        return Plan(self.shards, read, self.readers, self.shuffle, seed, epoch)
 
     def sample_of(self, record: Record, seed: int | None, epoch: int) -> Any:
         value = unpack(record.content)

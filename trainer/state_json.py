@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..errors import TrainerError
+from .errors import TrainerError
 
 
 def dumps(state: Any) -> str:
