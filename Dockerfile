@@ -1,4 +1,4 @@
-# docker build -t samestep .    docs/cloud.md has the rest.
+# docker build -t samestep .    docs/clusters.md has the rest.
 # A devel image, as DeepSpeed and torch.compile need its compilers.
 ARG BASE=pytorch/pytorch:2.13.0-cuda13.0-cudnn9-devel
 FROM ${BASE}

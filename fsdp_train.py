@@ -3,13 +3,9 @@
     sh scripts/run_train_fsdp.sh --help
     ENTRY=my_train.py sh scripts/run_train_fsdp.sh
 
-As it stands, it forecasts a column of a table. For a model and data of your own:
-
-1. Derive Config from `trainer.TrainConfig`, drop its `__post_init__`, and add your own flags.
-2. Drop ForecastData from the trainer's bases, and rewrite each method but `build_scheduler`.
-3. End the file with `MyFSDPTrainer.main()`.
-
-docs/walkthrough.md does this, and docs/methods.md lists all that you can override.
+As it stands, it forecasts a column of a table. To make it your own, put your data into
+`build_dataset` and your model into `build_model`, and fit the steps to your batches.
+docs/tutorial.md starts you off, and docs/your-trainer.md lists all that you can override.
 For --tensor_parallel, add `tensor_parallel_plan`, as tasks/language_model.py does.
 """
 
@@ -50,7 +46,6 @@ class Config(ForecastDataConfig):
     scheduler: SchedulerName = "cosine"
     warmup: float = 0.05
     max_grad_norm: float = 1.0
-    sanity_eval_batches: int = 2
 
     # What FSDP trades between memory and speed.
     shard_size: int | Literal["node"] | None = None  # None: shard over all ranks

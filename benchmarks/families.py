@@ -1,4 +1,4 @@
-"""Run the checks on every type, and write docs/model-families.md."""
+"""Run the checks on every type, and write benchmarks/model-families.md."""
 
 import re
 import tempfile
@@ -16,7 +16,7 @@ from tests.families.tiny import save_tiny_model
 from .processes import on_ranks
 from .report import Table, format_table
 
-PAGE = Path(__file__).resolve().parents[1] / "docs" / "model-families.md"
+PAGE = Path(__file__).resolve().parent / "model-families.md"
 TYPES_PER_LAUNCH = 16
 """Each run leaves its process groups behind, whose threads slow the next ones down."""
 Outcomes = dict[str, dict[str, float | str]]
@@ -52,7 +52,7 @@ layers of width 32 with windows of 4 tokens, and given random weights.
 
 "yes" means a difference of at most {tolerance:g} of the largest value. The largest was {worst:.0e}.
 "no" is a refusal at start-up, with its reason. A real model is [probed in the same
-way](language-models.md#model-families), so its own config may give another answer.
+way](../docs/language-models.md#model-families), so its own config may give another answer.
 """
 
 

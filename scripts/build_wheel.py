@@ -2,7 +2,7 @@
 
 samestep/                          trainer/
 samestep/tasks/, networks/ ...     the other packages, importing each other by these names
-samestep/_template/                the whole project as it is, for `samestep new`
+samestep/_template/                template/ and the launch scripts, for `samestep new`
 """
 
 import re
@@ -16,13 +16,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 PACKAGES = ("trainer", "tasks", "networks", "utils", "examples")
 DEFAULT_DATA = "raw_data/jfk_weather.csv"  # the forecast looks for it beside tasks/
 IMPORTABLE = (*(f"{package}/**/*" for package in PACKAGES), DEFAULT_DATA)
-TEMPLATE = (
-    *IMPORTABLE,
-    *("configs/**/*", "scripts/*", "tests/**/*", "docs/**/*", "benchmarks/**/*.py", "*_train.py"),
-    *(".vscode/*", ".ci/*", ".github/**/*", "raw_data/README.md", "preprocess.py", "*.md"),
-    *("LICENSE", "pyproject.toml", "constraints*.txt", ".gitignore", ".pre-commit-config.yaml"),
-    *("Dockerfile", ".dockerignore", ".devcontainer/*"),
-)
+TEMPLATE = ("template/**/*", "scripts/run_*.sh", "scripts/common.sh", "scripts/install.py")
 
 
 class TemplateHook(BuildHookInterface):
@@ -35,7 +29,7 @@ class TemplateHook(BuildHookInterface):
             if path.suffix == ".py":
                 path.write_text(import_from_samestep(path.read_text("utf-8"), name), "utf-8")
         for name in find_files(root, TEMPLATE):
-            copy(root / name, package / "_template" / name)
+            copy(root / name, package / "_template" / name.removeprefix("template/"))
         build_data["force_include"][str(package)] = "samestep"
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:

@@ -4,7 +4,7 @@
 #   NPROC          ranks on this node (default: one per GPU, or 2 on the CPU)
 #   PYTHON         an interpreter. If it has the dependencies it is used as it is, and nothing is
 #                  installed. Otherwise .venv is made from it (default: python3).
-#   ENTRY          your copy of a *_train.py, to run in place of the shipped one
+#   ENTRY          the program to run (default: BACKEND_train.py, or else train.py)
 #   SAMESTEP_LOGGERS   the default of --loggers (wandb, when training without ENTRY, -c or --task)
 #   NNODES, NODE_RANK, MASTER_ADDR, MASTER_PORT    for several nodes (port: 29500)
 #   MAX_RESTARTS   how often to restart the ranks after a failure (default: 0)
@@ -24,8 +24,9 @@ set_up() {
         python=$root/.venv/bin/python
     fi
     command -v "$python" >/dev/null || fail "there is no $python. Set PYTHON to Python 3.11 or later."
-    if [ -n "${PYTHON:-}" ] && "$python" "$root/scripts/install.py" --is-ready; then
-        return
+    # A project from `samestep new` begins with the interpreter that samestep was installed in.
+    if [ -n "${PYTHON:-}" ] || [ ! -f "$root/constraints.txt" ]; then
+        if "$python" "$root/scripts/install.py" --is-ready "$@"; then return; fi
     fi
     "$python" "$root/scripts/install.py" "$@"
     python=$root/.venv/bin/python
@@ -47,9 +48,12 @@ launch() {
     backend=$1
     shift
     if [ "$backend" = deepspeed ]; then set_up deepspeed; else set_up; fi
-    entry=${ENTRY:-$root/${backend}_train.py}
+    entry=$root/${backend}_train.py
+    [ -f "$entry" ] || entry=$root/train.py
+    entry=${ENTRY:-$entry}
     [ -f "$entry" ] || fail "there is no $entry."
-    export SAMESTEP_SCRIPT="$0" PYTHONPATH="$root${PYTHONPATH:+:$PYTHONPATH}"
+    export SAMESTEP_BACKEND="$backend" SAMESTEP_SCRIPT="$0"
+    export PYTHONPATH="$root${PYTHONPATH:+:$PYTHONPATH}"
 
     case " $* " in
     *" --help "* | *" -h "* | *" --mode check "* | *" --mode=check "*) exec "$python" "$entry" "$@" ;;
@@ -82,8 +86,9 @@ launch() {
         set -- --nnodes="$nodes" --node-rank="$NODE_RANK" --master-addr="$MASTER_ADDR" \
             --master-port="${MASTER_PORT:-29500}" "$entry" "$@"
     fi
-    exec "$python" "$root/trainer/launch.py" --nproc-per-node="$ranks" \
-        --max-restarts="${MAX_RESTARTS:-0}" "$@"
+    set -- --nproc-per-node="$ranks" --max-restarts="${MAX_RESTARTS:-0}" "$@"
+    [ -f "$root/trainer/launch.py" ] || exec "$python" -m samestep.launch "$@"
+    exec "$python" "$root/trainer/launch.py" "$@"
 }
 
 train() {
@@ -91,7 +96,7 @@ train() {
     shift
     # A plain run logs to wandb. One with its own ENTRY, config or task names its own loggers.
     case " ${ENTRY:+--task} $* " in
-    *" -c "* | *" --config"[\ =]* | *" --task"[\ =]* | *" --mode"[\ =]eval* | *" --mode"[\ =]predict*) ;;
+    *" -c "* | *" --config"[\ =]* | *" --task"[\ =]* | *" --mode"[\ =]e* | *" --mode"[\ =]predict*) ;;
     *) export SAMESTEP_LOGGERS="${SAMESTEP_LOGGERS-wandb}" ;;
     esac
     launch "$backend" "$@"

@@ -1,7 +1,7 @@
 """Make the project's .venv, and install the dependencies and the named extras into it.
 
     python3 scripts/install.py [EXTRA or one PACKAGE of an extra ...]
-    PYTHON scripts/install.py --is-ready      whether that interpreter can do without .venv
+    PYTHON scripts/install.py --is-ready [EXTRA ...]      whether PYTHON can do without .venv
     python3 scripts/install.py --list [EXTRA ...]      print the requirements, and install nothing
 
 It installs nowhere else, needs only the standard library, and does nothing when up to date.
@@ -9,6 +9,7 @@ It installs nowhere else, needs only the standard library, and does nothing when
 
 import fcntl
 import hashlib
+import importlib.metadata
 import importlib.util
 import os
 import re
@@ -19,13 +20,16 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
+CONSTRAINTS = ROOT / "constraints.txt"  # A project from `samestep new` has none.
 # What every run imports. The other dependencies serve one task, file format or logger.
 ESSENTIAL = ("torch", "numpy", "safetensors", "jsonargparse", "tqdm", "yaml")
 
 
-def is_ready() -> bool:
+def is_ready(extras: list[str]) -> bool:
     if Path(sys.prefix).resolve() == VENV.resolve():
         return False  # .venv is ours to keep up to date
+    if not CONSTRAINTS.exists():
+        return _has_all_of_a_new_project(extras)
     for_shipped_tasks = () if os.environ.get("ENTRY") else ("pandas",)
     missing = [n for n in (*ESSENTIAL, *for_shipped_tasks) if not importlib.util.find_spec(n)]
     if missing and "torch" not in missing:  # its owner may be counting on that torch
@@ -33,6 +37,26 @@ def is_ready() -> bool:
         print(
             f"Notice: {sys.executable} lacks {', '.join(missing)}, so this run uses {VENV} and "
             f"the torch in there. To use its own torch, run: {command}",
+            file=sys.stderr,
+        )
+    return not missing
+
+
+def _has_all_of_a_new_project(extras: list[str]) -> bool:
+    """Every package that its pyproject.toml lists, and samestep in the version that it carries."""
+    missing = []
+    for requirement in (each for listed in wanted_for(extras).values() for each in listed):
+        try:
+            version = importlib.metadata.version(_imported_as(requirement))
+        except importlib.metadata.PackageNotFoundError:
+            version = None
+        if not version or (requirement.endswith(".whl") and f"-{version}-" not in requirement):
+            missing.append(requirement)
+    if missing and importlib.util.find_spec("torch") and not VENV.exists():
+        command = shlex.join([sys.executable, "-m", "pip", "install", *missing])
+        print(
+            f"Notice: {sys.executable} lacks some packages, so this project gets {VENV}, with a "
+            f"torch of its own. To do without that, delete it and run: {command}",
             file=sys.stderr,
         )
     return not missing
@@ -54,15 +78,16 @@ def requirements_for(name: str, extras: dict[str, list[str]]) -> list[str]:
 def wanted_for(names: list[str]) -> dict[str, list[str]]:
     import tomllib
 
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    settings = (ROOT / "pyproject.toml").read_text("utf-8")
+    project = tomllib.loads(settings.replace("{root:uri}", ROOT.as_uri()))["project"]
     extras = {name: requirements_for(name, project["optional-dependencies"]) for name in names}
     return {"base": project["dependencies"], **extras}
 
 
 def install(names: list[str]) -> None:
-    settings, constraints = ROOT / "pyproject.toml", ROOT / "constraints.txt"
     wanted = wanted_for(names)
-    version = hashlib.sha256(settings.read_bytes() + constraints.read_bytes()).hexdigest()
+    files = filter(Path.exists, (ROOT / "pyproject.toml", CONSTRAINTS))
+    version = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
     VENV.mkdir(exist_ok=True)
     with (VENV / ".lock").open("w") as lock:
         fcntl.lockf(lock, fcntl.LOCK_EX)  # two runs may start at once
@@ -77,16 +102,18 @@ def install(names: list[str]) -> None:
             subprocess.run([sys.executable, "-m", "venv", str(VENV)], check=True)
         packages = [package for name in missing for package in wanted[name]]
         pip = [str(VENV / "bin" / "python"), "-m", "pip", "install", "--quiet"]
-        subprocess.run([*pip, "-c", str(constraints), *packages], check=True, stdout=sys.stderr)
+        if CONSTRAINTS.exists():
+            pip += ["-c", str(CONSTRAINTS)]
+        subprocess.run([*pip, *packages], check=True, stdout=sys.stderr)
         for name in missing:
             stamps[name].write_text(version)
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] == ["--is-ready"]:
-        sys.exit(not is_ready())
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit("Error: samestep needs Python 3.11 or later. Set PYTHON to one.")
+    if sys.argv[1:2] == ["--is-ready"]:
+        sys.exit(not is_ready(sys.argv[2:]))
     if sys.argv[1:2] == ["--list"]:
         print("\n".join(line for lines in wanted_for(sys.argv[2:]).values() for line in lines))
         sys.exit()

@@ -1,5 +1,5 @@
 #!/bin/sh
 # Train on the cpu backend.
-# The arguments go to cpu_train.py, and common.sh lists the environment's settings.
+# The arguments go to the program. common.sh says which, and lists the environment's settings.
 . "$(dirname "$0")/common.sh"
 train cpu "$@"

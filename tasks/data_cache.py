@@ -1,7 +1,7 @@
 """A task's data: each split's file, its prepared form in the cache, and what is held out."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,6 @@ Entry = tuple[Path, dict[str, Any]]
 class FileConfig(ReadOptions, TrainConfig):
     eval_fraction: float = 0.2
     """Without `eval_data`, the share of the training data to hold out. 0: evaluate nothing."""
-    sanity_eval_batches: int = field(default=2, kw_only=True)
     skip_rows: int | None = setting(None, describes_file=True)
     cache_dir: str | None = setting(None, changes_result=False)
 
@@ -53,6 +52,8 @@ class DataCache:
 
     def splits(self) -> list[str]:
         """The splits that this launch reads from files of their own."""
+        if self.config.mode == "export":
+            return []
         if self.config.mode != "train":
             return [self.config.mode]
         return ["train", "eval"] if self.config.eval_data else ["train"]
@@ -93,7 +94,9 @@ class DataCache:
         return self.config.eval_fraction if split == "train" and self.holds_out else 0
 
     def skips(self, split: str) -> bool:
-        """Training goes without evaluation if there is no --eval_data and nothing is held out."""
+        """An export needs no data, and a training may have nothing to evaluate."""
+        if self.config.mode == "export":
+            return True
         if split != "eval" or self.config.mode != "train":
             return False
         return not self.holds_out and not self.config.eval_data

@@ -1,5 +1,7 @@
 """Forecast a column of any table from the rows before it."""
 
+import inspect
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -34,8 +36,7 @@ from utils.plots import plot_forecast
 from . import migrate
 from .data_cache import Entry, FileConfig
 from .file_task import FileTask
-
-WEATHER = str(Path(__file__).resolve().parent.parent / "raw_data" / "jfk_weather.csv")
+from .shipped_data import WEATHER
 
 
 @dataclass
@@ -87,7 +88,8 @@ class ForecastConfig(ForecastDataConfig):
 class ForecastData(FileTask):
     """Reads a table into windows, and writes predictions. The model and its loss are a subclass's.
 
-    The model predicts the change from the last value, so it starts out at persistence.
+    The model predicts the change from the last value, so it starts out at persistence. In a
+    subclass that has other data, and so never calls `read_windows`, all of this stands aside.
     """
 
     config_class: ClassVar[type[TrainConfig]] = ForecastDataConfig
@@ -99,6 +101,12 @@ class ForecastData(FileTask):
     future_windows: Windows | None = None
     splits_future_rows = False
     """Whether the rows after the last target count in the split. A stored run says so."""
+
+    def prepare_data(self) -> None:
+        members = (value for each in type(self).__mro__ for value in vars(each).values())
+        functions = map(inspect.unwrap, filter(inspect.isfunction, members))
+        if any("read_windows" in function.__code__.co_names for function in functions):
+            super().prepare_data()
 
     def source(self, split: str) -> str:
         return WEATHER if split == "train" and not self.config.train_data else super().source(split)
@@ -190,7 +198,7 @@ class ForecastData(FileTask):
         return windows
 
     def build_collator(self) -> Any:
-        return already_collated
+        return already_collated if self.scaler else super().build_collator()
 
     def forecast(self, model: nn.Module, batch: dict[str, torch.Tensor]) -> torch.Tensor:
         """In the data's own units."""
@@ -211,7 +219,9 @@ class ForecastData(FileTask):
             self.has_filled_future = True
         return batch | like_batch(windows.ending_at(batch["end"].cpu()))
 
-    def predict_step(self, model: nn.Module, batch: dict[str, torch.Tensor]) -> dict[str, Any]:
+    def predict_step(self, model: nn.Module, batch: dict[str, torch.Tensor]) -> Mapping[str, Any]:
+        if not self.scaler:
+            return super().predict_step(model, batch)
         batch = self.with_future_forecasts(model, batch)
         (labels, rows), ends = self.predicted, batch["end"].tolist()
         columns: dict[str, Any] = {}
@@ -224,6 +234,8 @@ class ForecastData(FileTask):
         return columns
 
     def report_predictions(self, path: Path) -> dict[str, float]:
+        if not self.scaler:
+            return {}
         table = pd.read_csv(path, usecols=["actual", "prediction"])
         plot_forecast(
             table["actual"], table["prediction"], self.roles.target, path.with_suffix(".png")
@@ -232,6 +244,8 @@ class ForecastData(FileTask):
         return {"rmse": errors.pow(2).mean() ** 0.5} if len(errors) else {}
 
     def task_state(self) -> dict[str, Any]:
+        if not self.scaler:
+            return {}
         return {
             "roles": asdict(self.roles),
             "scaler": asdict(self.scaler),
@@ -239,6 +253,8 @@ class ForecastData(FileTask):
         }
 
     def load_task_state(self, state: dict[str, Any]) -> None:
+        if "roles" not in state:  # It is a subclass's own.
+            return
         state = migrate.forecast_state(state)
         self.roles, self.scaler = Roles(**state["roles"]), Scaler(**state["scaler"])
         if not self.config.init_from:

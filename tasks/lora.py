@@ -147,6 +147,8 @@ class Lora:
         if Path(base_name).is_dir():
             base_name = str(Path(base_name).resolve())
         model.peft_config["default"].base_model_name_or_path = base_name
+        # The model card takes the base's name from these two.
+        model.config.name_or_path = model.get_base_model().name_or_path = base_name
         _save_adapter(model, folder, _trains_embeddings(self.config))
         generation.save(model.generation_config, folder)
 

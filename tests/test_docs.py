@@ -10,46 +10,47 @@ import trainer
 from harness import ROOT, difference, run_script, series
 from toy import plain_loop
 
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("benchmarks/*.md")]
 
 
-def write_program(page, backend):
-    code = re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)[1]
-    Path("mine.py").write_text(code.replace("DDPTrainer", f"{backend}Trainer"))
+def write_program(page):
+    Path("mine.py").write_text(blocks_of(page)[0].replace("from samestep", "from trainer"))
     return Path("mine.py").resolve()
 
 
-def test_the_readmes_trainer_runs_unchanged_on_every_backend():
-    for backend, ranks in (("CPU", 1), ("DDP", 2), ("FSDP", 2), ("DeepSpeed", 2)):
-        run_script(
-            write_program("README.md", backend),
-            f"--output_dir={backend}",
-            "--hidden=32",
-            ranks=ranks,
-        ).ok()
-        assert difference("CPU", backend) < 1e-5 and series(backend, "eval/accuracy")[-1] > 0.8
-    assert (
-        "Width of the hidden layer" in run_script(Path("mine.py").resolve(), "--help").ok().output
-    )
+@pytest.fixture
+def launch(monkeypatch):
+    def launch(backend, ranks, *arguments):
+        monkeypatch.setenv("SAMESTEP_BACKEND", backend)
+        output = run_script(*arguments, ranks=ranks).ok().output
+        assert "--mode=predict" in arguments or backend in output
+
+    return launch
 
 
-def test_the_walk_through():
-    page = "docs/walkthrough.md"
-    run_script(write_program(page, "CPU"), "--output_dir=whole").ok()
-    run_script(write_program(page, "DDP"), "--output_dir=run", "--stop_at_step=60", ranks=2).ok()
-    run_script(
-        write_program(page, "DeepSpeed"), "--output_dir=run", "--stop_at_step=90", ranks=2
-    ).ok()
-    run_script(write_program(page, "FSDP"), "--output_dir=run", ranks=3).ok()
-    run_script(write_program(page, "FSDP"), "--output_dir=run", "--mode=predict", ranks=2).ok()
+def test_the_readmes_trainer_runs_unchanged_on_every_backend(launch):
+    program = write_program("README.md")
+    for backend, ranks in (("cpu", 1), ("ddp", 2), ("fsdp", 2), ("deepspeed", 2)):
+        run = backend.upper()
+        launch(backend, ranks, program, f"--output_dir={run}", "--hidden=32")
+        assert difference("CPU", run) < 1e-5 and series(run, "eval/accuracy")[-1] > 0.8
+    assert "Width of the hidden layer" in run_script(program, "--help").ok().output
+
+
+def test_the_tutorial(launch):
+    program = write_program("docs/tutorial.md")
+    launch("cpu", 1, program, "--output_dir=whole")
+    launch("ddp", 2, program, "--output_dir=run", "--stop_at_step=60")
+    launch("fsdp", 3, program, "--output_dir=run")
+    launch("ddp", 2, program, "--output_dir=run", "--mode=predict")
     assert difference("whole", "run") < 1e-5 and series("run", "eval/f1")[-1] > 0.9
     assert Path("run/predictions.csv").read_text().count("\n") == 1 + 297
 
 
 @pytest.mark.quick
-def test_the_flags_page_is_up_to_date():
-    render = runpy.run_path(str(ROOT / "scripts/write_flags_page.py"))["render"]
-    assert (ROOT / "docs/flags.md").read_text() == render(), "run scripts/write_flags_page.py"
+def test_the_listed_flags_are_up_to_date():
+    render = runpy.run_path(str(ROOT / "scripts/write_flags.py"))["render"]
+    assert (ROOT / "docs/reference.md").read_text() == render(), "run scripts/write_flags.py"
 
 
 @pytest.mark.quick
@@ -66,7 +67,7 @@ def test_links_and_flags_exist(page):
             assert anchor in [
                 heading.lower().replace(" ", "-").replace("'", "") for heading in headings
             ]
-    known = set(re.findall(r"\| `--(\w+)`", (ROOT / "docs/flags.md").read_text()))
+    known = set(re.findall(r"\| `--(\w+)`", (ROOT / "docs/reference.md").read_text()))
     assert set(re.findall(r"--([a-z]+_\w+)", text)) - known <= {"include_path"}  # lm-eval's
 
 
@@ -98,7 +99,9 @@ def test_the_reference_lists_every_public_name():
     listed = set(
         re.findall(
             r"`(\w+)",
-            "".join((ROOT / f"docs/{page}.md").read_text() for page in ("reference", "methods")),
+            "".join(
+                (ROOT / f"docs/{page}.md").read_text() for page in ("reference", "your-trainer")
+            ),
         )
     )
     on_a_trainer = {name for name in dir(trainer.CPUTrainer) if not name.startswith("_")}

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -11,8 +11,11 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from . import hugging_face
 from .audits.model_audits import ModelAudits
+from .audits.no_trace import keeping_attributes, reading_without_trace
 from .audits.same_data import SameDataAudit
+from .config import chosen_names
 from .data.evaluation import EvalBatches, as_metrics
 from .data.outputs import Outputs, concatenate
 from .data.predictions import with_same_columns, written_to
@@ -50,7 +53,7 @@ class Evaluator:
 
     def evaluate(self) -> dict[str, float]:
         with self.around_evaluation():
-            metrics = self._own_metrics(self.task.config.max_eval_batches)
+            metrics = self._own_metrics()
         return _metrics_of_rank_0(metrics, self.world)
 
     def try_briefly(self) -> None:
@@ -59,44 +62,78 @@ class Evaluator:
         evaluates_at_once = config.eval_at_start and self.task.step == 0
         if not config.sanity_eval_batches or evaluates_at_once:
             return
-        batches = min(filter(None, (config.sanity_eval_batches, config.max_eval_batches)))
         buffers = self.task.model_buffers.snapshot()
         with (
             self.engine.in_shards(checks_structure=True),
             self.audits.around_trial(),
             self.media.muted(),
+            keeping_attributes([self.task]),
             # A library of metrics would warn about so few samples.
             warnings.catch_warnings(action="ignore"),
         ):
             try:
-                self._own_metrics(batches)
+                for dataset in self.task.eval_sets.values():
+                    self._try_on(dataset)
             except Exception as error:
                 error.add_note("This was the trial evaluation. To skip it: --sanity_eval_batches 0")
                 raise
         self.task.model_buffers.go_back_to(buffers)
+
+    def _try_on(self, dataset: Any) -> None:
+        task, config = self.task, self.task.config
+        if any(isinstance(each, Iterator) for each in [dataset, *_attributes_of(dataset)]):
+            return  # It could not give the trial's samples again.
+
+        def score(batches: EvalBatches) -> None:
+            as_metrics(task.eval_loop(task.model, batches), "")
+
+        def can_score(batches: EvalBatches) -> bool:
+            try:
+                score(batches)
+            except Exception:
+                if not batches.is_finished or "sanity_eval_batches" in chosen_names(config):
+                    raise
+                return False
+            return True
+
+        few = min(filter(None, (config.sanity_eval_batches, config.max_eval_batches)))
+        with reading_without_trace(dataset):
+            has_scored = self._pass_over(self._batches_of(dataset, "eval", None, few), can_score)
+            # A metric may need all the samples, as one does that needs every class.
+            if self.world.any(not has_scored):
+                notice("the metrics fail on a few batches, so the whole evaluation is tried now.")
+                most = config.max_eval_batches
+                self._pass_over(self._batches_of(dataset, "eval", None, most), score)
 
     def gather(self, outputs: Iterable[Mapping[str, Any]], on_cpu: bool) -> Outputs:
         if self._batches is None:
             raise TrainerError("self.gather works only inside eval_loop.")
         gathered = self._batches.gather(outputs, on_cpu)
         self._minds_padding = True
+        if hugging_face.transformers_model_in(self.task.model):
+            return hugging_face.padded_on_demand(gathered)
         return gathered
 
     def is_padding(self) -> bool:
         if self._batches is None:
             return self.engine.is_padding or self.world.repeats_another_rank
         self._minds_padding = True
-        return self._batches.rows[-1:] == [None] or self.world.repeats_another_rank
+        return self._batches.is_at_padding() or self.world.repeats_another_rank
 
-    def _own_metrics(self, most_batches: int | None) -> dict[str, float]:
-        metrics = {}
+    def _own_metrics(self) -> dict[str, float]:
+        metrics, most_batches = {}, self.task.config.max_eval_batches
         for name, dataset in self.task.eval_sets.items():
             batches = self._batches_of(dataset, "eval", most_batches=most_batches)
             if name not in self._audited_sets:
                 self._audited_sets.add(name)
                 batches.checking = SameDataAudit(dataset, "eval", self.world, self.task).checking
-            result = self._pass_over(batches, partial(self.task.eval_loop, self.task.model))
-            metrics.update(as_metrics(result, f"eval/{name}/" if name else "eval/"))
+            models_loss = hugging_face.EvaluationLoss(self.task.model, batches.is_at_padding)
+            with models_loss.recording():
+                result = self._pass_over(batches, partial(self.task.eval_loop, self.task.model))
+            prefix = f"eval/{name}/" if name else "eval/"
+            metrics.update(as_metrics(result, prefix))
+            if (loss := models_loss.mean(self.world)) is not None:
+                metrics.setdefault(f"{prefix}loss", loss)
             if batches.has_padding and not (self._minds_padding or metrics_held_by(self.task)):
                 warn(
                     "a rank that runs out of batches repeats one, and a metric that keeps its own "
@@ -204,7 +241,7 @@ class Evaluator:
         world = dataclasses.replace(self.world, mesh=self.world.mesh.for_evaluation())
         return EvalBatches(
             dataset,
-            self.task.collator,
+            hugging_face.collator_for(self.task.model, self.task.collator),
             config,
             world,
             split,
@@ -225,6 +262,10 @@ class Evaluator:
     def _stop_if_signalled(self) -> None:
         if self.stop_signal.may_end_evaluation and self.world.any(self.stop_signal.received > 0):
             raise Signalled
+
+
+def _attributes_of(dataset: object) -> Iterable[object]:
+    return getattr(dataset, "__dict__", {}).values()
 
 
 def _metrics_of_rank_0(metrics: dict[str, float], world: World) -> dict[str, float]:

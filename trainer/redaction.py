@@ -89,9 +89,10 @@ def hide_in_command(words: Sequence[str], declared: Mapping[str, bool | None]) -
         if word.startswith("--") or word == "-c":
             flag, equals, value = word.partition("=")
             lead = flag + equals
-        hides = declared.get(flag.removeprefix("--"))
+        setting = flag.removeprefix("--").partition(".")[0]
+        hides = declared.get(setting)
         if hides is None:
-            hides = is_secret(flag, value)
+            hides = is_secret(flag, value) or is_secret(setting, value)
         shown.append(lead + (HIDDEN if hides and value else hide_in_value(value)))
         if lead.endswith("="):
             flag = ""

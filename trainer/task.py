@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.utils.data import default_collate
 
+from . import hugging_face
 from .audits.class_mistakes import check_hook_names
 from .callbacks import Callback
 from .callbacks.from_flags import callbacks_from_flags
@@ -205,6 +206,8 @@ class Task(ABC):
 
     def export(self, weights: Path, folder: Path) -> None:
         """Write the final weights into `folder` in another format. Runs on one rank."""
+        if hugging_face.transformers_model_in(self.model):
+            hugging_face.export_pretrained(self.model, [self.collator, self], weights, folder)
 
     def export_probe(self, model: Any, device: torch.device) -> torch.Tensor | None:
         """The outputs for one fixed input, on which the export must agree with the model."""

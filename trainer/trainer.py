@@ -1,6 +1,5 @@
 """`Trainer`: what you call. task.py has what you override, and loop.py the training loop."""
 
-from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -12,6 +11,8 @@ from torch import nn
 
 from . import build
 from .audits.class_mistakes import check_config_class, check_hook_names
+from .audits.same_export import audited_export
+from .backends import BackendOfTheLaunch, engine_class_of
 from .callbacks import Callback
 from .callbacks.moving_average import MovingAverage
 from .checkpoint.checkpointer import Checkpointer
@@ -26,6 +27,7 @@ from .messages import messages_of_a_run, notice, notify
 from .metrics import media
 from .metrics.reporter import check_loggers, format_metrics
 from .model.shards import Shard
+from .run.export_mode import refuse_other_export, result_of, write_export_alone
 from .run.find_weights import Weights, open_weights
 from .run.folder import RunFolder
 from .run.inference_results import label_predictions, write_evaluation
@@ -41,6 +43,8 @@ from .training import Training
 class Trainer(Task):
     """Its own few private names are mangled, so that a helper of yours can have any name."""
 
+    backend = BackendOfTheLaunch()
+
     __engine: Engine
     __evaluator: Evaluator
     __media: media.Media
@@ -51,9 +55,9 @@ class Trainer(Task):
         self.config = self.config_class() if config is None else config
         self.callbacks = []
 
-    @abstractmethod
     def engine_class(self) -> type[Engine]:
-        """The backend. trainers.py has a subclass for each."""
+        """Override this for a backend of your own."""
+        return engine_class_of(self.backend)
 
     @classmethod
     def main(cls, tasks: Mapping[str, type["Trainer"]] | None = None) -> None:
@@ -113,6 +117,20 @@ class Trainer(Task):
             outputs = self.__evaluator.predict(samples, keep)
             self.world.on_main(partial(label_predictions, self.run_folder, self.config, weights))
         return outputs
+
+    def write_export(self) -> None:
+        """Write export/ in `output_dir`, of the run's result or of the `init_from` weights."""
+        with self.__launch("export"):
+            weights = self.__open_trained_run(prepares_data=True)
+            self.world.on_main(partial(refuse_other_export, self.run_folder, self.config, weights))
+            build.build_dataset(self, "eval")  # The model may take its sizes from that.
+            model = self.__load_model(weights).state
+            result = result_of(weights, model)
+            export = audited_export(self, result, model, self.__engine, self.__evaluator.call)
+            with self.__engine.in_shards():
+                write_export_alone(result, self.config, self.run_folder, model, export)
+            self.run_folder.upload()
+            notify(f"Export: {self.run_folder.location / 'export'}")
 
     def preprocess(self) -> None:
         """Run `prepare_data` as training would, and nothing else. No run's folder is made."""
@@ -291,7 +309,7 @@ class Trainer(Task):
         # The model that training would begin with may take its sizes from the training data.
         build.build_dataset(self, "train")
 
-    def __load_model(self, weights: Weights | None) -> None:
+    def __load_model(self, weights: Weights | None) -> build.PlacedModel:
         self.collator = self.build_collator()
         build.build_model(self, self.__engine)
         model = build.place_model(self, self.__engine, weights, trains=False)
@@ -300,6 +318,7 @@ class Trainer(Task):
             model.state.load_weights(weights)
         if weights and self.config.use_ema:
             model.state.load_average(weights)
+        return model
 
     def __use_model(self, model: build.PlacedModel) -> None:
         self.__evaluator = Evaluator(self, self.__engine, model.audits, self.__media)

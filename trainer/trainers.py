@@ -1,6 +1,5 @@
-"""A trainer for each backend. Each names its engine, which is imported only when it is used."""
+"""A trainer for each backend. It keeps that backend, whichever script launches it."""
 
-from .engines.base import Engine
 from .trainer import Trainer
 
 
@@ -9,21 +8,11 @@ class CPUTrainer(Trainer):
 
     backend = "cpu"
 
-    def engine_class(self) -> type[Engine]:
-        from .engines.single import SingleProcessEngine
-
-        return SingleProcessEngine
-
 
 class DDPTrainer(Trainer):
     """Every rank holds the whole model. Without a launcher, this is the trainer for one GPU."""
 
     backend = "ddp"
-
-    def engine_class(self) -> type[Engine]:
-        from .engines.ddp import DDPEngine
-
-        return DDPEngine
 
 
 class FSDPTrainer(Trainer):
@@ -31,18 +20,8 @@ class FSDPTrainer(Trainer):
 
     backend = "fsdp"
 
-    def engine_class(self) -> type[Engine]:
-        from .engines.fsdp import FSDPEngine
-
-        return FSDPEngine
-
 
 class DeepSpeedTrainer(Trainer):
     """ZeRO stages 0 to 3, offload, and pipelines."""
 
     backend = "deepspeed"
-
-    def engine_class(self) -> type[Engine]:
-        from .engines.deepspeed.engine import DeepSpeedEngine
-
-        return DeepSpeedEngine

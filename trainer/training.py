@@ -9,9 +9,10 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
-from . import build
+from . import build, hugging_face
 from .audits.initial_weights import check_initial_settings
 from .audits.late_writes import refusing_writes
+from .audits.lightning_hooks import check_lightning_modules
 from .audits.same_data import SameDataAudit
 from .audits.same_export import audited_export
 from .audits.split_loss import SplitLossAudit
@@ -40,7 +41,7 @@ from .model.sync_batch_norm import has_batch_norm
 from .optim.masters import AllMasters
 from .optim.optimizers import by_name
 from .progress import Progress
-from .run.final_weights import Export, check_was_trained, choose_result, write_result
+from .run.final_weights import check_was_trained, choose_result, write_result
 from .run.find_weights import Weights, find_resume_point, open_weights
 from .run.guarded_evaluation import GuardedEvaluation
 from .run.idle_settings import report_idle_settings
@@ -104,6 +105,7 @@ class Training:
             refuse_if_unsearchable(self.config, self.has_own_step, task.train_fetcher.is_stream)
 
         build.build_model(task, self.engine)
+        task.train_fetcher.collate = hugging_face.collator_for(task.model, task.collator)
         self._plan_batch_norm()
         self.model = build.place_model(task, self.engine, self.weights, trains=True)
         self.masters = AllMasters(task, self.engine.shards, self.engine.whole, self.world)
@@ -129,6 +131,7 @@ class Training:
         task.progress = Progress()
         self.denominator_estimates = Estimates(is_fp16=task.loss_scaler.enabled)
         build.build_callbacks(task)
+        check_lightning_modules(task)
 
         optimizers = {name: OptimizerState(self.masters, name) for name in self.masters}
         task.checkpoints.track(
@@ -192,9 +195,7 @@ class Training:
         with self.engine.in_shards(checks_structure=True):
             average = CallbackStates(task, task.parameter_shards).tensors().get("ema", {})
             result = choose_result(config, folder, task.progress, model, average, task.task_state())
-        export: Export = task.export
-        if config.audit_export and overrides(task, "load_export"):
-            export = audited_export(task, result, model, self.engine, evaluator.call)
+        export = audited_export(task, result, model, self.engine, evaluator.call)
         with self.engine.in_shards():
             write_result(result, config, folder, task.step, model, export)
 

@@ -1,4 +1,4 @@
-"""Run generated programs on every backend, and write docs/supported.md from the verdicts.
+"""Run generated programs on every backend, and write benchmarks/supported.md from the verdicts.
 
 Verdicts are kept as they come, in a file that is named after the commit. A second run of the same
 code repeats only what is missing or has failed, and one of other code starts afresh.
@@ -35,7 +35,7 @@ def measure(data: Path, rounds: int) -> list[Table]:
     version = _code_version()
     verdicts = judge_on_all_cores(groups, verdicts_file("programs"), judge_generated)
     if rounds >= ROUNDS:
-        (ROOT / "docs/supported.md").write_text(render_page(drawn, verdicts, version))
+        (ROOT / "benchmarks/supported.md").write_text(render_page(drawn, verdicts, version))
     refuse_failures(verdicts, lambda backend, program: command(parse(program), backend))
     return [count_verdicts(drawn, verdicts)]
 

@@ -1,4 +1,4 @@
-"""The text of docs/supported.md."""
+"""The text of benchmarks/supported.md."""
 
 import re
 from collections import Counter
@@ -30,7 +30,7 @@ freezes and hooks until that step, except `table=max_norm`, `extra=teacher` and 
 | wrong | It finished with another result |
 | crashed | Any other exception, a hang, or ranks that disagree |
 
-These programs vary the model. [Another thousand](benchmarks.md#wide-programs) vary the loss,
+These programs vary the model. [Another thousand](README.md#wide-programs) vary the loss,
 the data and the optimizer. Combinations that PyTorch itself cannot run are left out.
 This command runs one program, and shrinks it if it fails:
 

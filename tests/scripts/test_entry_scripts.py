@@ -1,7 +1,6 @@
 """The files that people copy: they match the forecast task, and their instructions work."""
 
 import importlib.util
-import re
 import shutil
 import sys
 from pathlib import Path
@@ -46,13 +45,9 @@ OWN_METHODS = """
 
 
 def with_own_model_and_data(backend):
-    """The entry script after the three steps in its docstring."""
-    text = (ROOT / f"{backend}_train.py").read_text().partition("\nif __name__")[0]
-    text = text.replace("from trainer import", "from trainer import TrainConfig,")
-    text = text.replace("(ForecastDataConfig)", "(TrainConfig)").replace("(ForecastData, ", "(")
-    text = re.sub(r"    def __post_init__.*?\n\n\n", "", text, flags=re.S)
-    ending = f'\nif __name__ == "__main__":\n    My{TRAINERS[backend]}Trainer.main()\n'
-    return text + OWN_METHODS + ending  # a later definition replaces an earlier one
+    """A later definition replaces an earlier one, and nothing else is touched."""
+    text, main, ending = (ROOT / f"{backend}_train.py").read_text().partition("\nif __name__")
+    return text + OWN_METHODS + main + ending
 
 
 @pytest.fixture
@@ -111,8 +106,11 @@ def test_each_script_steps_a_plateau_scheduler(backend):
 
 def test_a_copy_takes_a_model_and_data_of_ones_own():
     Path("mine.py").write_text(with_own_model_and_data("ddp"))
-    run_script(Path("mine.py").resolve(), "--learning_rate=0.3", "--output_dir=run", ranks=2).ok()
-    assert series("run", "eval/worst")[-1] < 2
+    mine = Path("mine.py").resolve()
+    output = run_script(mine, "--learning_rate=0.3", "--output_dir=run", ranks=2).ok().output
+    assert series("run", "eval/worst")[-1] < 2 and "weather" not in output
+    run_script(mine, "--mode=predict", "--output_dir=run").ok()
+    assert Path("run/predictions.csv").read_text().startswith("error\n")
 
 
 @pytest.mark.slow

@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from harness import ROOT, difference, shell
+from harness import ROOT, difference, series, shell
+from tasks import TASKS
 
 PIP = (sys.executable, "-m", "pip")
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
@@ -128,26 +129,63 @@ def test_the_wheels_other_tasks_are_picked_by_name(site):
     ("folder", "name"),
     [("Mein Größtes Café (2)", "mein-grosstes-cafe-2"), ("实验", "my-project"), ("a/_b\\1", "b-1")],
 )
-def test_a_new_project_is_a_faithful_copy_named_after_its_folder(source, site, folder, name):
+def test_a_new_project_is_small_and_named_after_its_folder(site, folder, name):
     assert name in samestep(site, "new", folder).ok().output
-    tracked = subprocess.check_output(["git", "ls-files"], cwd=source, text=True).splitlines()
-    copied = files_in(folder)
-    assert set(copied) == set(tracked)
-    changed = {n for n in tracked if copied[n].read_bytes() != (source / n).read_bytes()}
-    assert changed <= {"README.md", "pyproject.toml"}
-    assert all(os.access(copied[n], os.X_OK) == os.access(source / n, os.X_OK) for n in tracked)
-    assert copied["README.md"].read_text("utf-8").startswith(f"# {Path(folder).name}\n")
-    assert tomllib.loads(copied["pyproject.toml"].read_text("utf-8"))["project"]["name"] == name
+    written = files_in(folder)
+    assert len([each for each in written if not each.startswith("scripts/run_")]) == 9
+    assert written["README.md"].read_text("utf-8").startswith(f"# {Path(folder).name}\n")
+    assert tomllib.loads(written["pyproject.toml"].read_text("utf-8"))["project"]["name"] == name
+    assert json.loads(written[".vscode/launch.json"].read_text())["configurations"]
     samestep(site, "new", folder).refused("not an empty folder")
 
 
+def in_project(site, script, *flags, **environment):
+    """With `python3` as the interpreter that has the packages, and with PYTHON unset."""
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment |= dict(PYTHON=None, PATH=path, PYTHONPATH=site, SAMESTEP_LOGGERS="")
+    return shell("sh", f"demo/scripts/run_{script}.sh", *flags, **environment).ok().output
+
+
+@pytest.mark.slow
+def test_a_new_project_trains_at_once_on_the_scripts_backend_and_carries_the_library(site):
+    samestep(site, "new", "demo").ok()
+    flags = ["-c", "demo/config.yaml", "--max_epochs=1", "--output_dir=run"]
+    assert "ddp" in in_project(site, "train_ddp", *flags, "--stop_at_step=9")
+    (wheel,) = Path("demo/vendor").iterdir()
+    shell(*PIP, "install", "--no-deps", "--target", "elsewhere", wheel).ok()
+    assert files_in("elsewhere/samestep").keys() == files_in(site / "samestep").keys()
+    assert "fsdp" in in_project(Path("elsewhere").resolve(), "train_fsdp", "--output_dir=run")
+    in_project(site, "infer_cpu", "--output_dir=run")
+    assert series("run", "eval/accuracy")[-1] > 0.7 and not Path("demo/.venv").exists()
+    assert Path("run/predictions.csv").read_text().count("\n") == 1 + 297
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [["--task=forecast"], ["--task=forecast", "--with-trainer"]])
+def test_a_new_project_with_a_tasks_file_is_that_task(site, options):
+    samestep(site, "new", "demo", *options).ok()
+    in_project(site if len(options) == 1 else "", "train_cpu", *SHORT, "--output_dir=new")
+    shell(sys.executable, ROOT / "cpu_train.py", *SHORT, "--output_dir=clone").ok()
+    assert difference("new", "clone") == 0
+
+
+@pytest.mark.slow
+def test_each_tasks_file_runs_as_a_projects_program(site):
+    for task in TASKS:
+        samestep(site, "new", task, "--task", task).ok()
+    code = f"import runpy\nfor task in {[*TASKS]}: runpy.run_path(task + '/train.py')[task.title()]"
+    shell(sys.executable, "-c", code, PYTHONPATH=site).ok()
+
+
 @pytest.mark.sweep
-def test_a_new_project_builds_and_sets_itself_up(site):
+def test_a_new_project_sets_itself_up_on_another_machine(site):
     demo = Path("My Démo").resolve()
-    samestep(site, "new", demo).ok()
-    assert build(demo, "wheels").name.startswith("my_demo-")
-    outcome = shell("sh", demo / "scripts/run_train_ddp.sh", *SHORT, PYTHON=None, timeout=390).ok()
-    assert "Installing into" in outcome.output and "eval/rmse" in outcome.output
+    samestep(site, "new", "first").ok()
+    shutil.move("first", demo)
+    venv.create("bare", with_pip=True)
+    bare = dict(PYTHON=Path("bare/bin/python").resolve(), timeout=390)
+    outcome = shell("sh", demo / "scripts/run_train_ddp.sh", *SHORT, **bare).ok()
+    assert "Installing into" in outcome.output and "eval/accuracy" in outcome.output
     assert not list(demo.glob(".venv/lib/*/site-packages/deepspeed"))
     flags = [*SHORT, "--loggers", "tensorboard", "--output_dir", "board"]
     outcome = shell("sh", demo / "scripts/run_train_cpu.sh", *flags, PYTHON=None).ok()
@@ -157,6 +195,7 @@ def test_a_new_project_builds_and_sets_itself_up(site):
     installed = {path.name for path in demo.glob(".venv/lib/*/site-packages/*")}
     assert "transformers" in installed and "datasets" not in installed
     shell(sys.executable, demo / "scripts/install.py", "absent").refused("neither an extra")
+    shell(demo / ".venv/bin/python", "-m", "pip", "install", demo).ok()
     shutil.rmtree(demo)
 
 

@@ -1,6 +1,7 @@
 """What people who come from other trainers look for."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -213,3 +214,154 @@ def process_groups_after_each_run(backend):
 def test_a_sweep_piles_up_no_process_groups(backend):
     first, second = on_ranks(2, process_groups_after_each_run, backend).ok().results[0]
     assert second == first
+
+
+class NeedsEverySample(Toy):
+    def compute_metrics(self, outputs):
+        self.best = min(getattr(self, "best", 9), len(outputs["loss"]))
+        assert len(outputs["loss"]) > 2
+        return {"best": self.best}
+
+
+def test_the_evaluation_is_tried_by_default_and_whole_if_a_few_batches_do_not_do():
+    assert train(NeedsEverySample, eval_batch_size=1)["eval/best"] > 2
+    with pytest.raises(AssertionError):
+        train(NeedsEverySample, "asked", eval_batch_size=1, sanity_eval_batches=2)
+    mistyped = type("Mistyped", (Toy,), {"compute_metrics": lambda self, outputs: outputs["los"]})
+    with pytest.raises(KeyError, match="los"):
+        train(mistyped, "slip")
+    assert rows("slip", "train/loss") == []
+
+
+class ReadOnce(IterableDataset):
+    def __init__(self):
+        self.samples = iter(make_samples(9))
+
+    def __iter__(self):
+        return self.samples
+
+
+def test_the_trial_takes_no_samples_from_a_stream_that_can_be_read_only_once():
+    class Task(NeedsEverySample):
+        def build_dataset(self, split):
+            return ReadOnce() if split == "eval" else super().build_dataset(split)
+
+    assert train(Task, eval_batch_size=2, max_epochs=1)["eval/best"] == 9
+
+
+class LightningModule(nn.Module):
+    """Stands in for Lightning's class, which benchmarks/ports.py tries."""
+
+    global_step = 0
+
+    def on_train_batch_end(self): ...
+
+    def on_before_optimizer_step(self): ...
+
+    def configure_optimizers(self): ...
+
+    def training_step(self): ...
+
+    def on_test_end(self): ...
+
+
+class Lit(Net, LightningModule):
+    def training_step(self, batch):
+        return mean_loss(self, batch) * self.ramp
+
+    @property
+    def ramp(self):
+        return self.global_step / 10
+
+    def on_train_batch_end(self): ...
+
+    def on_before_optimizer_step(self): ...
+
+    def configure_optimizers(self): ...
+
+    def on_test_end(self): ...
+
+
+def test_a_lightning_module_is_refused_with_each_hook_that_would_never_run():
+    class Unported(Toy):
+        def build_model(self):
+            return Lit()
+
+        def training_step(self, model, batch):
+            return model.training_step(batch)
+
+    with pytest.raises(trainer.TrainerError) as refusal:
+        train(Unported)
+    assert "Nothing would call on_train_batch_end, on_before_optimizer_step." in str(refusal.value)
+    assert "global_step would stay 0" in str(refusal.value)
+
+    class CallsTheHook(trainer.Callback):
+        def on_step_end(self, trainer, updated):
+            trainer.model.on_train_batch_end()
+
+    class Ported(Toy):
+        def build_model(self):
+            return type("Mended", (Lit,), {"on_before_optimizer_step": None})()
+
+        def build_callbacks(self):
+            return [CallsTheHook()]
+
+    train(Ported, **IN_ORDER)
+    assert difference("run", plain_loop()[0]) < 1e-5
+
+
+def test_dotted_flags_set_one_key_over_a_flag_a_file_or_the_saved_run(monkeypatch):
+    monkeypatch.setenv("SAMESTEP_BACKEND", "cpu")
+
+    def arguments(*flags):
+        return build_trainer(Toy, None, flags).config.optimizer_args
+
+    Path("a.yaml").write_text("optimizer_args: {eps: 0.1, amsgrad: true}")
+    assert arguments("--optimizer_args.eps", "1e-6", "-c", "a.yaml") == {
+        "eps": 1e-6,
+        "amsgrad": True,
+    }
+    nested = [
+        "--optimizer_args.a.b=-1",
+        "--optimizer_args",
+        "{a: {c: x}}",
+        "--optimizer_args.d=[1, 2]",
+    ]
+    assert arguments(*nested) == {"a": {"b": -1, "c": "x"}, "d": [1, 2]}
+    train(optimizer="adamw", optimizer_args={"amsgrad": True}, stop_at_step=1)
+    assert arguments("--output_dir=run", "--optimizer_args.eps=0.5") == {
+        "amsgrad": True,
+        "eps": 0.5,
+    }
+    for flag, cause in [
+        ("--seed.a=1", "not a mapping"),
+        ("--optimiser_args.a=1", "Did you mean optimizer_args"),
+        ("--optimizer_args.a", "needs a value"),
+    ]:
+        with pytest.raises(trainer.TrainerError, match=cause):
+            arguments(flag)
+
+
+def test_help_leads_with_the_programs_own_flags(capsys):
+    def explained(*flags):
+        with pytest.raises(SystemExit):
+            build_trainer(Toy, None, flags)
+        text = capsys.readouterr().out
+        assert "--weight_decay" in text
+        return re.findall(r"^  --(\w+)(?: \(default.*)?$", text, re.M)
+
+    own = [
+        n for n in Toy.config_class.__dataclass_fields__ if not hasattr(trainer.TrainConfig(), n)
+    ]
+    usual = explained("--help")
+    assert usual[: len(own) + 1] == [*own, "output_dir"] and len(usual) <= len(own) + 13
+    assert sorted(explained("--help", "all")) == sorted(Toy.config_class.__dataclass_fields__)
+
+
+def test_a_trainer_takes_the_launchs_backend_unless_it_names_one(monkeypatch):
+    named = type("Named", (Toy, trainer.DDPTrainer), {})
+    assert Toy.backend == ("ddp" if torch.cuda.is_available() else "cpu")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert Toy.backend == "ddp"
+    monkeypatch.setenv("SAMESTEP_BACKEND", "fsdp")
+    assert Toy().engine_class().__name__ == "FSDPEngine" and named.backend == "ddp"

@@ -15,8 +15,9 @@ from harness import ROOT, difference, saved_steps, shell
 from toy import Toy, build, fit, plain_loop
 
 LAYERS = """
-    __init__ cli.check trainers trainer cli training micro_batch_search evaluate build
-    audits.initial_weights audits.unused_flags audits.users_code task loop own_step step update
+    __init__ cli.check trainers trainer cli backends training micro_batch_search evaluate build
+    audits.initial_weights audits.unused_flags audits.users_code
+    audits.lightning_hooks audits.same_export task hugging_face loop own_step step update
     audits run callbacks checkpoint losses engines metrics optim model data store distributed
     progress config state_json messages errors redaction torch_internals launch version
 """.split()  # noqa: SIM905
@@ -139,10 +140,10 @@ def test_a_default_step_passes_through_few_files_and_rare_machinery_is_not_impor
 
 
 @pytest.mark.quick
-def test_only_the_trainers_know_a_backend():
+def test_only_one_module_knows_the_backends():
     engines = {f"trainer.engines.{name}" for name in ("single", "ddp", "fsdp", "deepspeed.engine")}
     knowing = {module for module, imported in import_graph().items() if imported & engines}
-    assert knowing == {"trainer.trainers"}
+    assert knowing == {"trainer.backends"}
 
 
 def test_the_library_imports_no_heavy_package_until_it_is_used():

@@ -58,7 +58,7 @@ def check_hook_names(users_class: type, base: type, other_base: type) -> None:
     """Warn of a method that looks like a hook of `base` or `other_base`, and that nothing calls."""
     own = [cls for cls in users_class.__mro__ if not cls.__module__.startswith(f"{_LIBRARY}.")]
     methods = [(k, v) for cls in own for k, v in vars(cls).items() if inspect.isfunction(v)]
-    called = {name for _, method in methods for name in _names_in(method.__code__)}
+    called = {name for _, method in methods for name in names_in(method.__code__)}
     hooks, others = _hooks_of(base), _hooks_of(other_base)
     for name in sorted(dict(methods).keys() - called - set(hooks)):
         ported = [hook for hook in hooks + others if name in _PORTED.get(hook, "").split()]
@@ -76,8 +76,8 @@ def _hooks_of(base: type) -> list[str]:
     return [name for name, value in vars(base).items() if inspect.isfunction(value)]
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
+def names_in(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+            yield from names_in(constant)

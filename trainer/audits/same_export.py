@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -13,23 +13,11 @@ from ..distributed.devices import CPU
 from ..engines.base import Engine
 from ..errors import AuditError
 from ..run.final_weights import Export, Result
-
-
-class Exporter(Protocol):
-    """What the audit needs of a task."""
-
-    config: Any
-    model: Any
-
-    def export(self, weights: Path, folder: Path) -> None: ...
-
-    def export_probe(self, model: Any, device: torch.device) -> torch.Tensor | None: ...
-
-    def load_export(self, folder: Path) -> Any: ...
+from ..task import Task, overrides
 
 
 def audited_export(
-    task: Exporter,
+    task: Task,
     result: Result,
     model: ModelState,
     engine: Engine,
@@ -37,6 +25,8 @@ def audited_export(
 ) -> Export:
     """The task's export, followed by the audit. All ranks call this, as the model runs here."""
     config, device = task.config, engine.world.device
+    if not (config.audit_export and overrides(task, "load_export")):
+        return task.export
 
     def probe() -> torch.Tensor | None:
         # Without autocast, rounding hides less. But weights of half the width need it.

@@ -1,6 +1,6 @@
 """Reading and verifying a checkpoint, on a disk or in a store.
 
-docs/checkpoints.md describes the format. Later versions must open what this one writes.
+docs/checkpoint-format.md describes it. Later versions must open what this one writes.
 """
 
 import hashlib

@@ -92,7 +92,8 @@ def _from_2_to_3(state: State) -> None:
     # Its average began at the initial weights, and its final weights were its last.
     settings["ema_warmup"] = False
     settings.setdefault("use_best", False)
-    old_choices = {"sync_batch_norm", "use_best"}
+    settings.setdefault("sanity_eval_batches", 0)
+    old_choices = {"sync_batch_norm", "use_best", "sanity_eval_batches"}
     monitor = settings["monitor"]
     if monitor and usual_direction(monitor) != _guessed_direction(monitor):
         settings["monitor_mode"] = settings["monitor_mode"] or _guessed_direction(monitor)

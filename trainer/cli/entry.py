@@ -7,7 +7,6 @@ import dataclasses
 import errno
 import io
 import os
-import re
 import signal
 import sys
 import time
@@ -18,6 +17,7 @@ from typing import Any
 import torch
 
 from ..audits.class_mistakes import check_config_class
+from ..backends import backend_named_by
 from ..config import TrainConfig
 from ..config.limits import check_limits, refuse_empty
 from ..distributed.membership import announce_failure, leave, leave_in_time
@@ -62,12 +62,15 @@ def build_trainer(
     check_config_class(trainer_class.config_class, warns=False)  # The run itself warns.
     config = command.parse(trainer_class.config_class, trainer_class.backend, name)
     # A saved run's task settings may have been set in Python, where they can hold anything.
-    owner = TrainConfig if config.mode in ("eval", "predict") else type(config)
+    owner = TrainConfig if config.mode in ("eval", "predict", "export") else type(config)
     refuse_empty(config, owner)
     check_limits(config, owner)
-    script = re.search(r"run_(?:train|infer)_(\w+)\.sh$", os.environ.get("SAMESTEP_SCRIPT", ""))
-    if script and script[1] != trainer_class.backend and config.mode != "check":
-        notice(f"the base class picks the backend, and this one is {trainer_class.backend}.")
+    scripts_backend = os.environ.get("SAMESTEP_BACKEND")
+    if scripts_backend not in (None, "", trainer_class.backend) and config.mode != "check":
+        notice(
+            f"the base class picks the backend, and this one is {trainer_class.backend}. To take "
+            "that of the launch script, derive from Trainer."
+        )
     return trainer_class(config)
 
 
@@ -85,6 +88,8 @@ def main(trainer_class: type[Trainer], tasks: Mapping[str, type[Trainer]] | None
             trainer.evaluate()
         elif trainer.config.mode == "predict":
             trainer.predict(keep=False)
+        elif trainer.config.mode == "export":
+            trainer.write_export()
         else:
             from .check import check
 
@@ -104,10 +109,8 @@ def _with_task(script_class: type[Trainer], task: type[Trainer]) -> type[Trainer
     """Put the task behind the script's class, so that `super()` in the script reaches it."""
     if issubclass(task, script_class):  # a whole trainer already
         return task
-    if hasattr(task, "backend") and getattr(script_class, "backend", "cpu") not in (
-        "cpu",
-        task.backend,
-    ):
+    tasks_backend, scripts_backend = backend_named_by(task), backend_named_by(script_class)
+    if tasks_backend and scripts_backend not in (None, "cpu", tasks_backend):
         notice(
             f"{task.__name__} runs on the {script_class.backend} backend, because "
             f"{script_class.__name__}.main is called. Its own base class is not used."

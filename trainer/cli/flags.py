@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import difflib
+import sys
 import typing
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +17,8 @@ from ..messages import notice
 from ..redaction import HIDDEN
 from ..run.settings import inherited_arguments, peek_saved
 from ..store.downloads import local_copy
+from .dotted_flags import merged, split_off_dotted
+from .help import help_text
 from .yaml_files import SettingsFile, alternatives, checked_flags, list_item
 
 if TYPE_CHECKING:
@@ -45,11 +48,14 @@ class CommandLine:
         parser = _PartialParser()
         parser.add_argument("-c", "--config", nargs="+", action="extend", default=[])
         parser.add_argument("--local_rank", "--local-rank")  # added by some launchers
+        parser.add_argument("-h", "--help", nargs="?", const="usual")
         words = []
         for word in argv:
             # argparse would take an unknown `--name=a b` for one more file.
             words += word.split("=", 1) if word.startswith("--") and " " in word else [word]
-        launch, self.flags = parser.parse_known_args(words)
+        launch, flags = parser.parse_known_args(words)
+        self._help: str | None = launch.help
+        self.flags, self._dotted = split_off_dotted(flags)
         self.files = [SettingsFile(Path(local_copy(path)), path) for path in launch.config]
 
     def task_name(self) -> str | None:
@@ -67,8 +73,10 @@ class CommandLine:
         hints = {field.name: hints[field.name] for field in dataclasses.fields(config_class)}
         # A subclass that only changes the default may have declared it as `int | None`.
         hints["micro_batch_size"] |= typing.Literal["auto"]
-        wants_help = "-h" in self.flags or "--help" in self.flags
-        parser = _build_parser(config_class, hints, wants_help)
+        if self._help:
+            print(help_text(config_class, hints, is_whole=self._help == "all"))
+            sys.exit()
+        parser = _build_parser(hints)
 
         given: dict[str, Any] = {}
         for file in self.files:
@@ -76,7 +84,7 @@ class CommandLine:
             values = {name: file.value(name, hints[name]) for name in file.names}
             values = _without_other_backends(values, config_class, backend, file.shown_as)
             _add_layer(given, _parse_values(parser, values, file.shown_as))
-        _add_layer(given, self._parse_flags(parser, hints))
+        _add_layer(given, _parse_flags(parser, self.flags, hints))
         # A stored command or config.yaml has this in place of a secret.
         given = {name: value for name, value in given.items() if value != HIDDEN}
         if task:
@@ -84,18 +92,15 @@ class CommandLine:
 
         # `__post_init__` may check a flag against a saved setting, so it must see both.
         inherited = inherited_arguments(config_class, given, backend)
+        for flag in self._dotted:
+            _refuse_unknown([flag.name], hints, "on the command line")
+            default = field_default(config_class.__dataclass_fields__[flag.name])
+            earlier = given.get(flag.name, inherited.pop(flag.name, default))
+            parsed = _parse_flags(parser, [flag.as_whole_flag(hints[flag.name])], hints)
+            given[flag.name] = merged(earlier or {}, parsed[flag.name], depth=len(flag.keys))
         config = config_class(**inherited, **given)
         forget_choice(config, inherited)
         return config
-
-    def _parse_flags(self, parser: "ArgumentParser", hints: dict[str, Any]) -> dict[str, Any]:
-        names = [flag[2:].partition("=")[0] for flag in self.flags if flag.startswith("--")]
-        _refuse_unknown([name for name in names if name != "help"], hints, "on the command line")
-        try:
-            parsed = parser.parse_args(checked_flags(self.flags, hints), defaults=False)
-        except argparse.ArgumentError as error:
-            raise TrainerError(_brief(error)) from None
-        return {name: parsed.get(name) for name in names}
 
     def _peek(self, name: str) -> str | bool | None:
         """One of the settings that say which run is meant, before the config's class is known."""
@@ -132,6 +137,18 @@ class _PartialParser(argparse.ArgumentParser):
         raise TrainerError(message)
 
 
+def _parse_flags(
+    parser: "ArgumentParser", flags: list[str], hints: dict[str, Any]
+) -> dict[str, Any]:
+    names = [flag[2:].partition("=")[0] for flag in flags if flag.startswith("--")]
+    _refuse_unknown(names, hints, "on the command line")
+    try:
+        parsed = parser.parse_args(checked_flags(flags, hints), defaults=False)
+    except argparse.ArgumentError as error:
+        raise TrainerError(_brief(error)) from None
+    return {name: parsed.get(name) for name in names}
+
+
 def _parse_values(parser: "ArgumentParser", values: dict[str, Any], path: str) -> dict[str, Any]:
     try:
         parsed = parser.parse_object(values, defaults=False)
@@ -147,41 +164,17 @@ def _add_layer(values: dict[str, Any], layer: dict[str, Any]) -> None:
     values.update(layer)
 
 
-def field_help(config_class: type) -> dict[str, str]:
-    """The string under each field, from the class and its bases."""
-    from docstring_parser import parse_from_object
-
-    texts = {}
-    for cls in reversed(config_class.__mro__[:-1]):
-        try:
-            params = parse_from_object(cls).params
-        except (OSError, TypeError):  # a class without source, such as a merged one
-            continue
-        texts.update({param.arg_name: param.description for param in params if param.description})
-    return texts
-
-
-def _build_parser(config_class: type, hints: dict[str, Any], with_help: bool) -> "ArgumentParser":
+def _build_parser(hints: dict[str, Any]) -> "ArgumentParser":
     from jsonargparse import ArgumentParser
 
-    parser = ArgumentParser(
-        description="-c FILE [FILE ...] layers YAML files of these settings. Flags beat files.",
-        usage="%(prog)s [-c FILE ...] [--setting VALUE ...]",
-        allow_abbrev=False,
-        exit_on_error=False,
-    )
-    texts = field_help(config_class) if with_help else {}
-    for field in dataclasses.fields(config_class):
-        hint = hints[field.name]
+    parser = ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    for name, hint in hints.items():
         options: dict[str, Any] = {"type": hint}
         if item := list_item(hint):
             options = {"type": item, "nargs": "*"}
         elif bool in alternatives(hint):
             options.update(nargs="?", const=True)
-        if with_help:
-            options.update(default=field_default(field), metavar="X")
-            options.update(help=texts.get(field.name, " ").replace("%", "%%"))
-        parser.add_argument(f"--{field.name}", **options)
+        parser.add_argument(f"--{name}", **options)
     return parser
 
 

@@ -31,7 +31,7 @@ class TrainConfig(KnowsOrigins):
     # Run
     task: str | None = setting(None, may_change_on_resume=False, is_published=True)
     """Which of the entry script's tasks to run."""
-    mode: Literal["train", "eval", "predict", "check"] = setting("train", is_stored=False)
+    mode: Literal["train", "eval", "predict", "export", "check"] = setting("train", is_stored=False)
     """What to do. `check` tests that every backend takes the same steps with your code."""
     output_dir: str | None = setting(None, is_inherited=False, is_per_machine=True)
     """The run's folder, or a URL such as s3://bucket/run. Naming it again continues the run."""
@@ -153,7 +153,7 @@ class TrainConfig(KnowsOrigins):
     """Steps between evaluations. Unset: after each epoch. 0: only when training completes."""
     eval_every_epochs: float | None = setting(None, alternative_to="eval_every", kw_only=True)
     """Epochs between evaluations, such as 5 or 0.25, in place of `eval_every`."""
-    sanity_eval_batches: int = setting(0, changes_result=False, kw_only=True)
+    sanity_eval_batches: int = setting(2, changes_result=False, kw_only=True)
     """Try the evaluation on this many batches before a launch's first step. It changes nothing."""
     eval_at_start: bool = False
     """Also evaluate before the first step."""

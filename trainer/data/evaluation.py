@@ -108,6 +108,9 @@ class EvalBatches:
         if not self.rows:
             raise TrainerError(f"The {self.split} dataset is empty: its stream yielded nothing.")
 
+    def is_at_padding(self) -> bool:
+        return self.rows[-1:] == [None]
+
     def gather(self, outputs: Iterable[Mapping[str, Any]], on_cpu: bool) -> Outputs:
         device = torch.device("cpu") if on_cpu else self.world.device
         # Copied at once, so that a slice does not keep a whole batch of logits alive.

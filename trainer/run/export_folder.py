@@ -1,9 +1,11 @@
 """export/, where people also keep a model card, a git repository and converted files.
 
-run.json lists each file of the last export with a digest. A file is deleted only if it matches.
+run.json lists each file of the last export with a digest, or after `--mode export` the export's own
+label does. A file is deleted only if it matches.
 """
 
 import hashlib
+import json
 import os
 import re
 from collections.abc import Iterable
@@ -19,6 +21,7 @@ from ..store.reader import open_for_reading
 Digests = dict[str, str | None]
 """By a file's name in export/. None where it is not known what the run wrote."""
 
+LABEL = "samestep.json"
 _DIGESTED_BYTES = 2**24
 _OF_FORMAT_2 = re.compile(
     r"(adapter_)?(config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?)"
@@ -28,12 +31,17 @@ _OF_FORMAT_2 = re.compile(
 
 def exported_files(info: dict[str, Any], folder: Location) -> Digests:
     """Those of the last export that are still there. `info` is the content of run.json."""
-    if "export_files" in info:
+    listed = _listed_in_label(folder) or info.get("export_files")
+    if listed is not None:
         present = set(tree.files_in(folder))
-        return {name: digest for name, digest in info["export_files"].items() if name in present}
+        return {name: digest for name, digest in listed.items() if name in present}
     if not info.get("exported", "finished" in info):
         return {}
     return dict.fromkeys(filter(_OF_FORMAT_2.fullmatch, tree.names_in(folder)))
+
+
+def digests_in(folder: Path) -> Digests:
+    return {name: _digest(folder / name) for name in tree.files_in(folder)}
 
 
 def is_as_exported(path: Location, digest: str | None) -> bool:
@@ -42,7 +50,7 @@ def is_as_exported(path: Location, digest: str | None) -> bool:
 
 def install_export(staged: Path, folder: Path, earlier: Digests) -> Digests:
     """Move a new export's files into `folder`, in place of the `earlier` one's."""
-    new: Digests = {name: _digest(staged / name) for name in tree.files_in(staged)}
+    new = digests_in(staged)
     for name in sorted(earlier.keys() | new.keys()):
         path = folder / name
         if not path.is_file():
@@ -69,6 +77,12 @@ def remove_empty_folders(folder: Path, names: Iterable[str]) -> None:
         for parent in Path(name).parents:
             with suppress(OSError):
                 (folder / parent).rmdir()
+
+
+def _listed_in_label(folder: Location) -> Digests:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return json.loads((folder / LABEL).read_bytes())["files"] | {LABEL: _digest(folder / LABEL)}
+    return {}
 
 
 def _unused_name_beside(path: Path) -> Path:

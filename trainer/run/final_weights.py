@@ -19,6 +19,7 @@ from ..messages import notify, warn
 from ..optim.schedulers import Schedule
 from ..progress import Progress
 from ..store.atomic import partial_path
+from .export_folder import LABEL
 from .find_weights import as_fault
 from .folder import RunFolder
 
@@ -28,7 +29,8 @@ Export = Callable[[Path, Path], None]
 
 @dataclass(frozen=True)
 class Result:
-    step: int
+    step: int | None
+    """None for another program's weights."""
     weights: Collection
     is_in_model: bool
     """Whether the model has just these weights now."""
@@ -81,28 +83,12 @@ def write_result(
 ) -> None:
     """model.safetensors and the task's export."""
     world, path = model.buffers.world, folder.path / "model.safetensors"
-    # Under each of its names, so that `load_state_dict` takes the file as it is.
-    weights = {name: entry for name, entry in result.weights.items() if name not in model.shards}
-    weights |= {alias: result.weights[name] for alias, name in model.current_names().items()}
-    label = {"step": result.step, "use_ema": config.use_ema}
-    facts = {
-        **label,
-        "task": result.task_state,
-        "settings": published_settings(config),
-        "changed_buffers": result.changed_buffers,
-        "base_fingerprint": model.names.base_fingerprint,
-        "run_id": folder.info["id"],
-    }
-    metadata = {"step": str(result.step), "samestep": state_json.dumps(facts)}
-    file = TensorFile(partial_path(path), layout_of(weights), metadata) if world.is_main else None
-    for _, _, tensor in assembled({"model": weights}, world):
-        if file:
-            file.add(tensor)
+    file = write_weights(result, config, folder.info["id"], model, partial_path(path))
 
     def labelled_export(staged: Path) -> None:
         export(path, staged)
         if any(staged.iterdir()):
-            (staged / "samestep.json").write_text(json.dumps(label) + "\n")
+            (staged / LABEL).write_text(json.dumps(label_of(result, config)) + "\n")
 
     def finish() -> None:
         assert file
@@ -122,6 +108,34 @@ def write_result(
             file.path.unlink(missing_ok=True)
 
     world.on_main(finish)
+
+
+def label_of(result: Result, config: TrainConfig) -> dict[str, Any]:
+    return {"step": result.step, "use_ema": config.use_ema}
+
+
+def write_weights(
+    result: Result, config: TrainConfig, run_id: str | None, model: ModelState, path: Path
+) -> TensorFile | None:
+    """All ranks call this. Rank 0 gets the file, and must still `finish` it."""
+    world = model.buffers.world
+    # Under each of its names, so that `load_state_dict` takes the file as it is.
+    weights = {name: entry for name, entry in result.weights.items() if name not in model.shards}
+    weights |= {alias: result.weights[name] for alias, name in model.current_names().items()}
+    facts = {
+        **label_of(result, config),
+        "task": result.task_state,
+        "settings": published_settings(config),
+        "changed_buffers": result.changed_buffers,
+        "base_fingerprint": model.names.base_fingerprint,
+        "run_id": run_id,
+    }
+    metadata = {"step": str(result.step), "samestep": state_json.dumps(facts)}
+    file = TensorFile(path, layout_of(weights), metadata) if world.is_main else None
+    for _, _, tensor in assembled({"model": weights}, world):
+        if file:
+            file.add(tensor)
+    return file
 
 
 def _step_of_result(config: TrainConfig, progress: Progress) -> int:

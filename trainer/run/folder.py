@@ -36,7 +36,7 @@ from ..store.lease import Lease
 from ..store.path import Location, locate
 from . import metrics_file, overwrite
 from .contents import OWN_NAMES, RESULTS, holds_a_run, read_info, written_by_run
-from .export_folder import exported_files, install_export
+from .export_folder import Digests, exported_files, install_export
 from .folder_lock import folder_lock
 from .launches import Launch, description_of, restarts, this_launch
 from .migrate_folder import migrate_folder, needs_migration
@@ -150,20 +150,24 @@ class RunFolder:
         with replacing(self.path / "model.safetensors") as unfinished:
             weights.finish()
             weights.path.rename(unfinished)
+        if files := self.replace_export(export):
+            self.update_info(export_files=files)
+        self.update_info(finished=ending)
+
+    def replace_export(self, export: Callable[[Path], None]) -> Digests:
+        """`export` fills a folder. If it leaves that empty, export/ stays as it is."""
         with replacing(self.path / "export") as staged:
             staged.mkdir()
             export(staged)
             if any(staged.iterdir()):
-                self._install_export(staged)
-            else:
-                staged.rmdir()
-        self.update_info(finished=ending)
+                return self._install_export(staged)
+            staged.rmdir()
+        return {}
 
-    def _install_export(self, staged: Path) -> None:
+    def _install_export(self, staged: Path) -> Digests:
         folder = self.path / "export"
         tree.require_writable(folder)
-        earlier = exported_files(self.info, folder)
-        self.update_info(export_files=install_export(staged, folder, earlier))
+        return install_export(staged, folder, exported_files(read_info(self.path), folder))
 
     def _report_older_results(self) -> None:
         older = [name for name in ("eval.json", "predictions.csv") if (self.path / name).exists()]

@@ -17,6 +17,7 @@ from ..store.path import StorePath, locate
 from ..store.scratch import local_root
 from ..store.session import DEFAULT_TIMEOUT, current_or_new_session, current_session, store_session
 from .contents import OWN_NAMES, holds_a_run
+from .export_folder import Digests
 from .folder import RunFolder, recover
 
 _KEPT_OUT_OF_THE_MIRROR = re.compile(
@@ -134,9 +135,9 @@ class MirroredFolder(RunFolder):
     def _locked_location(self) -> StorePath:
         return self.location.guarded_by(self._lease.confirm)
 
-    def _install_export(self, staged: Path) -> None:
+    def _install_export(self, staged: Path) -> Digests:
         self._mirror.pull_changes("export")
-        super()._install_export(staged)
+        return super()._install_export(staged)
 
     def _holds_a_run(self) -> bool:
         return holds_a_run(self.path) or holds_a_run(self.location)

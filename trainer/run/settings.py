@@ -130,7 +130,7 @@ def peek_saved(setting: Lookup) -> Weights | None:
     """The weights whose settings this launch inherits, before any rank has verified them."""
     if setting("mode") == "check":
         return None
-    if setting("mode") in ("eval", "predict"):
+    if setting("mode") in ("eval", "predict", "export"):
         source = weights_source(setting)
         return peek_weights(source, setting("use_best")) if source else None
     if setting("output_dir") and not setting("overwrite"):
@@ -152,7 +152,7 @@ def _peek_inherited(setting: Lookup, config_class: type[TrainConfig]) -> Saved |
 
 
 def weights_source(setting: Lookup) -> Location | None:
-    """What eval and predict modes open: the run in `output_dir`, unless other weights are named."""
+    """For a mode that does not train: the run in `output_dir`, unless others are named."""
     named = setting("init_from") or setting("resume_from")
     if not setting("output_dir"):
         return locate(named) if named else None

@@ -255,7 +255,8 @@ def test_the_runs_use_no_logger_and_leave_the_config_and_the_loggers_as_they_wer
 
 
 def test_the_page_lists_every_unchecked_flag():
-    page = (ROOT / "docs/check-mode.md").read_text().partition("## What is not checked")[2]
+    page = (ROOT / "docs/same-step.md").read_text().partition("### What is not checked")[2]
+    page = page.partition("\n## ")[0]
     assert [name for name in UNCHECKED_SETTINGS if f"`--{name}`" not in page] == []
 
 

@@ -63,7 +63,7 @@ def keep_acting(file: str, values: Values, stage: int) -> Values:
     if ignored:
         notice(
             f"{file}: no effect from {', '.join(ignored)}: DeepSpeed only partitions, gathers and "
-            "reduces here. The trainer's flags decide the rest: see docs/deepspeed-json.md."
+            "reduces here. The trainer's flags decide the rest: see docs/scaling.md."
         )
     if of_other_stages:
         notice(
@@ -136,7 +136,7 @@ def _unsupported(file: str, path: str) -> TrainerError:
     else:
         remedy = "Remove it."
     return TrainerError(
-        f"{file}: the trainer supports no key {path}. {remedy} docs/deepspeed-json.md lists the "
+        f"{file}: the trainer supports no key {path}. {remedy} docs/scaling.md lists the "
         "keys under which the update stays that of a plain loop."
     )
 
