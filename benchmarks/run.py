@@ -18,6 +18,7 @@ BENCHMARKS = {
     "streams": "a decode-bound ShardedStream beside a DataLoader, and how well it mixes",
     "sampling": "the samplers on 10 million lengths",
     "shakespeare": "time to a held-out loss of 1.88 (needs tiny_shakespeare.txt)",
+    "spikes": "finding corrupt documents from a run's folder (needs tiny_shakespeare.txt)",
     "lora": "LoRA on SmolLM2-135M (needs gsm8k_train.jsonl)",
     "memory": "peak memory per rank of a 100M-parameter model, and over 100,000 steps",
     "joint": "memory of a loss over the whole batch, at ten times the batch",

@@ -7,6 +7,7 @@ A line is such as {"tokens": ["Ada", "left", "London"], "ner_tags": [1, 0, 5]}.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from transformers import (
     AutoModelForTokenClassification,
     AutoTokenizer,
     DataCollatorForTokenClassification,
+    EvalPrediction,
 )
 
 from trainer import TrainConfig, Trainer, TrainerError, setting
@@ -71,11 +73,14 @@ class Config(TrainConfig):
 class Tagger(Trainer):
     config_class = Config
 
+    @cached_property
+    def tokenizer(self) -> Any:
+        return AutoTokenizer.from_pretrained(self.config.pretrained_model)
+
     def build_dataset(self, split: str) -> Any:
         path = getattr(self.config, f"{split}_data")
         if not path:
             raise TrainerError(f"This needs --{split}_data.")
-        self.tokenizer = AutoTokenizer.from_pretrained(self.config.pretrained_model)
         return load_split(path, self.tokenizer)
 
     def build_collator(self) -> Any:
@@ -91,7 +96,8 @@ class Tagger(Trainer):
         return {"logits": model(**batch).logits, "labels": batch["labels"]}
 
     def compute_metrics(self, outputs: dict[str, Any]) -> dict[str, float]:
-        return compute_metrics((np.asarray(outputs["logits"]), np.asarray(outputs["labels"])))
+        logits, labels = np.asarray(outputs["logits"]), np.asarray(outputs["labels"])
+        return compute_metrics(EvalPrediction(logits, labels))
 
 
 if __name__ == "__main__":

@@ -96,7 +96,7 @@ train() {
     shift
     # A plain run logs to wandb. One with its own ENTRY, config or task names its own loggers.
     case " ${ENTRY:+--task} $* " in
-    *" -c "* | *" --config"[\ =]* | *" --task"[\ =]* | *" --mode"[\ =]e* | *" --mode"[\ =]predict*) ;;
+    *" -c "* | *" --config"[\ =]* | *" --task"[\ =]* | *" --mode"[\ =][!t]*) ;;
     *) export SAMESTEP_LOGGERS="${SAMESTEP_LOGGERS-wandb}" ;;
     esac
     launch "$backend" "$@"

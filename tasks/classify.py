@@ -242,8 +242,16 @@ class Classify(FileTask):
         fingerprint = digest(file_digest(folder / "tokens.bin"), classes[chosen].tolist())
         texts = LabelledTexts(tokens, classes, chosen, fingerprint)
         if split == "train":
-            self.train_texts = texts
+            self.train_texts, self.train_rows = texts, folder / "rows.parquet"
         return texts
+
+    def sample_text(self, batch: dict[str, torch.Tensor]) -> str:
+        row = self.rows_to_show.iloc[int(batch["row"][0])]
+        return f"{row['label']}: {row['text']}"
+
+    @cached_property
+    def rows_to_show(self) -> pd.DataFrame:
+        return pd.read_parquet(self.train_rows)
 
     def build_collator(self) -> PadToLongest:
         return PadToLongest(self.tokenizer.pad_token_id if self.tokenizer else 0)

@@ -20,6 +20,7 @@ from trainer import (
     notify,
     require_at_least,
     setting,
+    warn,
 )
 from trainer.config import SchedulerName
 from trainer.config.limits import require_at_most
@@ -103,10 +104,18 @@ class ForecastData(FileTask):
     """Whether the rows after the last target count in the split. A stored run says so."""
 
     def prepare_data(self) -> None:
-        members = (value for each in type(self).__mro__ for value in vars(each).values())
+        classes = (each for each in type(self).__mro__ if each not in ForecastData.__mro__)
+        members = (value for each in classes for value in vars(each).values())
         functions = map(inspect.unwrap, filter(inspect.isfunction, members))
-        if any("read_windows" in function.__code__.co_names for function in functions):
+        used = {name for function in functions for name in function.__code__.co_names}
+        if "read_windows" in used:
             super().prepare_data()
+            return
+        defaults = ForecastDataConfig()
+        of_tables = vars(defaults).keys() - vars(TrainConfig()).keys()
+        for name in sorted({*of_tables, "train_data", "eval_data", "predict_data"} - used):
+            if getattr(self.config, name) != getattr(defaults, name):
+                warn(f"--{name} is set, but only read_windows would use it.")
 
     def source(self, split: str) -> str:
         return WEATHER if split == "train" and not self.config.train_data else super().source(split)

@@ -207,6 +207,15 @@ class LanguageModel(FileTask):
         shards = self.parameter_shards.values()
         return sum(math.prod(s.shape) * (6 if s.parameter.requires_grad else 4) for s in shards)
 
+    def sample_text(self, batch: Batch) -> str:
+        """A pair of preferences has two rows. An input lacks only its last target."""
+        texts = []
+        for inputs, targets in zip(batch["input_ids"], batch["targets"], strict=True):
+            end = max((targets >= 0).nonzero().flatten().tolist(), default=len(inputs) - 1) + 1
+            tokens = [*inputs[:end].tolist(), *targets[end - 1 : end].tolist()]
+            texts.append(self.decode([token for token in tokens if token >= 0]))
+        return "\n\n".join(texts)
+
     # Generating
 
     def build_collator(self) -> Any:

@@ -143,11 +143,7 @@ def build_datasets(
     check_dataset(dataset, "train")
     eval_datasets = build_dataset(task, "eval")
 
-    source = config.train_data
-    if source and world.on_main(lambda: copy_in_use(source) != source):
-        # It is in a store, and perhaps only rank 0 has fetched it, in `prepare_data`.
-        source = local_copy(source)
-    fingerprint = fingerprint_dataset(dataset, source)
+    fingerprint = fingerprint_of_train_dataset(task, dataset)
     if any(other != fingerprint for other in world.on_every_rank(lambda: fingerprint)):
         raise AuditError(
             "The ranks built different train datasets. Each must build the whole of it, in one "
@@ -169,6 +165,14 @@ def build_datasets(
         return DataFingerprints(train, eval_sets)
 
     return dataset, world.on_main(identify)
+
+
+def fingerprint_of_train_dataset(task: Task, dataset: Any) -> Fingerprint:
+    source = task.config.train_data
+    if source and task.world.on_main(lambda: copy_in_use(source) != source):
+        # It is in a store, and perhaps only rank 0 has fetched it, in `prepare_data`.
+        source = local_copy(source)
+    return fingerprint_dataset(dataset, source)
 
 
 def build_batching(task: Task, dataset: Any) -> None:

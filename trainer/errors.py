@@ -27,6 +27,10 @@ class AuditError(TrainerError):
     """An audit has found that the program breaks a promise, on any backend that splits its work."""
 
 
+class NotDeterministic(TrainerError):
+    """--deterministic cannot keep its promise with this model or this layout."""
+
+
 class ShardError(TrainerError):
     """A shard cannot be read. All ranks raise this together, between two steps."""
 

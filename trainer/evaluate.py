@@ -127,7 +127,7 @@ class Evaluator:
             if name not in self._audited_sets:
                 self._audited_sets.add(name)
                 batches.checking = SameDataAudit(dataset, "eval", self.world, self.task).checking
-            models_loss = hugging_face.EvaluationLoss(self.task.model, batches.is_at_padding)
+            models_loss = hugging_face.EvaluationLoss(self.task.model, batches)
             with models_loss.recording():
                 result = self._pass_over(batches, partial(self.task.eval_loop, self.task.model))
             prefix = f"eval/{name}/" if name else "eval/"

@@ -18,7 +18,8 @@ from .data.sources import TrainingData
 from .distributed.signals import StopSignal
 from .distributed.world import World
 from .errors import ShardError
-from .messages import notice
+from .messages import notice, notify
+from .metrics.commands import replay_command
 from .metrics.window import MetricWindow
 from .model.buffers import Buffers
 from .model.passes import PassObserver
@@ -137,6 +138,10 @@ class Loop:
     def _take_step(
         self, batch: GlobalBatch, loaded: dict[int, object], audits_model: bool, audits_split: bool
     ) -> StepResult:
+        if not batch.micro_batches:
+            notify(f"Step {batch.step} is left out, as --skip_steps asks.")
+            self.progress.skipped_steps += 1
+            return StepResult()
         syncs = bool(self.config.sync_batch_norm)
         own_part = LoadedBatch(batch, loaded, self.fetcher, self.world, self.loss_weight, syncs)
         if audits_split and not self.fetcher.is_stream:
@@ -168,8 +173,9 @@ class Loop:
         skipped_part = ""
         if result.updated:
             skipped_part = f"the {name} update" if name else "an update"
-        limit = self.config.max_bad_steps
-        self.progress.count_skipped_step(reason, limit, lowered_loss_scale, skipped_part)
+        self.window.note_dropped_step()
+        limit, command = self.config.max_bad_steps, replay_command(self.config, self.progress.step)
+        self.progress.count_skipped_step(reason, limit, lowered_loss_scale, skipped_part, command)
 
     def _end_step(self, step_end: StepEnd, evaluation_is_due: bool, status: Status) -> bool:
         """Evaluate, advance the schedules and save. Returns whether this launch ends here."""

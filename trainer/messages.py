@@ -4,7 +4,7 @@ import importlib.util
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -77,6 +77,25 @@ def messages_of_a_run(is_quiet: bool) -> Iterator[None]:
     finally:
         _logger.removeFilter(repeats)
         _logger.setLevel(level_before)
+
+
+@contextmanager
+def messages_muted() -> Iterator[Callable[[str], None]]:
+    """Around a run that only repeats another. What is said through the result still shows."""
+    let_through: list[str] = []
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return record.msg in let_through
+
+    def say(message: str) -> None:
+        let_through[:] = [message]
+        notify(message)
+
+    _logger.addFilter(is_shown)
+    try:
+        yield say
+    finally:
+        _logger.removeFilter(is_shown)
 
 
 def progress_bar(**options: Any) -> "tqdm | None":

@@ -31,6 +31,8 @@ class Progress:
     batches_in_epoch: int = 0
     stream_state: Any = None
     """A stream's position as JSON, or a function that gives it and that all ranks call together."""
+    step_offset: int = 0
+    """How many more steps there have been than this place in the data implies, after --new_data."""
     skipped_steps: int = 0
     bad_steps_in_a_row: int = 0
     best_step: int | None = None
@@ -41,7 +43,9 @@ class Progress:
     before_evaluation: StepEnd | None = None
     """While the step awaits its evaluation: what the loop needs to go on from there."""
 
-    def count_skipped_step(self, reason: str, limit: int, routine: bool, part: str = "") -> None:
+    def count_skipped_step(
+        self, reason: str, limit: int, routine: bool, part: str, replay_command: str
+    ) -> None:
         """A routine skip is fp16 finding its loss scale, which is no reason to abort.
 
         `part` names the update that was skipped, if another one was applied.
@@ -49,7 +53,8 @@ class Progress:
         self.skipped_steps += not part
         self.bad_steps_in_a_row += not routine
         what = f"{part} of step {self.step}" if part else f"step {self.step}"
-        warn(f"{what} was skipped and changed nothing: {reason}.")
+        advice = "" if routine else f" To see its samples: {replay_command}"
+        warn(f"{what} was skipped and changed nothing: {reason}.{advice}")
         if self.bad_steps_in_a_row >= limit:
             raise TrainerError(
                 f"{self.bad_steps_in_a_row} steps in a row were skipped, the last because "

@@ -188,6 +188,10 @@ class Task(ABC):
         """Score or draw the finished predictions.csv. Runs on one rank; the result is printed."""
         return {}
 
+    def sample_text(self, batch: Any) -> str | None:
+        """For `--mode replay`, from a batch of one sample. None: the sample's own strings."""
+        return None
+
     # What is stored
 
     def task_state(self) -> dict[str, Any]:

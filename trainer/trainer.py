@@ -69,6 +69,10 @@ class Trainer(Task):
 
     def fit(self) -> dict[str, float]:
         """Train, or continue the run in `output_dir`. Returns the latest value of each metric."""
+        if self.config.rewind_to is not None and self.config.resume_from:
+            from .replay import rewind
+
+            rewind(self)
         with self.__launch("train"):
             self.__choose_folder()
             with ExitStack() as cleanup:
@@ -131,6 +135,12 @@ class Trainer(Task):
                 write_export_alone(result, self.config, self.run_folder, model, export)
             self.run_folder.upload()
             notify(f"Export: {self.run_folder.location / 'export'}")
+
+    def replay(self, step: int) -> None:
+        """Write replay/step-N/samples.csv in `output_dir`, with the scores of a step's samples."""
+        from .replay import replay
+
+        replay(self, step)
 
     def preprocess(self) -> None:
         """Run `prepare_data` as training would, and nothing else. No run's folder is made."""

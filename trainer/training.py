@@ -9,6 +9,8 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
+import torch
+
 from . import build, hugging_face
 from .audits.initial_weights import check_initial_settings
 from .audits.late_writes import refusing_writes
@@ -20,7 +22,6 @@ from .audits.trial_losses import TrialTools
 from .audits.unused_flags import report_unused_flags
 from .callbacks import CallbackStates, Hooks
 from .checkpoint.checkpointer import Checkpointer, Stateful
-from .checkpoint.fingerprints import refuse_changed_dataset
 from .checkpoint.format import Checkpoint
 from .checkpoint.optimizer_state import OptimizerState, check_same_optimizers, stored_name
 from .config import default_settings, export_settings, fill_in, stored_settings
@@ -41,9 +42,11 @@ from .model.sync_batch_norm import has_batch_norm
 from .optim.masters import AllMasters
 from .optim.optimizers import by_name
 from .progress import Progress
+from .run import branches
 from .run.final_weights import check_was_trained, choose_result, write_result
-from .run.find_weights import Weights, find_resume_point, open_weights
+from .run.find_weights import REWOUND, Weights, find_resume_point, open_weights
 from .run.guarded_evaluation import GuardedEvaluation
+from .run.history import Phase
 from .run.idle_settings import report_idle_settings
 from .run.inheritance import InitialSettings
 from .run.logbook import Logbook
@@ -54,6 +57,7 @@ from .run.settings import check_settings
 from .run.summary import print_summary
 from .run.task_files import TaskFiles
 from .step import Step, StepTools
+from .store import tree
 from .store.path import locate
 from .task import Task, overrides
 from .update import Updater, global_norm
@@ -95,9 +99,12 @@ class Training:
         """The data, and then the model with its saved weights."""
         task = self.task
         dataset, self.fingerprints = build.build_datasets(task, self.weights, self.checkpoint)
-        if self.checkpoint:
-            refuse_changed_dataset(self.checkpoint, self.fingerprints.train)
+        self.has_new_data = branches.takes_new_data(self.config, self.checkpoint)
+        if self.checkpoint and not self.has_new_data:
+            branches.refuse_changed_dataset(self.checkpoint, self.fingerprints.train)
         build.build_batching(task, dataset)
+        if self.checkpoint:
+            self._follow_the_data(self.checkpoint)
         self.data_audit = SameDataAudit(dataset, "train", self.world, task)
         if self.micro_batches.needs_search:
             from .micro_batch_search import refuse_if_unsearchable
@@ -131,7 +138,7 @@ class Training:
         task.progress = Progress()
         self.denominator_estimates = Estimates(is_fp16=task.loss_scaler.enabled)
         build.build_callbacks(task)
-        check_lightning_modules(task)
+        check_lightning_modules(task, self.cleanup)
 
         optimizers = {name: OptimizerState(self.masters, name) for name in self.masters}
         task.checkpoints.track(
@@ -183,6 +190,8 @@ class Training:
             self._make_loop(evaluate, self.cleanup.enter_context(evaluator.stop_signal)).train()
 
         task.checkpoints.wait()
+        if has_work:
+            self.world.on_main(partial(task.run_folder.update_info, stopped_at=task.step))
         if self.is_complete:
             self.optimizer_modes.eval()
             self._write_final_files(evaluator)
@@ -382,6 +391,13 @@ class Training:
             "run_id": task.run_folder.info["id"],
         }
 
+    def _follow_the_data(self, checkpoint: Checkpoint) -> None:
+        data = self.task.training_data
+        if self.has_new_data:
+            branches.find_place_in_new_data(checkpoint, self.config, data, self.fingerprints.train)
+        if offset := checkpoint.state["progress"].get("step_offset"):
+            data.total_steps = data.count_steps(offset)
+
     def _restore(self, checkpoint: Checkpoint) -> None:
         task = self.task
         check_same_optimizers(checkpoint, by_name(task.optimizer))
@@ -394,7 +410,7 @@ class Training:
         if self.checkpoint and isinstance(source, StreamSource) and not self.is_complete:
             from .audits.stream_resume import resume_stream
 
-            self.world.on_every_rank(partial(resume_stream, source, progress))
+            self.world.on_every_rank(partial(resume_stream, source, progress, self.has_new_data))
 
     def _update_folder(self, has_work: bool) -> None:
         """Make the folder's files describe the run as it stands at this step."""
@@ -404,12 +420,27 @@ class Training:
             awaits_evaluation = bool(task.progress.before_evaluation)
             self.world.on_main(partial(folder.begin, self.config, step, awaits_evaluation))
             self.world.on_main(partial(forget_after, folder, step))
+            self.world.on_main(self._record_launch)
         elif self.is_complete and not self.config.resume_from:
             self.world.on_main(partial(folder.forget_unsaved_extension, step))
             self.world.on_main(partial(forget_after, folder, step))
-        if is_branch and (task.progress.best_step or not has_work):
+        is_rewound = self.config.rewind_to is not None
+        if is_branch and (is_rewound or task.progress.best_step or not has_work):
             # A branch's folder must hold a whole run of its own.
             task.checkpoints.save(wait=True)
+        if is_rewound:
+            self.world.on_main(partial(tree.remove, folder.location / REWOUND))
+
+    def _record_launch(self) -> None:
+        phase = Phase(
+            after_step=self.task.step,
+            settings=stored_settings(self.config),
+            dataset=self.fingerprints.train,
+            threads=torch.get_num_threads(),
+            follows_ranks=self.micro_batches.follows_ranks,
+            has_new_data=self.has_new_data,
+        )
+        branches.record_launch(self.task.run_folder, self.config, phase, self.checkpoint)
 
     # What is said at the start
 

@@ -67,13 +67,7 @@ class Updater:
 
         `losses` are those of this rank's micro-batches.
         """
-        shards = self._take_gradients()
-        gradients = _gradients_of(shards)
-        if self.config.half_weights and self.loss_scaler.enabled and gradients:
-            # Gradients in fp16 keep the loss scale until they have reached the fp32 masters.
-            torch._foreach_mul_(gradients, 1 / self.loss_scaler.scale)
-
-        norm = self.norm_function(shards, self.engine.world, losses)
+        shards, gradients, norm = self.measure(losses)
         max_norm = self.config.max_grad_norm
         kinds = {(gradient.device, gradient.dtype) for gradient in gradients}
 
@@ -91,6 +85,17 @@ class Updater:
                 step_optimizer(self.masters.optimizer)
         self.engine.copy_masters_to_model()
         return norm
+
+    def measure(
+        self, losses: list[torch.Tensor]
+    ) -> tuple[list[Shard], list[torch.Tensor], torch.Tensor]:
+        """The shards that have a gradient, their masters' gradients, and the norm of those."""
+        shards = self._take_gradients()
+        gradients = _gradients_of(shards)
+        if self.config.half_weights and self.loss_scaler.enabled and gradients:
+            # Gradients in fp16 keep the loss scale until they have reached the fp32 masters.
+            torch._foreach_mul_(gradients, 1 / self.loss_scaler.scale)
+        return shards, gradients, self.norm_function(shards, self.engine.world, losses)
 
     def _take_gradients(self) -> list[Shard]:
         """Hand the gradients to the masters. Returns the shards that have one."""

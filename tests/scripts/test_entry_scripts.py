@@ -107,7 +107,9 @@ def test_each_script_steps_a_plateau_scheduler(backend):
 def test_a_copy_takes_a_model_and_data_of_ones_own():
     Path("mine.py").write_text(with_own_model_and_data("ddp"))
     mine = Path("mine.py").resolve()
-    output = run_script(mine, "--learning_rate=0.3", "--output_dir=run", ranks=2).ok().output
+    flags = ["--learning_rate=0.3", "--output_dir=run", "--train_data=absent.csv"]
+    output = run_script(mine, *flags, ranks=2).ok().output
+    assert "--train_data is set, but" in output
     assert series("run", "eval/worst")[-1] < 2 and "weather" not in output
     run_script(mine, "--mode=predict", "--output_dir=run").ok()
     assert Path("run/predictions.csv").read_text().startswith("error\n")

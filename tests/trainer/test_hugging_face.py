@@ -26,7 +26,7 @@ def make_samples(count):
             "input_ids": (ids := generator.integers(1, 200, length).tolist()),
             "labels": [-100 if token % 5 == 0 else token % 3 for token in ids],
             "words": ["a"] * (length // 2),
-            "weight": 1.0,
+            "weight": [0.5, 0.5],
         }
         for length in lengths
     ]
@@ -55,6 +55,12 @@ class Tagger(trainer.Trainer):
         model = load("base", num_labels=3)
         if self.config.change == "head":
             model.classifier = nn.Sequential(nn.Linear(16, 3))
+        if self.config.change == "activation":
+            model.roberta.encoder.layer[0].intermediate.intermediate_act_fn = nn.Sigmoid()
+        if self.config.change == "lora without its head":
+            import peft
+
+            return peft.get_peft_model(model, peft.LoraConfig(r=2))
         if self.config.change == "lora":
             import peft
 
@@ -62,7 +68,7 @@ class Tagger(trainer.Trainer):
         return model
 
     def training_step(self, model, batch):
-        assert batch.pop("weight").tolist() == [1] * len(batch["labels"])
+        assert batch.pop("weight").sum(1).tolist() == [1] * len(batch["labels"])
         return model(**batch).loss
 
     def eval_step(self, model, batch):
@@ -71,7 +77,7 @@ class Tagger(trainer.Trainer):
 
     def compute_metrics(self, outputs):
         logits, labels = outputs["logits"], outputs["labels"]
-        is_tagged = labels != -100
+        is_tagged = (labels != -100) & (labels >= 0)
         in_numpy = np.argmax(logits, axis=2)[is_tagged] == np.asarray(labels)[is_tagged]
         in_torch = logits.argmax(-1)[is_tagged] == labels[is_tagged]
         by_rows = [(a.argmax(1) == b)[b != -100] for a, b in zip(logits, labels, strict=True)]
@@ -101,7 +107,7 @@ def scores_of(model):
 def test_it_trains_scores_and_exports(backend, change):
     make_model("roberta", "base")
     output = fit(backend, 2, "run", Tagger, change=change).ok().output
-    assert "the model takes no words" in output and "Warning" not in output
+    assert "the columns 'words'," in output and "Warning" not in output
     if change:
         import peft
 
@@ -114,11 +120,24 @@ def test_it_trains_scores_and_exports(backend, change):
     assert transformers.AutoTokenizer.from_pretrained("run/export").pad_token == "</s>"
 
 
-def test_a_model_that_its_config_does_not_describe_gets_no_export():
+@pytest.mark.parametrize("change", ["head", "activation", "lora without its head"])
+def test_a_model_that_from_pretrained_would_not_give_back_gets_no_export(change):
     make_model("roberta", "base")
-    output = fit("cpu", 1, "run", Tagger, change="head").ok().output
-    assert "there is no export" in output and "classifier.0.weight" in weights("run")
+    output = fit("cpu", 1, "run", Tagger, change=change).ok().output
+    assert "there is no export" in output and weights("run")
     assert not Path("run/export").exists()
+
+
+class CallsTwice(Tagger):
+    def eval_step(self, model, batch):
+        model(input_ids=batch["input_ids"].flip(1), labels=batch["labels"])
+        return super().eval_step(model, batch)
+
+
+def test_two_losses_for_a_batch_give_no_eval_loss():
+    make_model("roberta", "base")
+    metrics = fit("cpu", 1, "run", CallsTwice).ok().results[0]
+    assert "eval/accuracy" in metrics and "eval/loss" not in metrics
 
 
 class Causal(Tagger):

@@ -309,6 +309,24 @@ def test_a_lightning_module_is_refused_with_each_hook_that_would_never_run():
     train(Ported, **IN_ORDER)
     assert difference("run", plain_loop()[0]) < 1e-5
 
+    class HasAHelper(Ported):
+        def training_step(self, model, batch):
+            return ramp_of(model) * mean_loss(model, batch)
+
+    class LosesItsScheduler(Ported):
+        def build_model(self):
+            model = super().build_model()
+            type(model).configure_optimizers = lambda self: lr_scheduler.StepLR
+            return model
+
+    for task, cause in [(HasAHelper, "would stay 0"), (LosesItsScheduler, "would be lost")]:
+        with pytest.raises(trainer.TrainerError, match=cause):
+            train(task, task.__name__)
+
+
+def ramp_of(module):
+    return module.global_step / 10
+
 
 def test_dotted_flags_set_one_key_over_a_flag_a_file_or_the_saved_run(monkeypatch):
     monkeypatch.setenv("SAMESTEP_BACKEND", "cpu")
@@ -325,7 +343,9 @@ def test_dotted_flags_set_one_key_over_a_flag_a_file_or_the_saved_run(monkeypatc
         "--optimizer_args.a.b=-1",
         "--optimizer_args",
         "{a: {c: x}}",
-        "--optimizer_args.d=[1, 2]",
+        "--optimizer_args.d",
+        "1",
+        "2",
     ]
     assert arguments(*nested) == {"a": {"b": -1, "c": "x"}, "d": [1, 2]}
     train(optimizer="adamw", optimizer_args={"amsgrad": True}, stop_at_step=1)

@@ -15,7 +15,8 @@ from harness import ROOT, difference, saved_steps, shell
 from toy import Toy, build, fit, plain_loop
 
 LAYERS = """
-    __init__ cli.check trainers trainer cli backends training micro_batch_search evaluate build
+    __main__ __init__ cli.check trainers trainer cli replay backends
+    training micro_batch_search evaluate build
     audits.initial_weights audits.unused_flags audits.users_code
     audits.lightning_hooks audits.same_export task hugging_face loop own_step step update
     audits run callbacks checkpoint losses engines metrics optim model data store distributed

@@ -3,7 +3,8 @@
 import inspect
 import re
 from collections.abc import Iterable
-from functools import cached_property
+from contextlib import ExitStack
+from functools import cached_property, partial
 from types import FunctionType
 
 from torch import nn
@@ -18,7 +19,7 @@ _LIBRARY = __name__.partition(".")[0]
 _WITHOUT_PART_IN_TRAINING = re.compile(
     r"forward|teardown|(training|validation|test|predict)_step|\w+_dataloader|on_(test|predict)_\w+"
 )
-"""The trainer's own methods take the place of these, and it cannot run without those."""
+"""Nobody can overlook these: a run needs the trainer's own methods for them, or does not train."""
 _SET_BY_LIGHTNING = {
     "global_step": "the trainer's step - 1",
     "current_epoch": "the trainer's epoch",
@@ -26,11 +27,28 @@ _SET_BY_LIGHTNING = {
 """Without Lightning's trainer, these stay 0. Its other attributes raise an error when used."""
 
 
-def check_lightning_modules(task: Task) -> None:
+def check_lightning_modules(task: Task, cleanup: ExitStack) -> None:
     for module in task.model.modules():
         base = next((c for c in type(module).__mro__ if c.__name__ == "LightningModule"), None)
         if base and any(parameter.requires_grad for parameter in module.parameters()):
             _check(task, type(module), base)
+            _refuse_reading_counters(type(module), base, cleanup)
+
+
+def _refuse_reading_counters(module_class: type, base: type, cleanup: ExitStack) -> None:
+    """Code outside the class, which `_check` does not see, may read them too."""
+
+    def refuse(name: str, module: nn.Module) -> None:
+        raise TrainerError(
+            f"A LightningModule's {name} would stay 0. Use {_SET_BY_LIGHTNING[name]}."
+        )
+
+    for name in _SET_BY_LIGHTNING:
+        if inspect.getattr_static(module_class, name, None) is inspect.getattr_static(
+            base, name, 0
+        ):
+            setattr(module_class, name, property(partial(refuse, name)))
+            cleanup.callback(delattr, module_class, name)
 
 
 def _check(task: Task, module_class: type, base: type) -> None:
@@ -47,10 +65,14 @@ def _check(task: Task, module_class: type, base: type) -> None:
         and not _WITHOUT_PART_IN_TRAINING.fullmatch(name)
         and name not in used
     ]
-    if "configure_optimizers" in hooks and _has_own_optimizer(task):
+    configured = _names_reached(methods, {"configure_optimizers"}) - {"configure_optimizers"}
+    if "configure_optimizers" in hooks and _has_own_optimizer(task, configured):
         hooks.remove("configure_optimizers")
         notice(f"nothing calls {module_class.__name__}.configure_optimizers.")
     faults = []
+    has_scheduler = overrides(task, "build_scheduler") or task.config.scheduler != "constant"
+    if not has_scheduler and any(re.search("[Ss]chedul|LR$", name) for name in configured):
+        faults.append("Its scheduler would be lost. Return one from build_scheduler.")
     if hooks:
         faults.append(
             f"Nothing would call {', '.join(hooks)}. Call each from the trainer's or a Callback's "
@@ -66,11 +88,16 @@ def _check(task: Task, module_class: type, base: type) -> None:
         )
 
 
-def _has_own_optimizer(task: Task) -> bool:
-    flags = {"optimizer", "learning_rate"}
-    has_other_defaults = any(getattr(task.config, n) != getattr(TrainConfig, n) for n in flags)
-    is_chosen = bool(flags & chosen_names(task.config))
-    return overrides(task, "build_optimizer") or has_other_defaults or is_chosen
+def _has_own_optimizer(task: Task, configured: set[str]) -> bool:
+    """A rate alone will do where the module asks for the default optimizer anyway."""
+    config = task.config
+
+    def is_set(name: str) -> bool:
+        return name in chosen_names(config) or getattr(config, name) != getattr(TrainConfig, name)
+
+    is_same_class = config.optimizer in {name.lower() for name in configured}
+    has_flags = is_set("optimizer") or (is_set("learning_rate") and is_same_class)
+    return has_flags or overrides(task, "build_optimizer")
 
 
 def _names_used_by(owners: Iterable[object]) -> set[str]:

@@ -1,18 +1,22 @@
 """The audit that an export, loaded as its users will load it, gives the trained model's outputs."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from .. import hugging_face
 from ..checkpoint.model_state import ModelState
 from ..config import TrainConfig
 from ..distributed.devices import CPU
 from ..engines.base import Engine
 from ..errors import AuditError
+from ..messages import warn
 from ..run.final_weights import Export, Result
+from ..store.atomic import DISK_IS_FULL, delete
 from ..task import Task, overrides
 
 
@@ -25,29 +29,54 @@ def audited_export(
 ) -> Export:
     """The task's export, followed by the audit. All ranks call this, as the model runs here."""
     config, device = task.config, engine.world.device
-    if not (config.audit_export and overrides(task, "load_export")):
-        return task.export
+    outputs_of, load = task.export_probe, task.load_export
+    is_default = hugging_face.transformers_model_in(task.model) and not overrides(task, "export")
+    if is_default and not overrides(task, "load_export"):
+        outputs_of = hugging_face.probe_pretrained
+        load = partial(hugging_face.load_pretrained, task.model)
 
     def probe() -> torch.Tensor | None:
         # Without autocast, rounding hides less. But weights of half the width need it.
         with nullcontext() if config.half_weights else torch.autocast(device.type, enabled=False):
-            outputs = task.export_probe(task.model, device)
+            outputs = outputs_of(task.model, device)
         return None if outputs is None else outputs.float().cpu()
 
-    with nullcontext() if result.is_in_model else _holding(result, model, engine):
-        expected = as_in_evaluation(probe)
+    expected = None
+    if config.audit_export and (is_default or overrides(task, "load_export")):
+        with (
+            nullcontext() if result.is_in_model else _holding(result, model, engine),
+            suppress(Exception) if is_default else nullcontext(),  # It may need other inputs.
+        ):
+            expected = as_in_evaluation(probe)
 
     def export(weights: Path, folder: Path) -> None:
         task.export(weights, folder)
-        loaded = None if expected is None else task.load_export(folder)
-        if loaded is None:
+        loaded = None if expected is None else load(folder)
+        if expected is None or loaded is None:
             return
         with torch.no_grad():
-            found = task.export_probe(loaded.eval(), CPU)
+            found = outputs_of(loaded.eval(), CPU)
         assert found is not None
-        _refuse_difference(expected, found.float(), _tolerance(config, device))
+        _refuse_difference(expected, found.float(), _tolerance(config, model, device))
 
-    return export
+    return partial(_or_a_warning, export) if is_default and config.mode == "train" else export
+
+
+def _or_a_warning(export: Export, weights: Path, folder: Path) -> None:
+    """An export that the program has not asked for must not fail a run that has its weights."""
+    try:
+        export(weights, folder)
+    except Exception as error:
+        if getattr(error, "errno", None) in DISK_IS_FULL:
+            raise
+        for path in folder.iterdir():
+            delete(path)
+        warn(
+            "there is no export, as from_pretrained would not give this model back. Its weights "
+            "are in model.safetensors. A changed architecture needs an `export` of your own. An "
+            "adapter needs each trained or newly initialised module in its modules_to_save. "
+            f"({type(error).__name__}: {' '.join(str(error).split())[:500]})"
+        )
 
 
 @contextmanager
@@ -76,11 +105,11 @@ def _whole_weight(name: str, model: ModelState, engine: Engine) -> Iterator[torc
         yield getattr(*shard.owners[0])
 
 
-def _tolerance(config: TrainConfig, device: torch.device) -> float:
+def _tolerance(config: TrainConfig, model: ModelState, device: torch.device) -> float:
     """The export runs in fp32 on the CPU, and the trained model as it was trained."""
     if config.fp8:
         return 0.25
-    if config.half_weights:
+    if any(shard.parameter.element_size() < 4 for shard in model.shards.values()):
         return 0.1
     return 1e-3 if device.type == "cpu" else 1e-2  # A GPU may round to TF32.
 

@@ -19,9 +19,9 @@ from ..progress import Progress
 from .no_trace import rewinder_of
 
 
-def resume_stream(source: StreamSource, progress: Progress) -> None:
+def resume_stream(source: StreamSource, progress: Progress, has_new_data: bool) -> None:
     position = progress.stream_state
-    if not progress.step:
+    if has_new_data or not progress.step:  # The source reads this epoch up to the position.
         return
     if position is None or "unaudited_state" in position:
         state = position and position["unaudited_state"]

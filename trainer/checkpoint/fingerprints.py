@@ -17,17 +17,13 @@ from .format import Checkpoint
 _ITEMS, _ELEMENTS = 1024, 2**22  # of a longer list or array, an even spread is hashed
 
 
-def refuse(checkpoint: Checkpoint, change: str) -> TrainerError:
+def refuse(checkpoint: Checkpoint, change: str, other_remedy: str = "") -> TrainerError:
     return TrainerError(
         f"Cannot resume from {checkpoint.path}: {change}. To continue, undo the change (the run's "
         "config.yaml works with -c). To start afresh, use another --output_dir or add --overwrite. "
         f"To start from these weights, use another --output_dir with --init_from {checkpoint.path}."
+        + (f" {other_remedy}." if other_remedy else "")
     )
-
-
-def refuse_changed_dataset(checkpoint: Checkpoint, dataset: dict[str, Any]) -> None:
-    if change := change_of_dataset(checkpoint.state["dataset"], dataset):
-        raise refuse(checkpoint, f"the train dataset {change}")
 
 
 def change_of_dataset(before: dict[str, Any], now: dict[str, Any]) -> str | None:

@@ -105,6 +105,8 @@ def _from_2_to_3(state: State) -> None:
     if settings["monitor"] and not settings["use_best"]:
         state["corrections"].append(_ONE_RESULT)
 
+    state["window"]["worst"] = {}
+
     # It kept a stream's own state alone, with nothing by which to audit that.
     progress = state["progress"]
     if progress["stream_state"] is not None:

@@ -2,6 +2,7 @@
 
 import json
 import typing
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,16 +27,19 @@ class DottedFlag:
 
 
 def split_off_dotted(words: Sequence[str]) -> tuple[list[str], list[DottedFlag]]:
-    others, dotted, rest = [], [], iter(words)
-    for word in rest:
+    others, dotted, rest = [], [], deque(words)
+    while rest:
+        word = rest.popleft()
         flag, equals, value = word.partition("=")
         if not (flag.startswith("--") and "." in flag):
             others.append(word)
             continue
-        if not equals:
-            value = next(rest, "--")
-        if value.startswith("--"):
+        values = [value] if equals else []
+        while rest and not rest[0].startswith("--"):
+            values.append(rest.popleft())
+        if not values:
             raise TrainerError(f"{flag} needs a value.")
+        value = values[0] if len(values) == 1 else f"[{', '.join(values)}]"
         name, *keys = flag.removeprefix("--").split(".")
         if value != HIDDEN:  # A stored command has that in place of a secret.
             dotted.append(DottedFlag(name, keys, value))

@@ -62,7 +62,7 @@ def build_trainer(
     check_config_class(trainer_class.config_class, warns=False)  # The run itself warns.
     config = command.parse(trainer_class.config_class, trainer_class.backend, name)
     # A saved run's task settings may have been set in Python, where they can hold anything.
-    owner = TrainConfig if config.mode in ("eval", "predict", "export") else type(config)
+    owner = type(config) if config.mode in ("train", "check") else TrainConfig
     refuse_empty(config, owner)
     check_limits(config, owner)
     scripts_backend = os.environ.get("SAMESTEP_BACKEND")
@@ -90,6 +90,10 @@ def main(trainer_class: type[Trainer], tasks: Mapping[str, type[Trainer]] | None
             trainer.predict(keep=False)
         elif trainer.config.mode == "export":
             trainer.write_export()
+        elif trainer.config.mode == "replay":
+            from ..replay import replay
+
+            replay(trainer, trainer.config.replay_step)
         else:
             from .check import check
 

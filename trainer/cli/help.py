@@ -26,9 +26,13 @@ def help_text(config_class: type[TrainConfig], hints: dict[str, Any], is_whole: 
     texts = field_help(config_class)
     defaults = {field.name: field_default(field) for field in dataclasses.fields(config_class)}
     defaults |= as_stored(config_class, defaults)  # One may be a secret from the environment.
-    declared = (name for each in config_class.__mro__ for name in inspect.get_annotations(each))
     library = TrainConfig.__dataclass_fields__
-    own = [name for name in dict.fromkeys(declared) if name in hints and name not in library]
+    by_class = [
+        [name for name in inspect.get_annotations(each) if name in hints and name not in library]
+        for each in config_class.__mro__
+    ]
+    own: list[str] = next(filter(None, by_class), [])
+    inherited = dict.fromkeys(name for names in by_class for name in names if name not in own)
     others = [name for name in library if name not in USUAL]
 
     def described(name: str) -> str:
@@ -43,6 +47,8 @@ def help_text(config_class: type[TrainConfig], hints: dict[str, Any], is_whole: 
     if own:
         sections.append(section("This program's own flags:", own))
     sections.append(section("The flags that most runs need:", USUAL))
+    if inherited:
+        sections.append(section("The flags that this program inherits from its task:", inherited))
     if is_whole:
         sections.append(section("The other flags:", others))
     else:

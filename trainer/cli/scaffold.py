@@ -1,23 +1,21 @@
 """`samestep new DIR`: write a small project that trains as it is."""
 
-import argparse
 import json
 import os
 import re
 import shlex
 import shutil
-import sys
 import unicodedata
-from importlib import import_module
 from pathlib import Path
 from string import Template
 
+from ..errors import TrainerError
 from .installed import PACKAGE, requirements, write_wheel
 
 _TEMPLATE = PACKAGE / "_template"
 _BESIDE_THE_TRAINER = ("tasks", "networks", "utils", "examples", "raw_data")
 """In the wheel these lie inside the package, and in a clone beside trainer/."""
-_TASKS = ("forecast", "classify", "pretrain", "finetune", "preference", "speech")
+TASKS = ("forecast", "classify", "pretrain", "finetune", "preference", "speech")
 _PRETRAINED_MODEL = "--pretrained_model MODEL"
 _NEEDED_FLAGS = {
     "classify": "--train_data FILE",
@@ -26,36 +24,21 @@ _NEEDED_FLAGS = {
     "preference": f"{_PRETRAINED_MODEL} --train_data FILE",
     "speech": f"{_PRETRAINED_MODEL} --train_data FOLDER",
 }
+_NEEDED_EXTRA = {"finetune": "hf", "preference": "hf", "speech": "speech"}
 
 
-def main() -> None:
-    options = _parse_arguments()
-    folder = options.folder
+def write_project(folder: Path, task: str | None, has_trainer: bool) -> None:
     if not _TEMPLATE.is_dir():
-        sys.exit("Error: this samestep was not installed from a wheel, so it has no template.")
+        raise TrainerError("This samestep was not installed from a wheel, so it has no template.")
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
-        sys.exit(f"Error: {folder} is not an empty folder. Name a new one.")
-    project = _Project(folder, options.task, options.with_trainer)
+        raise TrainerError(f"{folder} is not an empty folder. Name a new one.")
+    project = _Project(folder, task, has_trainer)
     try:
         project.write()
     except OSError as error:
-        sys.exit(f"Error: cannot write {folder}: {error}")
+        raise TrainerError(f"Cannot write {folder}: {error}") from None
     print(f"Wrote the project {project.name}. Its trainer is train.py. To train:")
     print(f"  cd {shlex.quote(str(folder))}\n  sh scripts/run_train_ddp.sh{project.needed_flags}")
-
-
-def _parse_arguments() -> argparse.Namespace:
-    version = import_module(__name__.partition(".")[0]).__version__
-    parser = argparse.ArgumentParser(prog="samestep")
-    parser.add_argument("--version", action="version", version=version)
-    commands = parser.add_subparsers(required=True, metavar="new")
-    new = commands.add_parser("new", help="write a small project that trains as it is")
-    new.add_argument("folder", type=Path, help="a new or empty folder")
-    new.add_argument("--task", choices=_TASKS, help="begin with this task's file as train.py")
-    new.add_argument(
-        "--with-trainer", action="store_true", help="add the library's source, as trainer/"
-    )
-    return parser.parse_args()
 
 
 class _Project:
@@ -75,6 +58,7 @@ class _Project:
         else:
             wheel = write_wheel(self.folder / "vendor")
             dependencies = [f"samestep @ {{root:uri}}/vendor/{wheel.name}"]
+        dependencies += extras.get(_NEEDED_EXTRA.get(self.task or "", ""), [])
         self._write_code("train.py", self._program())
         self._write(".gitignore", _read("gitignore"))
         self._write("config.yaml", _read("config.yaml"))

@@ -31,7 +31,9 @@ class TrainConfig(KnowsOrigins):
     # Run
     task: str | None = setting(None, may_change_on_resume=False, is_published=True)
     """Which of the entry script's tasks to run."""
-    mode: Literal["train", "eval", "predict", "export", "check"] = setting("train", is_stored=False)
+    mode: Literal["train", "eval", "predict", "export", "replay", "check"] = setting(
+        "train", is_stored=False
+    )
     """What to do. `check` tests that every backend takes the same steps with your code."""
     output_dir: str | None = setting(None, is_inherited=False, is_per_machine=True)
     """The run's folder, or a URL such as s3://bucket/run. Naming it again continues the run."""
@@ -39,6 +41,16 @@ class TrainConfig(KnowsOrigins):
     """Start afresh. The run in `output_dir` is kept aside until the new one is complete."""
     resume_from: str | None = setting(None, changes_result=False)
     """Another run's folder or checkpoint, to continue in this run's folder."""
+    rewind_to: int | None = setting(
+        None, changes_result=False, qualifies="resume_from", kw_only=True
+    )
+    """Branch off the run in `resume_from` after this step, also if it has no checkpoint of that."""
+    skip_steps: list[int] = setting(default_factory=list, kw_only=True)
+    """Leave out the batches of these steps. The later steps keep their numbers and batches."""
+    new_data: bool = setting(False, is_stored=False, kw_only=True)
+    """Let a branch have another dataset, seed, sampler or batch size than its parent."""
+    replay_step: int | None = setting(None, is_stored=False, kw_only=True)
+    """The step whose samples `--mode replay` scores."""
     init_from: str | None = setting(None, changes_result=False, alternative_to="resume_from")
     """A run's folder, a checkpoint or a safetensors file, from which to take the weights alone."""
     seed: int = setting(0, may_change_on_resume=False, is_published=True)

@@ -79,6 +79,16 @@ def _check_launch(config: TrainConfig) -> None:
         )
     if config.overwrite and config.mode != "train":
         raise TrainerError(f"--overwrite deletes a run, so it cannot go with --mode {config.mode}.")
+    if config.replay_step is not None:
+        raise TrainerError("--replay_step needs --mode replay.")
+    is_branching = config.new_data or config.rewind_to is not None
+    if is_branching and config.mode == "train" and not config.resume_from:
+        raise TrainerError(
+            "--rewind_to and --new_data start a branch. Name the run with --resume_from, and give "
+            "the branch a new --output_dir."
+        )
+    if min(config.skip_steps, default=1) < 1:
+        raise TrainerError("--skip_steps counts from 1.")
     if config.stop_at_step and config.mode != "train":
         raise TrainerError(f"--stop_at_step has no effect with --mode {config.mode}.")
 

@@ -108,9 +108,12 @@ class Fetcher(Dataset):
         self.epoch: int | None = None
 
     def fetch(self, step: int, epoch: int, index: int, items: list[Any]) -> Any:
+        return self.collate(self.read_seeded(step, epoch, index, items))
+
+    def read_seeded(self, step: int, epoch: int, index: int, items: list[Any]) -> Any:
         self._set_epoch(epoch)  # This may draw, and so comes before the seed.
         seed_generators(self.seed, self.split, step, index)
-        return self.collate(self.read(epoch, items))
+        return self.read(epoch, items)
 
     def read(self, epoch: int, items: list[Any]) -> Any:
         """What the collator is given."""

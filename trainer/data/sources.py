@@ -157,7 +157,7 @@ class TrainingData:
     def __init__(
         self, dataset: Any, build_sampler: Callable[[Any], Any], config: TrainConfig, world: World
     ) -> None:
-        self.config = config
+        self.dataset, self.config = dataset, config
         self.lengths = lengths_of(dataset)
         self.most_micro_batches: int | None = None
         """For BatchNorm, which sees the whole batch only with one micro-batch on each rank."""
@@ -185,7 +185,7 @@ class TrainingData:
             first = SampledSource(lambda: build_sampler(dataset), config).batches(0, 0, None)
             self._overfitted = [each[0] for each in itertools.islice(first, config.overfit_batches)]
         self.max_epochs = config.max_epochs or (None if config.max_steps else 1)
-        self.total_steps = self._count_steps()
+        self.total_steps = self.count_steps()
 
     @property
     def is_ragged(self) -> bool:
@@ -193,11 +193,11 @@ class TrainingData:
         lengths = self.lengths
         return lengths is not None and any(lengths.strides) and lengths.min() < lengths.max()
 
-    def _count_steps(self) -> int | None:
+    def count_steps(self, step_offset: int = 0) -> int | None:
         """None for a stream of unknown length that runs to its end."""
         if self.max_epochs is None or self.source.steps_in(0) is None:
             return self.config.max_steps
-        total, limit = 0, self.config.max_steps or float("inf")
+        total, limit = step_offset, self.config.max_steps or float("inf")
         for epoch in range(self.max_epochs):
             total += self.source.steps_in(epoch) or 0
             if total >= limit:
@@ -231,8 +231,10 @@ class TrainingData:
 
     def _split(self, batch: GlobalBatch, items: list[Any]) -> GlobalBatch:
         assert isinstance(self.config.micro_batch_size, int)
-        batch.unsorted = items
         batch.steps_in_epoch = self.source.count
+        if batch.step in self.config.skip_steps:
+            return batch  # It has no micro-batches, so nothing is loaded for it.
+        batch.unsorted = items
         batch.micro_batch_size = self.config.micro_batch_size
         batch.most_micro_batches = self.most_micro_batches
         size = size_for(len(items), batch.micro_batch_size, self.most_micro_batches)

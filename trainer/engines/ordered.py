@@ -13,7 +13,7 @@ from torch import nn
 
 from ..data.batching import WHOLE_BATCH, assign_to_rank
 from ..distributed.world import World
-from ..errors import TrainerError
+from ..errors import NotDeterministic, TrainerError
 from ..model.attached import Hook
 from ..model.shards import Shard, sparse_parameters
 from ..torch_internals import flatten_tensors, tree_flatten, tree_unflatten, unflatten_tensors
@@ -28,7 +28,7 @@ _DIGIT = 31
 
 
 def cannot_be_deterministic(what: str, reason: str) -> TrainerError:
-    return TrainerError(f"--deterministic cannot keep its promise with {what}: {reason}.")
+    return NotDeterministic(f"--deterministic cannot keep its promise with {what}: {reason}.")
 
 
 class OrderedReducer(Reducer):

@@ -4,7 +4,7 @@ Nothing here imports those libraries: a model or a collator is known by where it
 """
 
 from .columns import collator_for
-from .export import export_pretrained
+from .export import export_pretrained, load_pretrained, probe_pretrained
 from .loss import EvaluationLoss
 from .models import transformers_model_in
 from .padding import padded_on_demand
@@ -13,6 +13,8 @@ __all__ = [
     "EvaluationLoss",
     "collator_for",
     "export_pretrained",
+    "load_pretrained",
     "padded_on_demand",
+    "probe_pretrained",
     "transformers_model_in",
 ]

@@ -1,13 +1,14 @@
 """eval/loss, from the loss that a model computes whenever `eval_step` gives it the labels."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
+from ..data.evaluation import EvalBatches
 from ..distributed.world import World
 from .models import transformers_model_in
 
@@ -17,10 +18,12 @@ IGNORED_LABEL = -100
 class EvaluationLoss:
     """The mean over all the targets, and so the same for any batch size."""
 
-    def __init__(self, model: nn.Module, is_padding: Callable[[], bool]) -> None:
-        self._model, self._is_padding = model, is_padding
+    def __init__(self, model: nn.Module, batches: EvalBatches) -> None:
+        self._model, self._batches = model, batches
         self._base = transformers_model_in(model)
-        self._losses: list[tuple[torch.Tensor, torch.Tensor | int]] = []
+        self._losses: dict[int, tuple[torch.Tensor, torch.Tensor | int]] = {}
+        """By the batch's number, each with its number of targets."""
+        self._is_ambiguous = False
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -34,7 +37,9 @@ class EvaluationLoss:
         """All ranks call this."""
         if self._base is None:
             return None
-        own = [(float(loss), int(targets)) for loss, targets in self._losses if targets]
+        own = [(float(loss), int(targets)) for loss, targets in self._losses.values() if targets]
+        if world.any(self._is_ambiguous):
+            return None  # One of the calls may be a reference model's, for example.
         losses = [each for share in world.all_gather(own) for each in share]
         if not losses:
             return None
@@ -43,8 +48,14 @@ class EvaluationLoss:
 
     def _record(self, model: nn.Module, args: Any, inputs: dict[str, Any], output: Any) -> None:
         loss = getattr(output, "loss", None)
-        if isinstance(loss, torch.Tensor) and loss.numel() == 1 and not self._is_padding():
-            self._losses.append((loss.detach(), self._count_targets([*args], inputs)))
+        if (
+            isinstance(loss, torch.Tensor)
+            and loss.numel() == 1
+            and not self._batches.is_at_padding()
+        ):
+            number = len(self._batches.rows)
+            self._is_ambiguous |= number in self._losses
+            self._losses[number] = (loss.detach(), self._count_targets([*args], inputs))
 
     def _count_targets(self, args: list[Any], inputs: dict[str, Any]) -> torch.Tensor | int:
         labels = inputs.get("labels")

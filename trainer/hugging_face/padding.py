@@ -39,14 +39,26 @@ class Rows(list[torch.Tensor]):
         return self.padded()[index] if is_of_a_tensor else super().__getitem__(index)
 
     def __eq__(self, other: Any) -> Any:
-        return self.padded() == _as_tensor(other)
+        return self.padded() == torch.as_tensor(_padded(other))
 
     def __ne__(self, other: Any) -> Any:
-        return self.padded() != _as_tensor(other)
+        return ~(self == other)
+
+    def __gt__(self, other: Any) -> Any:
+        return self.padded() > _padded(other)
+
+    def __ge__(self, other: Any) -> Any:
+        return self.padded() >= _padded(other)
+
+    def __lt__(self, other: Any) -> Any:
+        return self.padded() < _padded(other)
+
+    def __le__(self, other: Any) -> Any:
+        return self.padded() <= _padded(other)
 
 
-def _as_tensor(value: Any) -> torch.Tensor:
-    return value.padded() if isinstance(value, Rows) else torch.as_tensor(value)
+def _padded(value: Any) -> Any:
+    return value.padded() if isinstance(value, Rows) else value
 
 
 def _is_ragged(value: Any) -> bool:

@@ -3,15 +3,14 @@
 import html
 import json
 import time
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
-from ..store.atomic import replacing
-from .thinning import ThinnedSeries
+from .curves import draw_curves
 from .wandb_run import record_settings, start_run
 
 
@@ -76,32 +75,8 @@ class Curves(Logger):
             self._draw()
 
     def _draw(self) -> None:
-        from matplotlib.figure import Figure
-
         self._drawn_at = time.monotonic()
-        series: dict[str, ThinnedSeries] = defaultdict(ThinnedSeries)
-        for row in self.folder.read_metrics():
-            for name, value in row.items():
-                is_drawn = name in ("train/loss", "train/lr") or name.startswith("eval/")
-                if is_drawn and value is not None and "step" in row:
-                    series[name].add(row["step"], value)
-        names = sorted(series, key=lambda name: (name == "train/lr", name != "train/loss"))[:12]
-        if not names:
-            return
-        columns = 2 if len(names) == 4 else min(3, len(names))
-        rows = -(-len(names) // columns)
-        figure = Figure(figsize=(4 * columns, 2.8 * rows))
-        figure.subplots_adjust(
-            0.8 / (4 * columns), 0.5 / (2.8 * rows), 0.98, 1 - 0.12 / rows, 0.3, 0.45
-        )
-        for number, name in enumerate(names, 1):
-            axes = figure.add_subplot(rows, columns, number, xlabel="step")
-            points = series[name].points()
-            axes.plot(*zip(*points, strict=True), marker="." if len(points) < 40 else "")
-            axes.set_title(name, parse_math=False)
-            axes.grid(alpha=0.3)
-        with replacing(self.folder.path / "curves.png") as path:
-            figure.savefig(path, format="png", dpi=100)
+        draw_curves({"": self.folder.read_metrics()}, self.folder.path / "curves.png")
 
 
 class Wandb(Logger):
@@ -211,3 +186,14 @@ def _preformatted(text: str) -> str:
 
 
 LOGGERS: dict[str, type[Logger]] = {"curves": Curves, "wandb": Wandb, "tensorboard": TensorBoard}
+
+
+@contextmanager
+def without_curves() -> Iterator[None]:
+    """No setting turns curves.png off, and drawing it takes longer than a small run's steps."""
+    curves = LOGGERS.pop("curves", None)
+    try:
+        yield
+    finally:
+        if curves is not None:
+            LOGGERS["curves"] = curves

@@ -2,18 +2,17 @@
 
 import json
 import math
-import os
-import shlex
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from ..config import TrainConfig, chosen_names, stored_command, stored_settings
+from ..config import TrainConfig, stored_command, stored_settings
 from ..distributed.world import World
 from ..errors import Interrupted, TrainerError, require_extra
 from ..messages import notify, progress_bar, warn
 from ..progress import Progress
+from .commands import continue_command
 from .loggers import LOGGERS, Logger, RunFolder
 from .media import Item
 
@@ -133,31 +132,3 @@ def format_metrics(metrics: Mapping[str, float]) -> str:
 def json_line(row: Mapping[str, float]) -> str:
     """JSON has no NaN, so a value that is not finite is written as null."""
     return json.dumps({k: v if math.isfinite(v) else None for k, v in row.items()}) + "\n"
-
-
-def continue_command(config: TrainConfig) -> str:
-    words = [sys.executable, sys.argv[0]]
-    if script := os.environ.get("SAMESTEP_SCRIPT"):
-        settings = [
-            f"{name}={os.environ[name]}" for name in ("NPROC", "ENTRY") if name in os.environ
-        ]
-        words = [*(["env", *settings] if settings else []), "sh", script]
-    elif "TORCHELASTIC_RUN_ID" in os.environ:
-        words = ["torchrun", f"--nproc-per-node={os.environ['LOCAL_WORLD_SIZE']}", sys.argv[0]]
-    is_dropped = False
-    for word in stored_command(config)[1:]:
-        if word.startswith("-") and not word[1:2].isdigit():
-            is_dropped = word.partition("=")[0] in ("--output_dir", "--overwrite", "--stop_at_step")
-        if not is_dropped:
-            words.append(word)
-    words += ["--output_dir", str(config.output_dir)]
-    # Dropping a flag does not undo a setting that a file or the program makes.
-    has_files = any(word.partition("=")[0] in ("-c", "--config") for word in sys.argv[1:])
-    remark = ""
-    for name, off in (("overwrite", "false"), ("stop_at_step", "null")):
-        is_given = name in chosen_names(config)
-        if getattr(type(config), name) or (is_given and has_files):
-            words.append(f"--{name}={off}")
-        elif is_given and not any(word.startswith(f"--{name}") for word in sys.argv[1:]):
-            remark += f"  # first take {name} out of the program's config"
-    return shlex.join(words) + remark

@@ -17,6 +17,7 @@ import torch
 from ..data.batching import GlobalBatch
 from ..distributed.world import World
 from .peak_flops import peak_flops_of
+from .worst_steps import WorstSteps
 
 Exact = Fraction | float
 """A sum without rounding, so that it is the same whichever rank adds which value, in any order.
@@ -79,6 +80,7 @@ class MetricWindow:
         """By optimizer, with the latest last."""
         self._padding: Counter[str] = Counter()
         """Unlike the work that is timed, this goes on across a resume."""
+        self._worst, self._step = WorstSteps(world), 0
         self.start_clock()
 
     # Time and work
@@ -90,7 +92,7 @@ class MetricWindow:
 
     def begin_step(self, batch: GlobalBatch) -> None:
         self._waited += time.perf_counter() - self._idle_since
-        self._passes, self._unread = [], []
+        self._passes, self._unread, self._step = [], [], batch.step
         for indices in batch.micro_batches:
             self._work["samples"] += len(indices)
             if self.lengths is not None:
@@ -145,25 +147,37 @@ class MetricWindow:
 
     def step_loss(self, optimizer: str = "") -> float:
         """The loss that waits for this update, over all ranks. They must all call this."""
+        total, weight = self.step_loss_sums(optimizer)
+        return float(total / weight) if weight else math.nan
+
+    def step_loss_sums(self, optimizer: str) -> tuple[Exact, Exact]:
+        """The same as a total and a weight, which is zero if the step has no targets."""
         losses = []
         for each in self._passes:
             if not optimizer or optimizer in each.waits_for:
                 losses += [entry for entry in each.values if entry.name == each.loss_name]
         sums = _add_up(self.world.all_gather(_sums_of(losses))).values()
-        total_weight = sum(weight for _, weight in sums)
-        return float(sum(total for total, _ in sums) / total_weight) if total_weight else math.nan
+        return sum(total for total, _ in sums), sum(weight for _, weight in sums)
 
     def keep_step(self, gradient_norm: float, optimizer: str) -> None:
         self._gradient_norms.pop(optimizer, None)
         self._gradient_norms[optimizer] = gradient_norm
+        self._worst.norms.append((self._step, gradient_norm))
         for each in self._passes:
             if optimizer in each.waits_for:
                 each.waits_for.remove(optimizer)
                 if not each.is_kept:
                     self._kept += each.values
+                    for loss in each.values:
+                        if loss.name == each.loss_name:
+                            part = (self._step, loss.name, loss.total(), float(loss.weight))
+                            self._worst.own_losses.append(part)
                 each.is_kept = True
         if len(self._kept) >= _MOST_UNADDED_VALUES:
             self._add_kept()
+
+    def note_dropped_step(self) -> None:
+        self._worst.note_dropped(self._step)
 
     def drop_step(self, optimizer: str) -> None:
         for each in self._passes:
@@ -182,8 +196,14 @@ class MetricWindow:
             return {}
         seconds = time.perf_counter() - self._started
         self._add_kept()
-        report = (self._sums, self._waited / seconds, self._peak_memory_mb())
-        all_sums, wait_shares, peaks = zip(*self.world.all_gather(report), strict=True)
+        report = (
+            self._sums,
+            self._waited / seconds,
+            self._peak_memory_mb(),
+            self._worst.own_losses,
+        )
+        all_sums, wait_shares, peaks, losses = zip(*self.world.all_gather(report), strict=True)
+        self._worst.reduce(list(losses))
 
         row = {
             name: float(total / weight)
@@ -201,7 +221,7 @@ class MetricWindow:
             row["grad_norm"] = norm
             if name:
                 row[f"{name}/grad_norm"] = norm
-        row |= self._throughput(seconds)
+        row |= self._worst.take() | self._throughput(seconds)
         row["data_wait_share"] = max(wait_shares)
         row["peak_memory_mb"] = max(peaks)
         row["skipped_steps"] = skipped_steps
@@ -219,11 +239,13 @@ class MetricWindow:
             },
             "grad_norms": list(self._gradient_norms.items()),
             "padding": dict(self._padding),
+            "worst": self._worst.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._gradient_norms = dict(state["grad_norms"])
         self._padding = Counter(state["padding"])
+        self._worst.load_state_dict(state["worst"])
         if self.world.is_main:
             for name, (total, weight) in state["sums"].items():
                 self._sums[name] = (_exact(total), _exact(weight))

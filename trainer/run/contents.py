@@ -50,6 +50,8 @@ def written_by_run(folder: Location) -> list[str]:
     for name, digest in exported_files(info, folder / "export").items():
         if is_as_exported(folder / "export" / name, digest):
             names.append(f"export/{name}")
+    replays = filter(re.compile(r"step-\d+").fullmatch, tree.names_in(folder / "replay"))
+    names += [f"replay/{name}" for name in replays]
     if info.get("logged") and "logged" in present:
         names.append("logged")
     whole = [name for name in OWN_NAMES if name not in ("checkpoints", "export")]

@@ -1,6 +1,6 @@
 """Find the checkpoint to resume from or to evaluate, passing over damaged ones."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -22,6 +22,8 @@ from .overwrite import surviving_run
 Weights = Checkpoint | WeightsFile
 
 _ATTEMPTS = 20
+REWOUND = ".rewound"
+"""In a branch's folder, until its first save: the runs that have rebuilt its starting point."""
 
 
 def find_resume_point(
@@ -32,10 +34,11 @@ def find_resume_point(
     root = directory.root
     own, damaged = _newest_whole(root, world.on_main(directory.steps), world)
     _report(root, own, damaged)
-    source = config.resume_from
-    for setting in ("resume_from", "init_from"):
+    for setting in ("resume_from", "init_from", "rewind_to"):
         asked = getattr(config, setting)
-        if own and asked and not is_same_path(asked, own.settings[setting]):
+        if not own or not asked or asked == own.settings[setting]:
+            continue
+        if setting == "rewind_to" or not is_same_path(asked, own.settings[setting]):
             raise TrainerError(
                 f"{root.parent} already holds a run that did not begin with --{setting} "
                 f"{asked}. Use another --output_dir, or drop --{setting} to continue that run."
@@ -43,12 +46,22 @@ def find_resume_point(
     world.on_main(partial(directory.set_aside, list(damaged)))
     if own:
         return _with_settings(own, world.on_main(partial(_export_settings, own)))
-    if not source:
+    if not config.resume_from:
         return None
-    found = open_weights(locate(source), world, use_best=False)
+    found = open_weights(branch_point(partial(getattr, config)), world, use_best=False)
     if isinstance(found, WeightsFile):
         raise TrainerError(f"{found.path} holds weights alone. Use --init_from for those.")
     return found
+
+
+def branch_point(setting: Callable[[str], Any]) -> Location:
+    """What `resume_from` names, or with `rewind_to` the checkpoint of that step."""
+    parent, step = locate(setting("resume_from")), str(setting("rewind_to"))
+    if not step.isdigit():
+        return parent
+    name = f"checkpoints/{folder_name(int(step))}"
+    rebuilt = locate(setting("output_dir") or "") / REWOUND / step / name
+    return rebuilt if setting("output_dir") and rebuilt.is_dir() else parent / name
 
 
 def open_weights(path: Location, world: World, use_best: bool | None = None) -> Weights:
@@ -74,6 +87,11 @@ def open_weights(path: Location, world: World, use_best: bool | None = None) -> 
     if newest is None:
         if (path / "model.safetensors").is_file():
             return WeightsFile(path / "model.safetensors", world)
+        if path.parent.name == "checkpoints" and (steps := steps_in(path.parent)):
+            raise TrainerError(
+                f"There is no checkpoint {path}. That run has kept those of the steps {steps}. "
+                "A branch can begin after any other step, with --resume_from and --rewind_to."
+            )
         raise TrainerError(
             f"There is no checkpoint in {path}. Name a run's folder, or train first."
         )

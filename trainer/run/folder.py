@@ -150,24 +150,25 @@ class RunFolder:
         with replacing(self.path / "model.safetensors") as unfinished:
             weights.finish()
             weights.path.rename(unfinished)
-        if files := self.replace_export(export):
-            self.update_info(export_files=files)
-        self.update_info(finished=ending)
+        self.update_info(export_files=self.replace_export(export), finished=ending)
 
     def replace_export(self, export: Callable[[Path], None]) -> Digests:
-        """`export` fills a folder. If it leaves that empty, export/ stays as it is."""
+        """`export` fills a folder. The earlier export goes even if it writes nothing."""
         with replacing(self.path / "export") as staged:
             staged.mkdir()
             export(staged)
-            if any(staged.iterdir()):
-                return self._install_export(staged)
-            staged.rmdir()
-        return {}
+            return self._install_export(staged)
 
     def _install_export(self, staged: Path) -> Digests:
         folder = self.path / "export"
+        earlier = exported_files(read_info(self.path), folder)
+        if not any(staged.iterdir()):
+            if not earlier:
+                staged.rmdir()
+                return {}
+            notice("export/ was of earlier weights, and is removed.")
         tree.require_writable(folder)
-        return install_export(staged, folder, exported_files(read_info(self.path), folder))
+        return install_export(staged, folder, earlier)
 
     def _report_older_results(self) -> None:
         older = [name for name in ("eval.json", "predictions.csv") if (self.path / name).exists()]

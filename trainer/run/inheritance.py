@@ -16,7 +16,7 @@ from .find_weights import Weights, is_same_path
 
 @dataclass(frozen=True)
 class InitialSettings:
-    """What a training takes over from `init_from`: the settings that give the weights meaning."""
+    """Settings without a checkpoint. `of` has those that a training takes from `init_from`."""
 
     path: Location
     stored_settings: dict[str, Any]
@@ -51,7 +51,7 @@ def inherited_values(
         if name not in stored or name in left_out:
             continue
         if not is_same_value(stored[name], current[name]):
-            values[name] = _as_declared(config_class, name, stored[name])
+            values[name] = as_declared(config_class, name, stored[name])
     return values
 
 
@@ -107,7 +107,7 @@ def _left_out(
     return names
 
 
-def _as_declared(config_class: type[TrainConfig], name: str, value: Any) -> Any:
+def as_declared(config_class: type[TrainConfig], name: str, value: Any) -> Any:
     """From JSON back to the field's own type, such as a tuple, a Path or an Enum."""
     if value is None or isinstance(value, int | float):
         return value

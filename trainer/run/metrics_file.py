@@ -7,18 +7,24 @@ from pathlib import Path
 from typing import Any
 
 from ..store.atomic import replacing
+from ..store.path import Location
+from ..store.reader import open_for_reading
+
+_READ_AHEAD = 2**20
 
 
-def read_rows(path: Path) -> Iterator[dict[str, Any]]:
+def read_rows(path: Location) -> Iterator[dict[str, Any]]:
     """The rows that have a step. Someone else may have added others."""
     return (row for _, row in _lines(path) if _has_step(row))
 
 
-def truncate(path: Path, step: int, awaits_evaluation: bool) -> None:
-    """Drop the rows that came after the checkpoint of `step`."""
+def truncate(
+    path: Path, step: int, awaits_evaluation: bool, source: Location | None = None
+) -> None:
+    """Keep the rows up to the checkpoint of `step`. They are `source`'s, or else the file's own."""
     with replacing(path) as unfinished, unfinished.open("wb") as file:
         is_past = step == 0
-        for line, row in _lines(path):
+        for line, row in _lines(source or path):
             if _has_step(row):
                 if awaits_evaluation and row["step"] == step:
                     is_past |= any(name.startswith("eval/") for name in row)
@@ -27,8 +33,8 @@ def truncate(path: Path, step: int, awaits_evaluation: bool) -> None:
             file.write(line.rstrip() + b"\n")
 
 
-def _lines(path: Path) -> Iterator[tuple[bytes, Any]]:
-    with suppress(FileNotFoundError), path.open("rb") as file:
+def _lines(path: Location) -> Iterator[tuple[bytes, Any]]:
+    with suppress(FileNotFoundError), open_for_reading(path, _READ_AHEAD) as file:
         for line in file:
             try:
                 row = json.loads(line)

@@ -21,7 +21,7 @@ from .export_folder import Digests
 from .folder import RunFolder, recover
 
 _KEPT_OUT_OF_THE_MIRROR = re.compile(
-    r"(\.lock|\.lease|\.replaced[^/]*|checkpoints/(damaged-)?step-[^/]*)(/|$)"
+    r"(\.lock|\.lease|\.rewound|\.replaced[^/]*|checkpoints/(damaged-)?step-[^/]*)(/|$)"
     r"|(.*/)?\.(partial|removing|earlier)-"
 )
 _LARGE = ("model.safetensors", "export", "wandb")

@@ -30,10 +30,12 @@ from ..messages import notice, notify, warn
 from ..redaction import HIDDEN
 from ..store.client import StoreError
 from ..store.path import Location, locate
+from .branches import FOR_NEW_DATA, SETTINGS_OF_THE_DATA, refuse_late_skips, takes_new_data
 from .contents import read_info
 from .cooldown import cooldown_settings, report_cooldown
-from .find_weights import Weights, is_same_path, peek_checkpoint, peek_weights
+from .find_weights import branch_point, is_same_path, peek_checkpoint, peek_weights
 from .folder import needs_recovery
+from .history import phase_of_step, phases_of
 from .inheritance import InitialSettings, Saved, inherited_values, is_same_value, would_drop_samples
 from .micro_batch_size import known_micro_batch_size
 
@@ -55,8 +57,8 @@ def merge_settings(
     withdraw(own, {"mode": mode})
     if has_trained and mode != "train":
         # These were for the training, whose own result is now to be used.
-        spent = {"overwrite": False, "stop_at_step": None, "init_from": None, "resume_from": None}
-        withdraw(own, spent)
+        spent = dict.fromkeys(["stop_at_step", "init_from", "resume_from", "rewind_to"])
+        withdraw(own, spent | {"overwrite": False})
     return _merge(own, _peek_inherited(lookup_in(own), type(own)), backend, device)
 
 
@@ -126,10 +128,12 @@ def changes_since(
 
 
 @failing_together(StoreError)
-def peek_saved(setting: Lookup) -> Weights | None:
+def peek_saved(setting: Lookup) -> Saved | None:
     """The weights whose settings this launch inherits, before any rank has verified them."""
     if setting("mode") == "check":
         return None
+    if setting("mode") == "replay":
+        return _recorded_settings(setting("output_dir"), setting("replay_step"))
     if setting("mode") in ("eval", "predict", "export"):
         source = weights_source(setting)
         return peek_weights(source, setting("use_best")) if source else None
@@ -137,9 +141,21 @@ def peek_saved(setting: Lookup) -> Weights | None:
         own = peek_checkpoint(locate(setting("output_dir")))
         if own:
             return own
-    if setting("resume_from"):
-        return peek_checkpoint(locate(setting("resume_from")))
-    return None
+    if not setting("resume_from"):
+        return None
+    found = peek_checkpoint(branch_point(setting))
+    if not found and setting("rewind_to") is not None:  # It has yet to be rebuilt.
+        return _recorded_settings(setting("resume_from"), setting("rewind_to"))
+    return found
+
+
+def _recorded_settings(run: str | None, step: Any) -> InitialSettings | None:
+    """`step` may still be a command line's text."""
+    phases = phases_of(locate(run)) if run else []
+    if not (run and phases and str(step).isdigit()):
+        return None
+    settings = phase_of_step(phases, int(step)).settings
+    return InitialSettings(locate(run), settings | {"init_from": None})
 
 
 @failing_together(StoreError)
@@ -262,14 +278,18 @@ def _follow_verified_weights(config: TrainConfig, weights: Saved | None) -> None
 
 def _refuse_fixed_changes(config: TrainConfig, checkpoint: Checkpoint) -> None:
     before, now = as_stored(type(config), checkpoint.settings), stored_settings(config)
-    changes = []
+    changes = {}
     for name, traits in traits_of(type(config)).items():
         if traits.may_change_on_resume or name not in before or name not in now:
             continue
+        if name in SETTINGS_OF_THE_DATA and takes_new_data(config, checkpoint):
+            continue
         if not is_same_value(before[name], now[name]):
-            changes.append(f"{name} was {before[name]} and is now {now[name]}")
+            changes[name] = f"{name} was {before[name]} and is now {now[name]}"
     if changes:
-        raise refuse(checkpoint, "; ".join(changes))
+        remedy = FOR_NEW_DATA if changes.keys() <= set(SETTINGS_OF_THE_DATA) else ""
+        raise refuse(checkpoint, "; ".join(changes.values()), remedy)
+    refuse_late_skips(config, checkpoint)
 
 
 def _report_inherited(config: TrainConfig, saved: Saved) -> None:

@@ -11,7 +11,7 @@ from ..config import BACKEND_SETTINGS, TrainConfig, better_direction, usual_dire
 from ..data.sources import TrainingData
 from ..distributed.world import World
 from ..messages import notice, notify, warn
-from ..metrics.reporter import continue_command
+from ..metrics.commands import continue_command
 from ..model.shards import Shard
 from ..model.sync_batch_norm import batch_norms_of
 from .folder import RunFolder

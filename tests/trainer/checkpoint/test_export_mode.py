@@ -26,6 +26,8 @@ def test_a_trainer_without_an_export_gets_the_weights_of_any_checkpoint():
     export("cpu", 1, output_dir="run").ok()
     assert difference("run", "run/export") == 0
     export("cpu", 1, output_dir="nothing").refused("no checkpoint")
+    assert "earlier weights" in fit("cpu", 1, "run", max_steps=5).ok().output
+    assert not Path("run/export").exists()
 
 
 class WritesItsStep(Toy):

@@ -194,7 +194,7 @@ def test_rotation_during_the_search_is_not_taken_for_damage(monkeypatch, capsys)
 def finish_on_a_full_disk():
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, before[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, before[1]))
     with pytest.raises(TrainerError, match="model.safetensors.*same command"):
         launch()
 

@@ -4,14 +4,13 @@ import importlib.util
 import json
 import os
 import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
 from ...callbacks import Callback
 from ...distributed.groups import launched_ranks
 from ...errors import AuditError, TrainerError
-from ...metrics.loggers import LOGGERS
+from ...metrics.loggers import without_curves
 from ...trainer import Trainer
 from ...trainers import CPUTrainer, DDPTrainer, DeepSpeedTrainer, FSDPTrainer
 from .changes import AddRounding, FreezeBatchNorm, SeedEachSample, TurnOffDropout
@@ -162,19 +161,8 @@ def _fit(trainer: Trainer, callbacks: list[Callback]) -> None:
         build_callbacks=lambda: [*build_users_callbacks(), *callbacks],
         build_loggers=lambda: [],
     )
-    with _without_curves():
+    with without_curves():
         trainer.fit()
-
-
-@contextmanager
-def _without_curves() -> Iterator[None]:
-    """No setting turns curves.png off, and drawing it takes longer than a small run's steps."""
-    curves = LOGGERS.pop("curves", None)
-    try:
-        yield
-    finally:
-        if curves is not None:
-            LOGGERS["curves"] = curves
 
 
 def _without_random_numbers() -> list[Callback]:

@@ -1,0 +1,3 @@
+from .cli.command import main
+
+main()
