@@ -91,6 +91,13 @@ def _attend(
     if edges is None:
         is_real = attention_mask is not None and attention_mask.numel() > 0
         mask = attention_mask if is_real else None
+        if mask is not None and query.shape[2] == 1 and not module.training:
+            # A group's heads act as one head's queries, which saves a copy of the whole cache.
+            grouped = query.reshape(len(query), key.shape[1], -1, query.shape[-1])
+            attended = F.scaled_dot_product_attention(
+                grouped, key, value, mask[..., : key.shape[2]], scale=options.get("scaling")
+            )
+            return attended.reshape(len(query), 1, query.shape[1], -1), None
         return sdpa_attention_forward(module, query, key, value, mask, **options)
     if special := [name for name in ("softcap", "s_aux") if options.get(name) is not None]:
         raise ValueError(f"its attention has a {special[0]}")

@@ -24,6 +24,8 @@ TENSOR_STYLES = {
 WRONG_TENSOR_PLANS = ("apertus", "apertus1p5_text", "gemma3n_text", "param2moe", "sarvam_moe")
 """Split by their own plans, these take another step than one process. See benchmarks/families."""
 _INPUTS = ("input_ids", "position_ids", "attention_mask")
+FOR_MODEL = "for_model/"
+"""It begins the keys of a batch's further inputs to the model, such as its pictures."""
 Batch = dict[str, torch.Tensor]
 Link = tuple[Callable[[Any, Batch], torch.Tensor], list[nn.Module]]
 """A function of (hidden, batch), and the modules that it uses."""
@@ -114,6 +116,7 @@ def _prepare_call(model: Any, batch: Batch) -> tuple[Callable[[], Any], torch.Si
     else:
         batch = _as_the_model_needs(model, batch)
         inputs = {name: batch[name] for name in _INPUTS if name in batch}
+        inputs |= {k.removeprefix(FOR_MODEL): v for k, v in batch.items() if FOR_MODEL in k}
         places = target_places(batch["targets"])
     return partial(model, **inputs, use_cache=False), inputs["input_ids"].shape, places
 
@@ -139,6 +142,18 @@ def balances_experts(config: Any) -> bool:
     return bool(getattr(config.get_text_config(), "output_router_logits", False))
 
 
+def turn_off_dropout(model: nn.Module) -> bool:
+    """In its layers, and in the rates that they pass to attention. Returns whether it had any."""
+    had_any = False
+    for module in model.modules():
+        for name, rate in list(vars(module).items()):
+            is_rate = name.endswith("dropout") or (name == "p" and isinstance(module, nn.Dropout))
+            if is_rate and isinstance(rate, float) and rate:
+                setattr(module, name, 0.0)
+                had_any = True
+    return had_any
+
+
 def attention_span(config: Any) -> int | None:
     """How many tokens some layers see at most, if there is a limit."""
     return getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
@@ -152,6 +167,8 @@ def _as_the_model_needs(model: Any, batch: Batch) -> Batch:
     if "position_ids" not in batch:
         needs_none = config._attn_implementation == PADDED and "attention_mask" not in batch
         return {**batch, "attention_mask": no_mask(batch["targets"])} if needs_none else batch
+    if "attention_mask" in batch and batch["attention_mask"].ndim == 4:
+        return {**batch, "attention_mask": additive_mask(batch["attention_mask"], model)}
     if _uses_flash(model):
         return _in_one_row(batch)
     # Without a mask, transformers makes each layer's from the positions, with that layer's window.
@@ -202,6 +219,14 @@ def attention_mask(position_ids: torch.Tensor, dtype: torch.dtype) -> torch.Tens
     example = (position_ids == 0).cumsum(-1)
     sees = (example[:, :, None] == example[:, None, :]).tril()
     return torch.zeros_like(sees, dtype=dtype).masked_fill_(~sees, torch.finfo(dtype).min)[:, None]
+
+
+def additive_mask(sees: torch.Tensor, model: Any) -> torch.Tensor:
+    """From a boolean mask to the kind that both sdpa and eager attention take."""
+    if sees.is_floating_point():
+        return sees
+    dtype = model.get_input_embeddings().weight.dtype
+    return torch.zeros_like(sees, dtype=dtype).masked_fill_(~sees, torch.finfo(dtype).min)
 
 
 def split_into_layers(model: Any) -> list[Link]:

@@ -34,6 +34,15 @@ class LogitTransform:
             return logits.mul_(self.scale / self.cap).tanh_() * self.cap
         return logits if self.scale == 1 else logits.mul_(self.scale)
 
+    def at(self, temperature: float) -> "LogitTransform":
+        """This, and then a division by the temperature."""
+        return LogitTransform(self.scale / temperature, self.cap and self.cap / temperature)
+
+
+def z_losses(logits: Tensor) -> Tensor:
+    """For each row: the square of the log of its softmax's normaliser, as in PaLM."""
+    return logits.float().logsumexp(-1).square()
+
 
 def chunk_losses(
     hidden: Tensor,
@@ -43,21 +52,29 @@ def chunk_losses(
     transform: LogitTransform,
     upstream: Tensor | None,
     needs_gradient: bool,
+    z_loss: float = 0.0,
 ) -> tuple[Tensor, Tensor | None]:
     """Each token's loss, and the gradient at the layer's output. No `upstream` means ones."""
     logits, targets = F.linear(hidden, weight, bias), targets[:, None]
     if transform.cap or transform.scale != 1:
         logits = transform(logits.float())
     log_shares = logits.log_softmax(-1, dtype=torch.float32)
-    losses = -log_shares.gather(1, targets)[:, 0]
+    losses = surprise = -log_shares.gather(1, targets)[:, 0]
+    at_targets = torch.expm1(-surprise)[:, None]
+    if z_loss:
+        log_normalisers = logits.gather(1, targets)[:, 0] + surprise
+        losses = surprise + z_loss * log_normalisers.square()
     if not needs_gradient:
         return losses, None
 
     gradient = log_shares.exp_()
+    if z_loss:
+        gradient *= (1 + 2 * z_loss * log_normalisers)[:, None]
+        at_targets = gradient.gather(1, targets) - 1
     if torch.compiler.is_compiling():  # which cannot fuse a scatter
         gradient -= (torch.arange(len(weight), device=targets.device) == targets).float()
     else:
-        gradient.scatter_(1, targets, torch.expm1(-losses)[:, None])
+        gradient.scatter_(1, targets, at_targets)
     if transform.cap:
         gradient *= logits.div_(transform.cap).square_().neg_().add_(1)
     if transform.scale != 1:
@@ -75,6 +92,8 @@ class OutputLoss:
     saves computing the logits again. Any other use of them is still right."""
     work: Callable[..., tuple[Tensor, Tensor | None]] = chunk_losses
     """That, or its compiled form."""
+    z_loss: float = 0.0
+    """The weight of `z_losses` in each token's loss."""
 
     def __call__(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor
@@ -82,10 +101,10 @@ class OutputLoss:
         """(tokens, width) and (tokens,) -> each token's loss, in fp32."""
         if len(_chunks(len(hidden), len(weight))) == 1 and self.work is chunk_losses:
             logits = F.linear(hidden, weight, bias)  # so few that autograd's own way is faster
-            is_plain = self.transform == LogitTransform()
-            return token_cross_entropy(
-                logits if is_plain else self.transform(logits.float()), targets
-            )
+            if self.transform != LogitTransform():
+                logits = self.transform(logits.float())
+            losses = token_cross_entropy(logits, targets)
+            return losses + self.z_loss * z_losses(logits) if self.z_loss else losses
         kind = hidden.device.type
         is_cast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
         dtype = torch.get_autocast_dtype(kind) if is_cast else weight.dtype
@@ -112,7 +131,7 @@ class OutputLoss:
             # Copies, or a compiled function would be specialised on each chunk's place.
             some = [x if x is None else x[rows].clone() for x in (hidden, targets, upstream)]
             losses[rows], gradient = self.work(
-                some[0], weight, bias, some[1], self.transform, some[2], any(wanted)
+                some[0], weight, bias, some[1], self.transform, some[2], any(wanted), self.z_loss
             )
             if gradient is None:
                 continue

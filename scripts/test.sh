@@ -3,7 +3,7 @@
 # and -m gpu runs on this machine's GPUs, with its own torch.
 . "$(dirname "$0")/common.sh"
 case " $* " in *" -m gpu "*) is_for_gpus=true && prefer_own_torch ;; *) is_for_gpus=false ;; esac
-set_up dev deepspeed hf fp8 speech tensorboard s3
+set_up dev deepspeed hf quantize fp8 speech tensorboard s3
 unset SAMESTEP_INSTALLER
 cd "$root"
 "$python" -c "import hypothesis, pytest_timeout, xdist" 2>/dev/null ||

@@ -5,6 +5,7 @@ from trainer import Trainer
 from .classify import Classify
 from .finetune import Finetune
 from .forecast import Forecast
+from .grpo import GRPO
 from .preference import Preference
 from .pretrain import Pretrain
 from .speech import Speech
@@ -15,5 +16,6 @@ TASKS: dict[str, type[Trainer]] = {
     "pretrain": Pretrain,
     "finetune": Finetune,
     "preference": Preference,
+    "grpo": GRPO,
     "speech": Speech,
 }

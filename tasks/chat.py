@@ -2,11 +2,11 @@
 
 import datetime
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from trainer.config import SchedulerName, chosen_names
 from utils.data.chat_template import ChatTemplate
 from utils.data.conversations import read_conversations
 from utils.data.examples import Group, write_examples
-from utils.data.messages import Conversation
+from utils.data.messages import PICTURE, Conversation
 from utils.data.options import DataError
 from utils.data.rendering import asks_for_the_date
 from utils.data.sources import content_key
@@ -43,6 +43,8 @@ class ChatConfig(LoraFlags, LanguageModelConfig):
     """Tokens to keep of each example."""
     padding_free: bool = setting(False, changes_result=False, kw_only=True)
     """Run each micro-batch as one row without padding. The gradient stays the same."""
+    quantize: Literal["nf4"] | None = setting(None, describes_weights=True, kw_only=True)
+    """QLoRA: hold the frozen base's linear layers in 4 bits. It needs a `lora_rank`."""
 
     eval_fraction: float = 0.05
     micro_batch_size: int | None = 2
@@ -53,6 +55,10 @@ class ChatConfig(LoraFlags, LanguageModelConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_at_least(self, 2, "max_length")
+        if self.quantize and not self.lora_rank:
+            raise TrainerError("Weights in 4 bits cannot be trained. Add a --lora_rank.")
+        if self.quantize and self.fp8:
+            raise TrainerError("--fp8 and --quantize both replace the linear layers. Drop one.")
 
 
 def _read_template(path: str) -> str:
@@ -90,6 +96,7 @@ class ChatTask(LanguageModel):
             auto_class_name=self.auto_class_name,
             tokenizer=self.tokenizer,
             is_frozen=self.lora.is_on,
+            is_quantized=bool(self.config.quantize),
             stop_tokens=self.stop_tokens(),
         )
 
@@ -115,6 +122,9 @@ class ChatTask(LanguageModel):
             tokenizer.chat_template = None
         elif config.chat_template and not self.model_files.kept("tokenizer"):
             tokenizer.chat_template = _read_template(config.chat_template)
+        return self.adapt_tokenizer(tokenizer)
+
+    def adapt_tokenizer(self, tokenizer: Any) -> Any:
         return tokenizer
 
     def new_template(self) -> ChatTemplate:
@@ -137,6 +147,8 @@ class ChatTask(LanguageModel):
     def prepare_data(self) -> None:
         if self.lora.is_on:  # asked for now, and not after the model has been downloaded
             require_extra("hf", "peft")
+        if self.config.quantize:
+            require_extra("quantize", "bitsandbytes")
         super().prepare_data()
 
     def read(self, split: str, source: str | None = None) -> Table:
@@ -144,6 +156,13 @@ class ChatTask(LanguageModel):
         usual = ["prompt", "question", "instruction", "messages", "chosen", "input_ids"]
         names = [self.config.prompt_column, *usual]
         return read_table(source or self.source(split), self.config, names)
+
+    def read_chats(
+        self, table: Table, needs_response: bool
+    ) -> Iterable[tuple[int, str, Conversation]]:
+        """Each with its row and its place."""
+        columns = (self.config.prompt_column, getattr(self.config, "response_column", None))
+        return read_conversations(table, *columns, needs_response)
 
     def read_groups(self, table: Table) -> Sequence[Group]:
         """The conversations to train on. Those in a group are kept or left out together."""
@@ -168,20 +187,27 @@ class ChatTask(LanguageModel):
         return Path(), {"report": report}
 
     def prepare_source(self, split: str, source: str) -> Entry:
-        config, template = self.config, self.new_template()
-        fraction = self.data_cache.fraction_to_hold_out(split)
+        config, fraction = self.config, self.data_cache.fraction_to_hold_out(split)
+        self.new_template()  # This fixes the date, which is a part of the key.
 
         def build(folder: Path) -> dict[str, Any]:
             table = self.read(split, source)
-            groups, held_out = self.read_groups(table), folder / self.held_out_name
-            report = write_examples(table, groups, template, config.max_length, fraction, held_out)
+            report = self.write_samples(table, fraction, folder / self.held_out_name)
             if self.date:
                 report.append(f"the chat template's date is {self.date}, for the whole run")
             return {"report": report}
 
-        data = [content_key(source, config), self.reading_settings(), fraction]
+        data = [self.content_key(source), self.reading_settings(), fraction]
         tokens = [fingerprint_of(self.tokenizer), config.max_length, self.date]
         return self.data_cache.entry("chats", [data, tokens], build)
+
+    def content_key(self, source: str) -> object:
+        return content_key(source, self.config)
+
+    def write_samples(self, table: Table, fraction: float, held_out: Path) -> list[str]:
+        """Into the cache entry that `held_out` is in. Returns a report."""
+        groups, template = self.read_groups(table), self.new_template()
+        return write_examples(table, groups, template, self.config.max_length, fraction, held_out)
 
     def build_dataset(self, split: str) -> Any:
         self.agree_on_date()
@@ -208,21 +234,26 @@ class ChatTask(LanguageModel):
 
     def prompts_in(self, table: Table) -> list[tuple[int, str, Conversation, str]]:
         """Each with its row, its place, and the response that the file has for it, if any."""
-        columns = (self.config.prompt_column, getattr(self.config, "response_column", None))
         prompts = []
-        for row, place, chat in read_conversations(table, *columns, needs_response=False):
+        for row, place, chat in self.read_chats(table, needs_response=False):
             is_answered = len(chat) > 1 and chat[-1]["role"] == "assistant"
             prompts.append((row, place, chat, chat.pop()["content"] if is_answered else ""))
         return prompts
+
+    def encode_prompt(
+        self, template: ChatTemplate, chat: Conversation, place: str
+    ) -> dict[str, Any]:
+        """The fields of a sample that the model is given."""
+        return {"tokens": template.encode_prompt(chat, place)}
 
     def read_prompts(self) -> list[dict[str, Any]]:
         template = self.new_template()
         samples: list[dict[str, Any]] = [
             {
                 "row": row + 1,
-                "prompt": chat[-1]["content"],
+                "prompt": chat[-1]["content"].replace(PICTURE, "<image>"),
                 "actual": actual,
-                "tokens": template.encode_prompt(chat, place),
+                **self.encode_prompt(template, chat, place),
             }
             for row, place, chat, actual in self.prompts_in(self.read("predict"))
         ]

@@ -23,7 +23,7 @@ class FileTask(Trainer):
 
     config_class: ClassVar[type[TrainConfig]] = FileConfig
     input_errors = (DataError,)
-    checkpointed_task_files = ("tokenizer", "model_config")
+    checkpointed_task_files = ("tokenizer", "model_config", "processor")
     held_out_name = "held_out.jsonl"
     saved_task_folder: Path | None = None
     """The files that came with the weights which this launch opens."""

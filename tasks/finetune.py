@@ -11,23 +11,26 @@ import numpy as np
 import pandas as pd
 import torch
 
-from networks.causal_lm import Batch
+from networks.causal_lm import FOR_MODEL, Batch
 from trainer import TrainerError
 from utils.data.cache import digest, file_digest
-from utils.data.conversations import has_conversations, read_conversations
+from utils.data.conversations import has_conversations
 from utils.data.examples import Group, prepared_groups
 from utils.data.mixture import IGNORED, Mixture
 from utils.data.packing import Examples, JoinedExamples, PadExamples
+from utils.data.picture_examples import PictureExamples, WithPictures, write_picture_examples
 from utils.data.prepared_tokens import TOKENS
 from utils.data.ragged import Ragged
 from utils.data.tables import Table
 
-from .chat import ChatConfig, ChatTask
+from .chat import ChatConfig
 from .mixing import MixtureSampler, SourceFlags
+from .vision import Chats, VisionFlags
+from .vision_task import VisionTask
 
 
 @dataclass
-class FinetuneConfig(SourceFlags, ChatConfig):
+class FinetuneConfig(VisionFlags, SourceFlags, ChatConfig):
     response_column: str | None = None
     """Unset: a column with a usual name, such as response, answer or output."""
     example_per_response: bool = False
@@ -53,7 +56,7 @@ class FinetuneConfig(SourceFlags, ChatConfig):
         return bool(self.source_weights) or self.when_source_ends == "stop"
 
 
-class Finetune(ChatTask):
+class Finetune(VisionTask):
     """A batch has "input_ids" and "targets", each (rows, tokens) and padded on the right.
 
     A target is the token after that input, or -100 where none is learnt. With packing,
@@ -67,16 +70,17 @@ class Finetune(ChatTask):
         return [config.prompt_column, config.response_column, config.example_per_response]
 
     def read_groups(self, table: Table) -> list[Group]:
-        prompt, response, splits = self.reading_settings()
+        prompt = self.config.prompt_column
         if TOKENS in table.frame:
             if prompt == TOKENS or not (prompt or has_conversations(table)):
                 return prepared_groups(table, len(self.tokenizer))
             table.note(f"{TOKENS} is not used. To train on it: --prompt_column {TOKENS}")
-        return [
-            (row, place, [chat])
-            for row, place, whole in read_conversations(table, prompt, response, True)
-            for chat in (whole.one_per_response() if splits else [whole])
-        ]
+        return [(row, place, [chat]) for row, place, chat in self.example_chats(table)]
+
+    def example_chats(self, table: Table) -> Chats:
+        for row, place, whole in self.read_chats(table, needs_response=True):
+            for chat in whole.one_per_response() if self.config.example_per_response else [whole]:
+                yield row, place, chat
 
     def sources(self, split: str) -> list[str]:
         config = self.config
@@ -132,10 +136,24 @@ class Finetune(ChatTask):
                 f"The model attends within chunks of {chunk} tokens of a row, which would cut "
                 "packed examples in two. Lower --max_length to that, or leave out --packing."
             )
-        return examples
+        return PictureExamples(examples, folder) if self.sees_pictures else examples
 
-    def build_training_collator(self) -> PadExamples:
-        return PadExamples(self.tokenizer.pad_token_id, self.config.packing)
+    def write_samples(self, table: Table, fraction: float, held_out: Path) -> list[str]:
+        if not self.sees_pictures:
+            return super().write_samples(table, fraction, held_out)
+        template, processor, limit = (
+            self.new_template(),
+            self.vision.processor,
+            self.config.max_length,
+        )
+        chats = self.example_chats(table)
+        return write_picture_examples(table, chats, template, processor, limit, fraction, held_out)
+
+    def build_training_collator(self) -> Any:
+        collate = PadExamples(self.tokenizer.pad_token_id, self.config.packing)
+        if not self.sees_pictures:
+            return collate
+        return WithPictures(collate, self.vision.processor, FOR_MODEL)
 
     def loss_weight(self, batch: Batch) -> torch.Tensor:
         return (batch["targets"] != IGNORED).sum()

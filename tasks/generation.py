@@ -1,7 +1,7 @@
 """Generate text: with a model's own settings, under those of the flags."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,7 @@ from utils.data.ragged import pad
 if TYPE_CHECKING:
     from transformers import GenerationConfig, PretrainedConfig, PreTrainedTokenizerBase
 
-_FOR_SAMPLING = {"top_p", "top_k", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"}
+FOR_SAMPLING = {"top_p", "top_k", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"}
 _SET_BY_FLAGS = {
     **dict.fromkeys(("max_new_tokens", "max_length"), "Use --max_new_tokens."),
     **dict.fromkeys(("temperature", "do_sample"), "Use --temperature."),
@@ -36,7 +36,7 @@ def check_options(config: Any) -> None:
             raise TrainerError(f"--generation_options cannot set {name}. {_SET_BY_FLAGS[name]}")
         if name not in known:
             raise TrainerError(f"--generation_options has {name}. There are: {', '.join(known)}.")
-        if name in _FOR_SAMPLING and config.mode == "predict" and not config.temperature:
+        if name in FOR_SAMPLING and config.mode == "predict" and not config.temperature:
             raise TrainerError(f"{name} has no effect without sampling. Set --temperature above 0.")
 
 
@@ -46,6 +46,11 @@ class Prompt(list[int]):
     def __init__(self, tokens: list[int], seed: int) -> None:
         super().__init__(tokens)
         self.seed = seed
+
+
+def seed_of(prompt: list[int]) -> int:
+    """A plain list gets its seed from the global generator."""
+    return prompt.seed if isinstance(prompt, Prompt) else int(torch.randint(2**62, ()))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,26 +68,35 @@ class TextGenerator:
     device: torch.device
     has_other_ranks: bool
     """If so, a rank that has finished keeps calling the model, as a sharded one needs them all."""
+    model_inputs: dict[str, torch.Tensor] = field(default_factory=dict)
+    """What goes with the prompts, such as their pictures."""
 
     def generate(self, model: Any, prompts: list[list[int]]) -> list[list[int]]:
         """The tokens that follow each prompt, up to the first stop token and without it."""
-        if isinstance(model, Decoder):
-            if self.options:
-                raise TrainerError("--generation_options is for a --pretrained_model. Drop it.")
-            stops = self.stop_tokens
-            generators = self._generators_for(prompts)
-            rows = model.generate(prompts, self.max_new_tokens, self.temperature, generators)
-        else:
-            stops = all_stop_tokens(model.generation_config, model.config, self.stop_tokens)
-            rows = self._continue_prompts(model, prompts, self._settings(stops))
+        stops, rows = self.stop_tokens_of(model), self.continuations(model, prompts)
         return [list(itertools.takewhile(lambda token: token not in stops, row)) for row in rows]
+
+    def continuations(self, model: Any, prompts: list[list[int]]) -> list[list[int]]:
+        """With their stop tokens, which anything may follow."""
+        if not isinstance(model, Decoder):
+            settings = self._settings(self.stop_tokens_of(model))
+            return self._continue_prompts(model, prompts, settings)
+        if self.options:
+            raise TrainerError("--generation_options is for a --pretrained_model. Drop it.")
+        generators = self._generators_for(prompts)
+        return model.generate(prompts, self.max_new_tokens, self.temperature, generators)
+
+    def stop_tokens_of(self, model: Any) -> list[int]:
+        if isinstance(model, Decoder):
+            return self.stop_tokens
+        return all_stop_tokens(model.generation_config, model.config, self.stop_tokens)
 
     def report_inherited(self, own: "GenerationConfig") -> None:
         """Say which of the model's own settings change what is generated."""
         given = {*self._settings([]), *_SET_BY_FLAGS}
         idle = {"transformers_version", "use_cache", "cache_implementation", "bos_token_id"}
         if not self.temperature:
-            idle |= _FOR_SAMPLING
+            idle |= FOR_SAMPLING
         inherited = [
             f"{name} {value}"
             for name, value in own.to_diff_dict().items()
@@ -95,14 +109,9 @@ class TextGenerator:
             )
 
     def _generators_for(self, prompts: list[list[int]]) -> list[torch.Generator]:
-        """A plain list gets its seed from the global generator."""
         if not self.temperature:
             return []
-        seeds = (
-            prompt.seed if isinstance(prompt, Prompt) else int(torch.randint(2**62, ()))
-            for prompt in prompts
-        )
-        return [torch.Generator(self.device).manual_seed(seed) for seed in seeds]
+        return [torch.Generator(self.device).manual_seed(seed_of(each)) for each in prompts]
 
     def _settings(self, stops: list[int]) -> dict[str, Any]:
         settings: dict[str, Any] = {
@@ -122,6 +131,7 @@ class TextGenerator:
         from .row_rules import rules_by_row
 
         options = {"synced_gpus": self.has_other_ranks, "tokenizer": self.tokenizer}
+        options |= {name: each.to(self.device) for name, each in self.model_inputs.items()}
         try:
             in_effect = model.generation_config.to_diff_dict() | settings
             stand_ins, rules = rules_by_row(in_effect, prompts, self._generators_for(prompts))

@@ -4,7 +4,7 @@ import copy
 import shutil
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -157,6 +157,8 @@ class PretrainedModel:
     """What the task sets in the model's config, such as its labels."""
     is_frozen: bool = False
     """Whether only adapters are trained, so that a weight which is missing would stay random."""
+    is_quantized: bool = False
+    """Whether its linear layers are held in 4 bits."""
 
     def build(
         self, run_files: RunFiles, world_size: int, needs_initial_weights: bool, with_weights: bool
@@ -175,8 +177,6 @@ class PretrainedModel:
 
     def new(self, with_weights: bool) -> "PreTrainedModel":
         """With the pretrained weights, or else with random ones."""
-        import transformers
-
         described = copy.deepcopy(self.files.config)
         described.update(self.changes)
         text = described.get_text_config()
@@ -190,10 +190,47 @@ class PretrainedModel:
             options["ignore_mismatched_sizes"] = True
         options["is_frozen"] = self.config.mode == "train" and self.is_frozen
         name = self.files.name if with_weights else None
-        model = load_model(getattr(transformers, self.auto_class_name), name, described, **options)
+        model = self._load(name, described, options)
         if with_weights and vocabulary > model.config.get_text_config().vocab_size:
             model.resize_token_embeddings(vocabulary)
         return model
+
+    def _load(
+        self, name: str | None, described: "PretrainedConfig", options: dict[str, Any]
+    ) -> "PreTrainedModel":
+        if not self.is_quantized:
+            return load_model(self._auto_class, name, described, **options)
+        require_extra("quantize", "bitsandbytes")
+        from . import quantization
+
+        if hasattr(described, "quantization_config"):
+            raise TrainerError(
+                f"{self.files.name} is quantized already. Name the model that it was made from: "
+                "--quantize converts each weight as it is read."
+            )
+        with empty_parameters():
+            model = load_model(self._auto_class, None, copy.deepcopy(described), **options)
+        options = options | quantization.loading_options(model)
+        quantization.use_nf4_layers(model)
+        if name:
+            loaded = load_model(self._auto_class, name, described, **options)
+            quantization.take_weights(model, loaded)
+        return model
+
+    @property
+    def _auto_class(self) -> Any:
+        import transformers
+
+        return getattr(transformers, self.auto_class_name)
+
+    def new_for_merging(self, scratch: Path) -> "PreTrainedModel":
+        """With the weights that training has used, in plain layers. It may map files in there."""
+        model = self.new(with_weights=True)
+        if not self.is_quantized:
+            return model
+        from .quantization import dequantized
+
+        return dequantized(model, lambda: replace(self, is_quantized=False).new(False), scratch)
 
     def export(self, weights: Path, folder: Path) -> None:
         """From a file with all the model's weights to a folder that transformers loads."""
@@ -213,13 +250,21 @@ class PretrainedModel:
         """None if a task's own `export` has written another format."""
         return self.load_as_published(str(folder)) if (folder / "config.json").is_file() else None
 
-    def load_as_published(self, name: str) -> "PreTrainedModel":
-        import transformers
-
-        auto_class = getattr(transformers, self.auto_class_name)
+    def load_as_published(self, name: str, in_4_bits: bool = False) -> "PreTrainedModel":
         # A kernel that was chosen for a GPU would not run on the CPU.
         attention = "eager" if self.config.attention == "eager" else None
-        return load_model(auto_class, name, load_config(name), attn_implementation=attention)
+        options: dict[str, Any] = {"attn_implementation": attention}
+        if in_4_bits:
+            from .quantization import loading_options
+
+            with empty_parameters():
+                options |= loading_options(load_model(self._auto_class, None, load_config(name)))
+        model = load_model(self._auto_class, name, load_config(name), **options)
+        for layer in model.modules():
+            # With this on, bitsandbytes computes in bf16, which an audit would take for a fault.
+            if hasattr(layer, "support_avx512bf16_for_cpu"):
+                layer.support_avx512bf16_for_cpu = False
+        return model
 
     def save(self, model: "PreTrainedModel", folder: Path) -> None:
         if self.files.built:

@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -28,7 +28,7 @@ from networks.causal_lm import (
 )
 from networks.decoder import Decoder
 from networks.lean import token_cross_entropy
-from networks.output_loss import LogitTransform, OutputLoss, chunk_losses
+from networks.output_loss import LogitTransform, OutputLoss, chunk_losses, z_losses
 from networks.token_batch import as_token_batch, by_position, on_host, present_targets
 from trainer import (
     Callback,
@@ -37,6 +37,7 @@ from trainer import (
     compiled,
     notice,
     require_at_least,
+    setting,
 )
 from trainer.data.seeding import derive_seed
 
@@ -59,12 +60,15 @@ class LanguageModelConfig(InspectionFlags, HuggingFaceConfig):
     generation_options: dict[str, Any] = field(default_factory=dict)
     """More of Hugging Face's GenerationConfig, such as '{top_p: 0.9}'."""
 
+    z_loss: float = setting(0.0, kw_only=True)
+    """The weight of a training loss that keeps the logits small, such as 1e-4."""
+
     max_grad_norm: float = 1.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_at_least(self, 1, "max_new_tokens")
-        require_at_least(self, 0, "temperature")
+        require_at_least(self, 0, "temperature z_loss")
 
 
 class LanguageModel(FileTask):
@@ -112,7 +116,7 @@ class LanguageModel(FileTask):
             logits, router_loss = logits_and_router_loss(model, batch)
             result = self.pipeline_loss(logits, batch)
         else:
-            losses, router_loss = self.target_losses(model, batch)
+            losses, router_loss = self.target_losses(model, batch, z_loss=self.config.z_loss)
             result = self.combine_losses(losses, batch)
         if router_loss is None:
             return result
@@ -131,17 +135,29 @@ class LanguageModel(FileTask):
         return losses.sum() / len(losses)
 
     def pipeline_loss(self, output: torch.Tensor, batch: Batch) -> Any:
-        return self.combine_losses(self.token_losses(output, batch), batch)
+        losses = self.losses_from_logits(output, batch, z_loss=self.config.z_loss)
+        return self.combine_losses(losses, batch)
+
+    def losses_from_logits(
+        self, logits: torch.Tensor, batch: Batch, temperature: float = 1.0, z_loss: float = 0.0
+    ) -> torch.Tensor:
+        if temperature != 1:
+            logits = logits.float() / temperature
+        losses = self.token_losses(logits, batch)
+        return losses + z_loss * z_losses(logits) if z_loss else losses
 
     def token_losses(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
         return token_cross_entropy(logits, present_targets(batch["targets"]))
 
-    def target_losses(self, model: Any, batch: Batch) -> tuple[torch.Tensor, torch.Tensor | None]:
+    def target_losses(
+        self, model: Any, batch: Batch, temperature: float = 1.0, z_loss: float = 0.0
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """Each target's loss, and the router's. Where that is possible, without whole logits."""
         is_as_probed = model is self.probed_model and numbers_of(model) == self.probed_numbers
         is_known = type(model) is Decoder or is_as_probed
         is_known = is_known and not self.overrides_with_logits("token_losses")
         if is_known and (loss := self.output_loss()) and has_plain_output_layer(model):
+            loss = replace(loss, transform=loss.transform.at(temperature), z_loss=z_loss)
             return losses_and_router_loss(model, batch, loss)
         logits, router_loss = logits_and_router_loss(model, batch)
         if logits.shape[-1] >= LARGE_VOCABULARY:
@@ -151,7 +167,7 @@ class LanguageModel(FileTask):
                 "loaded (see --model_config), and without a token_losses of your own.",
                 once=True,
             )
-        return self.token_losses(logits, batch), router_loss
+        return self.losses_from_logits(logits, batch, temperature, z_loss), router_loss
 
     def overrides_with_logits(self, name: str) -> bool:
         return getattr(getattr(self, name), "__func__", None) is not getattr(LanguageModel, name)
@@ -204,8 +220,14 @@ class LanguageModel(FileTask):
 
     def flops_per_token(self, model: Any) -> float:
         """Two per weight forward, and two more each for the inputs' and the weights' gradients."""
-        shards = self.parameter_shards.values()
-        return sum(math.prod(s.shape) * (6 if s.parameter.requires_grad else 4) for s in shards)
+        total = 0
+        for name, shard in self.parameter_shards.items():
+            count = math.prod(shard.shape)
+            if name.endswith(".packed"):  # It holds a weight in 4 bits.
+                layer = model.get_submodule(name.removesuffix(".packed"))
+                count = layer.in_features * layer.out_features
+            total += count * (6 if shard.parameter.requires_grad else 4)
+        return total
 
     def sample_text(self, batch: Batch) -> str:
         """A pair of preferences has two rows. An input lacks only its last target."""
@@ -233,9 +255,14 @@ class LanguageModel(FileTask):
         prompts = [
             Prompt(sample["tokens"], seed) for sample, seed in zip(batch, seeds, strict=True)
         ]
-        generated = self.generate(model, list(prompts))
-        copied = {name: [sample[name] for sample in batch] for name in batch[0] if name != "tokens"}
+        generated = self.answer(model, batch, prompts)
+        names = [name for name in batch[0] if name not in ("tokens", "pictures")]
+        copied = {name: [sample[name] for sample in batch] for name in names}
         return {**copied, "prediction": [self.decode(tokens) for tokens in generated]}
+
+    def answer(self, model: Any, samples: list[dict[str, Any]], prompts: list[Prompt]) -> Any:
+        """A task whose samples give the model more than their tokens overrides this."""
+        return self.generate(model, list(prompts))
 
     def generate(self, model: Any, prompts: list[list[int]]) -> list[list[int]]:
         return self.text_generator.generate(model, prompts)

@@ -2,8 +2,10 @@
 
 import dataclasses
 import json
+import re
+import tempfile
 import warnings
-from contextlib import nullcontext
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -77,6 +79,8 @@ class Lora:
     config: Any
     """A `HuggingFaceConfig` with `LoraFlags`."""
     peft_task_type: str | None
+    frozen_part: Callable[[Any], nn.Module | None] = lambda model: None
+    """Finds a part of the model that gets no adapters, whatever --lora_targets names."""
 
     @property
     def is_on(self) -> bool:
@@ -93,7 +97,7 @@ class Lora:
         if not self.is_on:
             return model
         require_extra("hf", "peft")
-        model = _add_adapters(model, self.config, self.peft_task_type)
+        model = self._add_adapters(model)
         exports_adapter = self.config.mode == "train" and not self.config.merge_lora
         if is_main_rank and exports_adapter:
             _check_export_reloads(model)
@@ -117,13 +121,16 @@ class Lora:
         if not self.is_on:
             pretrained.export(weights, folder)
             return
-        merges = self.config.merge_lora
-        with nullcontext() if merges else empty_parameters():  # an adapter needs no base in memory
-            model = _add_adapters(pretrained.new(merges), self.config, self.peft_task_type)
-        model.load_state_dict(load_file(weights), strict=False, assign=not merges)
-        if merges:
-            pretrained.save(model.merge_and_unload(), folder)
+        if self.config.merge_lora:
+            with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as scratch:
+                model = self._add_adapters(pretrained.new_for_merging(Path(scratch)))
+                model.load_state_dict(load_file(weights), strict=False)
+                pretrained.save(model.merge_and_unload(), folder)
         else:
+            with empty_parameters():  # An adapter needs no base in memory.
+                plain = dataclasses.replace(pretrained, is_quantized=False).new(with_weights=False)
+                model = self._add_adapters(plain)
+            model.load_state_dict(load_file(weights), strict=False, assign=True)
             self._export_adapter(model, pretrained.files.name, folder)
         pretrained.tokenizer.save_pretrained(folder)
 
@@ -135,13 +142,17 @@ class Lora:
         from peft import PeftModel
 
         try:
-            base = pretrained.load_as_published(adapter["base_model_name_or_path"])
+            name = adapter["base_model_name_or_path"]
+            base = pretrained.load_as_published(name, in_4_bits=pretrained.is_quantized)
         except DataError as error:
             warn(f"the adapter's export has not been audited, as its base is gone. {error}")
             return None
         if len(pretrained.tokenizer) > base.get_input_embeddings().num_embeddings:
             base.resize_token_embeddings(len(pretrained.tokenizer))
         return PeftModel.from_pretrained(base, str(folder), torch_device="cpu")
+
+    def _add_adapters(self, model: Any) -> Any:
+        return _add_adapters(model, self.config, self.peft_task_type, self.frozen_part(model))
 
     def _export_adapter(self, model: Any, base_name: str, folder: Path) -> None:
         if Path(base_name).is_dir():
@@ -169,7 +180,9 @@ def read_adapter(name: str | None) -> dict[str, Any] | None:
     return adapter
 
 
-def _add_adapters(model: Any, config: Any, task_type: str | None) -> Any:
+def _add_adapters(
+    model: Any, config: Any, task_type: str | None, frozen_part: nn.Module | None
+) -> Any:
     """New ones, or those in the folder `config.pretrained_model`."""
     from peft import LoraConfig, get_peft_model
 
@@ -183,6 +196,9 @@ def _add_adapters(model: Any, config: Any, task_type: str | None) -> Any:
             described.lora_dropout = config.lora_dropout or described.lora_dropout
         else:
             described = LoraConfig(task_type=task_type, **_options(model, config))
+            if frozen_part is not None and config.lora_targets and not described.exclude_modules:
+                path = next(path for path, part in model.named_modules() if part is frozen_part)
+                described.exclude_modules = re.escape(path) + r"\..*"
         if described.init_lora_weights not in (True, False, "gaussian", "orthogonal"):
             raise TrainerError(
                 f"init_lora_weights {described.init_lora_weights} needs data or changes the base "
@@ -265,17 +281,18 @@ def _options(model: Any, config: Any) -> dict[str, Any]:
         "r": config.lora_rank,
         "lora_alpha": config.lora_alpha or 2 * config.lora_rank,
         "lora_dropout": config.lora_dropout,
-        "target_modules": config.lora_targets or _default_targets(model),
+        "target_modules": config.lora_targets or _default_targets(model, config),
         **config.lora_options,
     }
 
 
-def _default_targets(model: Any) -> str | list[str]:
-    """Every linear layer of the language model that can take an adapter."""
+def _default_targets(model: Any, config: Any) -> str | list[str]:
+    """Every linear layer that can take an adapter. Unless asked, only in the language model."""
     from transformers.pytorch_utils import Conv1D
 
     is_multimodal = model.config.get_text_config() is not model.config
-    for_text = set((model.get_decoder() if is_multimodal else model).modules())
+    is_partial = is_multimodal and not getattr(config, "train_vision_tower", False)
+    adapted = set((model.get_decoder() if is_partial else model).modules())
     layers = {
         path: layer
         for path, layer in model.named_modules()
@@ -284,18 +301,19 @@ def _default_targets(model: Any) -> str | list[str]:
     unfit = {
         path
         for path, layer in layers.items()
-        if layer in for_text and not (_is_plain(layer) and _peft_allows(model, path))
+        if layer in adapted and not (_is_plain(layer) and _peft_allows(model, path))
     }
     if unfit:
         names = ", ".join(sorted({path.rpartition(".")[2] for path in unfit}))
         notice(f"LoRA leaves out {names}, which cannot take adapters in this model.")
-    fit = [path for path, layer in layers.items() if layer in for_text and path not in unfit]
+    fit = [path for path, layer in layers.items() if layer in adapted and path not in unfit]
     return "all-linear" if len(fit) == len(layers) else fit
 
 
 def _is_plain(layer: nn.Module) -> bool:
     """A router may derive from nn.Linear, and return more than the product."""
-    if not isinstance(layer, nn.Linear) or type(layer).forward is nn.Linear.forward:
+    is_quantized = type(layer).__name__ == "NF4Linear"  # Importing it would need bitsandbytes.
+    if is_quantized or not isinstance(layer, nn.Linear) or type(layer).forward is nn.Linear.forward:
         return True
     zeros = {name: torch.zeros(parameter.shape) for name, parameter in layer.named_parameters()}
     try:

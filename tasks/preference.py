@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from networks.causal_lm import Batch, target_logits
+from networks.causal_lm import Batch, target_logits, turn_off_dropout
 from networks.token_batch import by_position
 from trainer import Callback, TrainerError, notice, notify
 from utils.data.conversations import read_preferences
@@ -43,6 +43,8 @@ class PreferenceConfig(ChatConfig):
         super().__post_init__()
         if not self.beta > 0:
             raise TrainerError(f"--beta must be above 0, not {self.beta}.")
+        if self.z_loss:
+            raise TrainerError("--z_loss is for pre-training and fine-tuning. Leave it out.")
         if self.learning_rate is None:
             self.learning_rate = 5e-5 if self.lora_rank else 1e-6
 
@@ -210,15 +212,6 @@ class Preference(ChatTask):
 
     def adapt(self, model: Any) -> Any:
         """Dropout would make the model differ from its reference before any training."""
-        layers = [m for m in model.modules() if isinstance(m, nn.Dropout) and m.p]
-        rates = [
-            (module, name)
-            for module in model.modules()
-            for name, rate in vars(module).items()
-            if name.endswith("dropout") and isinstance(rate, float) and rate
-        ]
-        for module, name in [*((layer, "p") for layer in layers), *rates]:
-            setattr(module, name, 0.0)
-        if (layers or rates) and self.config.mode == "train":
+        if turn_off_dropout(model) and self.config.mode == "train":
             notice("the model's dropout is off, as the reference is scored without it.")
         return super().adapt(model)

@@ -4,8 +4,9 @@ A list of the families that work would go stale, and a config can change how one
 """
 
 import re
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from networks.causal_lm import Batch, logits_and_router_loss, output_layer, targ
 from networks.lean import token_cross_entropy
 from networks.output_loss import LogitTransform
 from trainer import TrainerError, notice, warn
+from utils.data.groups import PadGroups, row_of
 from utils.data.packing import PadExamples
 
 from .generation import call_generate
@@ -114,6 +116,53 @@ def check_generation(model: Any, config: Any) -> None:
             return
         if not _close(call_generate(model, prompts, settings, "cpu").logits[0][1], alone):
             raise TrainerError(f"{refusal} in batches: it reads padding. Use --eval_batch_size 1.")
+
+
+@dataclass(frozen=True)
+class Shortcuts:
+    can_decode: bool = False
+    """Whether networks/decoding.py gives the model's logits."""
+    can_share_prompts: bool = False
+    """Whether several responses can follow one copy of their prompt, in one row."""
+
+
+def find_shortcuts(model: Any) -> Shortcuts:
+    """Both need a model that goes by the positions and the mask that it is given."""
+    if model.config.get_text_config()._attn_implementation not in ("sdpa", "eager"):
+        return Shortcuts()
+    return Shortcuts(_passes(_decodes_exactly, model), _passes(_shares_prompts_exactly, model))
+
+
+def _passes(probe: Callable[[Any], bool], model: Any) -> bool:
+    with suppress(TrainerError), _probing(model, "It has no shortcut"):
+        return probe(model)
+    return False
+
+
+def _decodes_exactly(model: Any) -> bool:
+    from networks.decoding import continue_prompts
+
+    texts, found = [*_texts(model), _texts(model)[0]], []
+
+    def choose(logits: torch.Tensor, uniforms: torch.Tensor) -> torch.Tensor:
+        found.append(logits)
+        return torch.stack([text[len(found) - 4, None] for text in texts])
+
+    continue_prompts(model, [text[:-3].tolist() for text in texts], torch.zeros(3, 3), [], choose)
+    expected = [target_logits(model, _batch([text]))[-3:] for text in texts]
+    return _close(torch.stack(found, 1), torch.stack(expected))
+
+
+def _shares_prompts_exactly(model: Any) -> bool:
+    first, second = (text.tolist() for text in _texts(model))
+    prompt, responses = first[:4], [first[4:], second]
+    collate = PadGroups(padding=0, width=1, longest_shared=0)
+    alone = collate.of_rows([row_of(prompt, [each]) for each in responses], is_shared=False)
+    shared = collate.of_rows([row_of(prompt, responses)], is_shared=True)
+    second_response = slice(len(responses[0]), None)
+    if _sees(model, shared, at=second_response, seen=slice(len(prompt), len(first) - 1)):
+        return False
+    return _close(target_logits(model, shared), target_logits(model, alone))
 
 
 class _Failed(Exception):

@@ -51,13 +51,21 @@ def rules_by_row(
         if (settings.get("num_beams") or 1) > 1:
             raise ValueError("beams cannot be sampled. Drop num_beams or --temperature.")
         stand_ins["do_sample"] = False
-        for name, (rule, idle_value) in _SAMPLING_RULES.items():
-            if settings.get(name) not in (None, idle_value):
-                value = settings[name] if name == "top_k" else float(settings[name])
-                rules.append(getattr(hf, rule)(value))  # An older transformers lacks some.
-                stand_ins[name] = idle_value
+        for name, rule in sampling_rules(settings).items():
+            rules.append(rule)
+            stand_ins[name] = _SAMPLING_RULES[name][1]
         rules.append(_Sample(generators))
     return stand_ins, rules
+
+
+def sampling_rules(settings: dict[str, Any]) -> dict[str, LogitsProcessor]:
+    """Those that shape a row's distribution without looking at its text."""
+    rules = {}
+    for name, (rule, idle_value) in _SAMPLING_RULES.items():
+        if settings.get(name) not in (None, idle_value):
+            value = settings[name] if name == "top_k" else float(settings[name])
+            rules[name] = getattr(hf, rule)(value)  # An older transformers lacks some.
+    return rules
 
 
 class _WithoutPadding(LogitsProcessor):

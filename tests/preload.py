@@ -1,7 +1,7 @@
 """What the harness's fork server imports once, for all the ranks that it starts."""
 
 import gc
-import importlib
+import importlib.util
 import os
 
 import torch
@@ -22,9 +22,12 @@ for name in (
     "transformers.models.llama.modeling_llama",
     "transformers.models.auto.tokenization_auto",
     "peft",
+    "peft.tuners.lora.bnb",
     "trainer.engines.fsdp",
 ):
     if not (has_gpus and name.startswith(("transformers", "peft"))):
-        importlib.import_module(name)
+        is_optional = name.endswith("bnb")
+        if not is_optional or importlib.util.find_spec("bitsandbytes"):
+            importlib.import_module(name)
 assert not torch.cuda.is_initialized(), "one of these imports has started CUDA"
 gc.freeze()

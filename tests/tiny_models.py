@@ -24,7 +24,7 @@ def make_tokenizer(template):
     return tokenizer
 
 
-def make_model(kind, folder, seed=0, **changes):
+def make_model(kind, folder, seed=0, dtype=torch.float32, **changes):
     # Only Llama has a chat template, and none has a pad token.
     tokenizer = make_tokenizer(TEMPLATE if kind == "llama" else None)
     shape = dict(
@@ -45,7 +45,7 @@ def make_model(kind, folder, seed=0, **changes):
     config = transformers.AutoConfig.for_model(kind, **{**shape, **own[kind], **changes})
     torch.manual_seed(seed)
     auto = transformers.AutoModel if kind == "roberta" else transformers.AutoModelForCausalLM
-    auto.from_config(config).save_pretrained(folder)
+    auto.from_config(config).to(dtype).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(Path(folder).resolve())
 
@@ -62,6 +62,17 @@ def write_sums(path="sums.jsonl", count=11):
         for n in range(count)
     ]
     return write_records(path, records)
+
+
+def labelled_tokens(model, data):
+    """Each record of `write_sums` under `TEMPLATE`, as the arguments of transformers' own loss."""
+    tokenizer, examples = transformers.AutoTokenizer.from_pretrained(model), []
+    for record in map(json.loads, Path(data).read_text().splitlines()):
+        prompt = tokenizer(f"<user>{record['question']}</s>\n<assistant>")["input_ids"]
+        answer = tokenizer(record["answer"] + "</s>")["input_ids"]
+        labels = [-100] * len(prompt) + answer
+        examples.append((torch.tensor([prompt + answer]), torch.tensor([labels])))
+    return examples
 
 
 def write_text(path="text.txt", words=("the cat", "a dog", "sat on", "ran to"), lines=120):

@@ -220,7 +220,7 @@ def place_model(task: Task, engine: Engine, weights: Weights | None, trains: boo
 
         unfuse(by_name(task.optimizer).values())
 
-    blocks = find_blocks(model, config.blocks)
+    blocks = find_blocks(model, config.blocks or task.default_blocks(model))
     _apply_model_settings(task, engine, blocks, trains)
     task.model_buffers = Buffers(model, world)
     task.parameter_shards = engine.start(model, blocks)

@@ -158,6 +158,10 @@ class Task(ABC):
         """Your own, beside those of --loggers. Runs on rank 0."""
         return []
 
+    def default_blocks(self, model: Any) -> list[str]:
+        """What --blocks is when it is not given. Empty: the model's repeated modules."""
+        return []
+
     def flops_per_token(self, model: Any) -> float | None:
         """The arithmetic of one token's forward and backward pass, to log the model's FLOP/s."""
         return None

@@ -86,6 +86,7 @@ class Training:
         self.checkpoint: Checkpoint | None = find_resume_point(folder.checkpoints, config, world)
         self.weights: Weights | None = self.checkpoint
         if not self.checkpoint:
+            world.on_main(partial(branches.refuse_unfinished_rewind, config, folder.location))
             world.on_main(folder.clear_task_files)
         if config.init_from and not self.checkpoint:
             self.weights = open_weights(locate(config.init_from), world)
@@ -168,6 +169,7 @@ class Training:
         task.reporter = Reporter(
             config, self.world, task.run_folder, task.step, total_steps, task.build_loggers
         )
+        branches.check_length(config, self.has_new_data and self.is_complete, total_steps)
         has_work = has_work_left(
             config,
             self.checkpoint,
@@ -439,6 +441,7 @@ class Training:
             threads=torch.get_num_threads(),
             follows_ranks=self.micro_batches.follows_ranks,
             has_new_data=self.has_new_data,
+            initial_weights=None if self.checkpoint else branches.place_of(self.weights),
         )
         branches.record_launch(self.task.run_folder, self.config, phase, self.checkpoint)
 

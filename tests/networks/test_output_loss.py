@@ -82,3 +82,19 @@ def test_it_holds_at_most_half_a_copy_of_the_logits(transform, use):
         if use != "evaluation":
             getattr(losses, use)().backward()
     assert 0.1 < memory.peak / (1024 * 49_152 * 4) <= 0.5
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("least_logits", [1, 2**22])
+def test_the_z_loss_at_a_temperature_equals_its_formula(transform, least_logits, monkeypatch):
+    monkeypatch.setattr(output_loss, "_LEAST_LOGITS", least_logits)
+    inputs = layer_inputs(19, 5, 11)
+    logits = F.linear(*inputs[:3]) * transform.scale
+    logits = (transform.cap * torch.tanh(logits / transform.cap) if transform.cap else logits) / 2
+    expected = F.cross_entropy(logits, inputs[3], reduction="none")
+    expected = expected + 0.1 * logits.logsumexp(-1) ** 2
+    found = OutputLoss(transform.at(2), z_loss=0.1)(*inputs)
+    torch.testing.assert_close(found, expected)
+    gradients = (torch.autograd.grad(each.sum(), inputs[:3]) for each in (found, expected))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)

@@ -13,7 +13,7 @@ import transformers
 from harness import difference, on_ranks, series, weights
 from networks.causal_lm import target_logits
 from tasks.finetune import Finetune, answers_match
-from tiny_models import TEMPLATE, make_model, write_records, write_sums
+from tiny_models import TEMPLATE, labelled_tokens, make_model, write_records, write_sums
 from toy import build, call, fit
 from utils.data.chat_template import ChatTemplate
 from utils.data.conversations import read_conversations
@@ -435,3 +435,14 @@ def test_a_config_that_does_not_fit_the_weights_is_named():
     settings = settings_for("llama", model_config={"intermediate_size": 7})
     with pytest.raises(ValueError, match="have other shapes"):
         build("cpu", Finetune, output_dir="run", **settings).fit()
+
+
+def test_the_z_loss_is_trained_on_and_not_evaluated():
+    changes = dict(z_loss=0.5, max_steps=1, learning_rate=0, global_batch_size=11)
+    settings = settings_for("llama", **changes) | {"eval_data": "sums.jsonl"}
+    fit("cpu", 1, "run", Finetune, **settings).ok()
+    model = transformers.AutoModelForCausalLM.from_pretrained("llama")
+    examples = labelled_tokens("llama", "sums.jsonl")
+    logits = torch.cat([model(x).logits[:, :-1][y[:, 1:] >= 0] for x, y in examples])
+    added = series("run", "train/loss")[0] - series("run", "eval/loss")[0]
+    assert added == pytest.approx(0.5 * logits.logsumexp(-1).square().mean().item(), rel=1e-5)

@@ -91,7 +91,7 @@ def _missing_from_optimizers(config: TrainConfig, optimizers: Collection[Optimiz
         flags.append("learning_rate")
     if not is_in_a_group("weight_decay", config.weight_decay):
         flags.append("weight_decay")
-    return flags
+    return [*flags, "weight_decay_by_name"]
 
 
 def _missing_from_schedulers(schedulers: Collection[object]) -> list[str]:

@@ -15,16 +15,17 @@ from .installed import PACKAGE, requirements, write_wheel
 _TEMPLATE = PACKAGE / "_template"
 _BESIDE_THE_TRAINER = ("tasks", "networks", "utils", "examples", "raw_data")
 """In the wheel these lie inside the package, and in a clone beside trainer/."""
-TASKS = ("forecast", "classify", "pretrain", "finetune", "preference", "speech")
+TASKS = ("forecast", "classify", "pretrain", "finetune", "preference", "grpo", "speech")
 _PRETRAINED_MODEL = "--pretrained_model MODEL"
 _NEEDED_FLAGS = {
     "classify": "--train_data FILE",
     "pretrain": "--train_data FILE",
     "finetune": f"{_PRETRAINED_MODEL} --train_data FILE",
     "preference": f"{_PRETRAINED_MODEL} --train_data FILE",
+    "grpo": f"{_PRETRAINED_MODEL} --train_data FILE",
     "speech": f"{_PRETRAINED_MODEL} --train_data FOLDER",
 }
-_NEEDED_EXTRA = {"finetune": "hf", "preference": "hf", "speech": "speech"}
+_NEEDED_EXTRA = {"finetune": "hf", "preference": "hf", "grpo": "hf", "speech": "speech"}
 
 
 def write_project(folder: Path, task: str | None, has_trainer: bool) -> None:

@@ -110,7 +110,7 @@ class TrainConfig(KnowsOrigins):
 
     # Update
     optimizer: str = "adamw"
-    """A class in torch.optim, in any letter case; muon_adamw; or any class's import path."""
+    """A class in torch.optim, in any letter case; muon_adamw; adamw_8bit; or an import path."""
     optimizer_args: dict[str, Any] = setting(default_factory=dict, qualifies="optimizer")
     """More arguments for the optimizer, such as '{momentum: 0.9}'."""
     learning_rate: float = 1e-3
@@ -119,6 +119,8 @@ class TrainConfig(KnowsOrigins):
     """Weight decay, for parameters with two or more dimensions."""
     decay_norms_and_biases: bool = False
     """Apply the weight decay to every parameter."""
+    weight_decay_by_name: dict[str, float] = setting(default_factory=dict, kw_only=True)
+    """Another decay for the parameters whose names match, such as '{"*embed*": 0}'."""
     scheduler: SchedulerName = "constant"
     """How the rate moves after the warm-up. `wsd` is warm-up, stable, decay."""
     scheduler_args: dict[str, Any] = setting(default_factory=dict, qualifies="scheduler")

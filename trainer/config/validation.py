@@ -41,6 +41,8 @@ def _check_ranges(config: TrainConfig) -> None:
         "eval_every save_every save_every_epochs save_every_minutes keep_last "
         "sanity_eval_batches eval_every_epochs stop_after_minutes store_timeout",
     )
+    if not all(decay >= 0 for decay in config.weight_decay_by_name.values()):
+        raise TrainerError("Each decay in --weight_decay_by_name must be at least 0.")
     if config.eval_every_epochs == 0 or config.stop_after_minutes == 0:
         raise TrainerError("--eval_every_epochs and --stop_after_minutes must be above 0.")
     if config.ema_decay is not None and not 0 < config.ema_decay < 1:

@@ -116,5 +116,5 @@ def _draw_panel(axes: "Axes", series: Series, name: str, label: str | None, colo
             transform=axes.get_xaxis_transform(),
             colors=mark_color,
             linestyles=":",
-            label=None if label else "dropped",
+            label="" if label else "dropped",
         )

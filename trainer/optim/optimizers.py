@@ -4,6 +4,7 @@ import inspect
 import pkgutil
 import re
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ..config import TrainConfig
-from ..errors import TrainerError
+from ..errors import TrainerError, require_extra
 from ..messages import notice, notify
 from .muon import MuonWithAdamW, hidden_matrices
 
@@ -41,12 +42,7 @@ def optimizer_from_flags(model: nn.Module, config: TrainConfig) -> Optimizer:
     if can_fuse and is_adam and "foreach" not in arguments:
         arguments.setdefault("fused", True)
 
-    groups: list[dict[str, Any]] = [{"params": trained}]
-    if config.weight_decay and not config.decay_norms_and_biases:
-        groups = [
-            {"params": [p for p in trained if p.ndim >= 2]},
-            {"params": [p for p in trained if p.ndim < 2], "weight_decay": 0.0},
-        ]
+    groups = _groups_by_decay(model, trained, config)
     if optimizer_class is MuonWithAdamW:
         groups = _split_for_muon(groups, hidden_matrices(model))
     try:
@@ -55,7 +51,36 @@ def optimizer_from_flags(model: nn.Module, config: TrainConfig) -> Optimizer:
         raise TrainerError(f"Cannot build --optimizer {config.optimizer}: {error}") from None
 
 
+def _groups_by_decay(
+    model: nn.Module, trained: list[nn.Parameter], config: TrainConfig
+) -> list[dict[str, Any]]:
+    """A parameter goes by the first pattern that its name matches, and otherwise by its shape."""
+    names: dict[nn.Parameter, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names.setdefault(parameter, []).append(name)  # A tied weight has several.
+    named_groups, others = [], trained
+    for pattern, decay in config.weight_decay_by_name.items():
+        matching = {p for p in others if any(fnmatchcase(name, pattern) for name in names[p])}
+        if not matching:
+            raise TrainerError(
+                f"--weight_decay_by_name: no parameter is left for {pattern}. A pattern must match "
+                f"a whole name, such as {names[trained[0]][0]}, and * stands for any text."
+            )
+        named_groups.append({"params": [p for p in others if p in matching], "weight_decay": decay})
+        others = [p for p in others if p not in matching]
+    if not config.weight_decay or config.decay_norms_and_biases:
+        return [{"params": others}, *named_groups]
+    return [
+        {"params": [p for p in others if p.ndim >= 2]},
+        {"params": [p for p in others if p.ndim < 2], "weight_decay": 0.0},
+        *named_groups,
+    ]
+
+
 def _optimizer_class(name: str, model: nn.Module) -> Any:
+    if name.lower() == "adamw_8bit":
+        require_extra("quantize", "bitsandbytes")
+        name = "bitsandbytes.optim.AdamW8bit"
     if "." in name or ":" in name:
         try:
             found = pkgutil.resolve_name(name)
@@ -74,7 +99,7 @@ def _optimizer_class(name: str, model: nn.Module) -> Any:
     if name.lower() not in classes:
         raise TrainerError(
             f"There is no optimizer {name}. Give a class's import path, or choose from: "
-            f"{', '.join(sorted(classes))}."
+            f"{', '.join(sorted([*classes, 'adamw_8bit']))}."
         )
     return classes[name.lower()]
 

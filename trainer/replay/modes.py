@@ -17,11 +17,12 @@ from ..distributed.membership import join
 from ..distributed.world import World
 from ..errors import NotDeterministic, TrainerError
 from ..messages import messages_of_a_run, notice, notify, warn
-from ..run.find_weights import REWOUND, is_same_path, peek_checkpoint
-from ..run.history import Phase, phase_of_step
+from ..run.find_weights import REWOUND, branch_point, is_same_path, peek_checkpoint
+from ..run.history import Phase, phase_of_step, phases_of
 from ..run.inheritance import is_same_value
 from ..run.mirrored_folder import folder_for
 from ..run.process_state import keeping_process_state
+from ..run.settings import changes_since
 from ..store import tree
 from ..store.path import Location, locate
 from ..store.session import store_session
@@ -46,13 +47,16 @@ _SHOWN_SAMPLES = 5
 
 
 def replay(trainer: Trainer, step: int | None) -> None:
-    config: TrainConfig = trainer.config
+    config = with_setting(trainer.config, "mode", "replay")
     if step is None or not config.output_dir:
         raise TrainerError("--mode replay needs the run's --output_dir, and a --replay_step.")
     folder = locate(config.output_dir)
     with _ranks_of(trainer) as world:
         past = world.on_main(partial(Past.of, folder))
         past.require_step(step, "--replay_step")
+        if past.initial_weights and "init_from" in chosen_names(config):
+            is_as_stored = config.init_from == past.phases[0].settings.get("init_from")
+            past.initial_weights = past.initial_weights if is_as_stored else config.init_from
         phase = phase_of_step(past.phases, step)
         if step in phase.settings.get("skip_steps", ()):
             raise TrainerError(f"This run left out step {step}. Replay it in a run that took it.")
@@ -63,6 +67,7 @@ def replay(trainer: Trainer, step: int | None) -> None:
         scratch = folder / f".partial-replay-{world.on_main(lambda: secrets.token_hex(4))}"
         rebuild = Rebuild(
             users_trainer=trainer,
+            users_config=config,
             world=world,
             past=past,
             scratch=scratch,
@@ -74,9 +79,9 @@ def replay(trainer: Trainer, step: int | None) -> None:
         finally:
             if world.is_main:
                 tree.remove(scratch)
-        drift = _check(rebuild)
         for remark in scores.remarks:
             notice(remark)
+        drift = _check(rebuild, is_for_a_branch=False)
         facts = {"step": step, "from_step": rebuild.start, "drift": drift}
         world.on_main(partial(_write, folder / "replay" / f"step-{step}", scores.samples, facts))
 
@@ -89,26 +94,53 @@ def rewind(trainer: Trainer) -> None:
     if is_same_path(config.resume_from, config.output_dir):
         raise TrainerError("--rewind_to starts a branch, so give it a new --output_dir.")
     with _ranks_of(trainer) as world:
-        if step == 0:
-            trainer.config = _for_a_new_start(config, world.on_main(partial(Past.of, parent)))
-            return
         folder = folder_for(config, world, None).location
-        if not config.overwrite and world.on_main(lambda: bool(peek_checkpoint(folder))):
-            return  # The branch has begun, and goes on from its own checkpoint.
+        has_begun = not config.overwrite and world.on_main(lambda: bool(peek_checkpoint(folder)))
+        if has_begun and step:
+            return  # The branch goes on from its own checkpoint.
         past = world.on_main(partial(Past.of, parent))
+        rebuild = partial(Rebuild, users_trainer=trainer, users_config=config, world=world)
+        if step == 0:
+            trainer.config = _for_a_new_start(config, past)
+            if has_begun:
+                world.on_main(partial(_refuse_other_run, folder, trainer.config))
+            return
+
         past.require_step(step, "--rewind_to")
         was_skipped = step in phase_of_step(past.phases, step).settings.get("skip_steps", ())
         if step in config.skip_steps and not was_skipped:
             raise TrainerError(
                 f"--rewind_to {step} keeps step {step}. To skip that, give --rewind_to {step - 1}."
             )
+        if later := [phase.after_step for phase in past.phases if phase.after_step >= step]:
+            notice(
+                f"{parent} went on with other settings after step {later[0]}. The branch has "
+                f"those of step {step}, unless you give others."
+            )
         world.on_main(partial(tree.remove, folder / REWOUND))
         at_hand = past.checkpoints.pop(step, None)
         if at_hand and at_hand.parent.parent == parent:
             return
-        rebuild = Rebuild(users_trainer=trainer, world=world, past=past, scratch=folder / REWOUND)
-        rebuild.run(step, lambda start: step)
-        _check(rebuild)
+        to_the_step = rebuild(past=past, scratch=folder / REWOUND)
+        to_the_step.run(step, lambda start: step)
+
+        following = min((each for each in past.logged_steps if each >= step), default=step)
+        if not to_the_step.rows and following > step:
+            # The next logged row is the only one that can show whether these are the weights.
+            past.checkpoints[step] = branch_point(partial(getattr, config))
+            onwards = rebuild(past=past, scratch=folder / REWOUND / "on", changes=_WITHOUT_SAVES)
+            onwards.run(step, lambda start: following)
+            to_the_step.rows = onwards.rows
+        _check(to_the_step, is_for_a_branch=True)
+
+
+def _refuse_other_run(folder: Location, config: TrainConfig) -> None:
+    """A branch from step 0 has no checkpoint of its parent, so only its settings tell."""
+    if changes := changes_since(phases_of(folder)[0].settings, config):
+        raise TrainerError(
+            f"{folder} already holds a run that did not begin as this one would ({changes[0]}). "
+            "Use another --output_dir, or drop --resume_from and --rewind_to to continue that run."
+        )
 
 
 @contextmanager
@@ -156,7 +188,7 @@ def _report_unused_flags(config: TrainConfig, phase: Phase) -> None:
             notice(f"--{name} is not used, as that step was taken with {stored}.")
 
 
-def _check(rebuild: Rebuild) -> float | None:
+def _check(rebuild: Rebuild, is_for_a_branch: bool) -> float | None:
     """Returns the largest relative difference from a logged loss, if any could be compared."""
     past, own = rebuild.past, rebuild.rows
     logged = rebuild.world.on_main(partial(past.rows, rebuild.start, max(own, default=0)))
@@ -170,7 +202,9 @@ def _check(rebuild: Rebuild) -> float | None:
         notice("the run logged no loss in these steps, so there is nothing to check them against.")
         return None
     (worst_step, _), drift = max(drifts.items(), key=lambda item: item[1])
-    compared = f"{len({step for step, _ in drifts})} logged rows, up to step {max(drifts)[0]}"
+    compared = f"the logged rows up to step {max(drifts)[0]}"
+    # Rounding needs many steps to grow, so a large difference in the first row has another cause.
+    first_drift = max(each for (step, _), each in drifts.items() if step == min(drifts)[0])
     if drift == 0:
         notify(f"Checked against {compared}: the losses are exactly the same.")
     elif rebuild.is_deterministic:
@@ -179,6 +213,12 @@ def _check(rebuild: Rebuild) -> float | None:
             f"This run is --deterministic, but the loss of step {first} does not come out as it "
             f"was logged (it drifts by up to {drift:.1e}). The program, the kind of device or a "
             "library's version has changed. To go on all the same, add --deterministic false."
+        )
+    elif is_for_a_branch and first_drift >= _LARGE_DRIFT:
+        raise TrainerError(
+            f"The loss of step {min(drifts)[0]} comes out {first_drift:.1%} off the logged one, so "
+            "these are not the weights that the run had. Use the program that it was trained with, "
+            f"or branch at a step that has a checkpoint, such as --rewind_to {rebuild.start}."
         )
     elif drift < _LARGE_DRIFT:
         notify(

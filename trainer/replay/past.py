@@ -40,13 +40,11 @@ class Past:
     def of(cls, folder: Location) -> "Past":
         phases, info = phases_of(folder), read_info(folder)
         if not phases or not info:
-            raise TrainerError(f"There is no run in {folder}. Name a run's folder.")
+            raise TrainerError(f"{folder} is not a run's folder, which has a run.json.")
         rows = metrics_file.read_rows(folder / "metrics.jsonl")
         logged_steps = [row["step"] for row in rows if "train/loss" in row]
         last_step = info.get("stopped_at", info.get("finished", {}).get("step"))
-        initial_weights = phases[0].settings.get("init_from")
-        if initial_weights and "parent" not in info:
-            initial_weights = info.get("began_from", initial_weights)  # This one is absolute.
+        initial_weights = phases[0].initial_weights or phases[0].settings.get("init_from")
         return cls(folder, phases, _checkpoints(folder), logged_steps, last_step, initial_weights)
 
     def require_step(self, step: int, flag: str) -> None:
@@ -58,7 +56,7 @@ class Past:
             )
         known = max([0, *self.logged_steps, *self.checkpoints])
         if step > known:
-            notice(f"the run's files only go up to step {known}. It may never have taken {step}.")
+            notice(f"the run has logged and saved nothing after step {known}.")
 
     def start_for(self, step: int) -> int:
         """The last step up to this one whose weights are at hand. 0 is the run's start."""

@@ -1,12 +1,13 @@
 """Train a run's steps again in a scratch folder, each with the settings that it had."""
 
 import copy
-import inspect
+from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import nn
 
 from .. import build
 from ..audits.dataset_identity import identify_samples
@@ -23,12 +24,14 @@ from ..redaction import HIDDEN
 from ..run.history import Phase
 from ..run.inheritance import as_declared, is_same_value
 from ..store import tree
-from ..store.path import Location
+from ..store.path import Location, locate
 from .past import Leg, Past, Row
 
 Trainer = Any
 """A subclass of trainer.py's `Trainer`, which hands itself to this package."""
 
+_PLACES_OF_DATA = {"train_data", "eval_data"}
+"""The data may have moved."""
 _FOR_ANY_REBUILD = {
     "mode": "train",
     "overwrite": False,
@@ -43,6 +46,7 @@ _FOR_ANY_REBUILD = {
 @dataclass(kw_only=True)
 class Rebuild:
     users_trainer: Trainer
+    users_config: TrainConfig
     world: World
     past: Past
     scratch: Location
@@ -76,6 +80,12 @@ class Rebuild:
         checkpoint = self.past.checkpoints.get(self.start)
         steps, origin = needed - self.start, checkpoint or "the start"
         notify(f"Rebuilding the weights of step {needed} takes {steps} steps, from {origin}.")
+        initial = self.past.initial_weights
+        if not checkpoint and initial and not locate(initial).exists():
+            raise TrainerError(
+                f"It began from the weights in {initial}, which are gone. If they have moved, "
+                "replay with --init_from and their new place."
+            )
         legs = self.past.legs(self.start, end)
         if any(leg.phase.threads is None for leg in legs):
             notice("this run has no record of its earlier settings, so a checkpoint's are used.")
@@ -84,7 +94,7 @@ class Rebuild:
         begins_at = self.start
         for leg in legs:
             folder = self.scratch / str(leg.last_step)
-            config = self._config_for(leg, begins_at, checkpoint, folder)
+            config = self._config_for(leg, legs[-1].phase, begins_at, checkpoint, folder)
             self.is_deterministic &= config.deterministic
             self._launch(config, leg, end)
             begins_at, checkpoint = (
@@ -93,22 +103,26 @@ class Rebuild:
             )
 
     def _config_for(
-        self, leg: Leg, begins_at: int, checkpoint: Location | None, folder: Location
+        self, leg: Leg, last: Phase, begins_at: int, checkpoint: Location | None, folder: Location
     ) -> TrainConfig:
-        own = {
+        own: dict[str, Any] = {
             "output_dir": str(folder),
             "stop_at_step": leg.last_step,
             "resume_from": checkpoint and str(checkpoint),
             "init_from": None if checkpoint else self.past.initial_weights,
             "new_data": leg.phase.has_new_data and begins_at == leg.phase.after_step,
         }
-        config = with_settings_of(leg.phase, self.users_trainer.config)
+        config = with_settings_of(leg.phase, self.users_config)
+        for name in _PLACES_OF_DATA:
+            # The user's path stands for the data of the last steps, and not for any earlier data.
+            if leg.phase.settings.get(name) != last.settings.get(name):
+                own[name] = leg.phase.settings.get(name)
         for name, value in {**_FOR_ANY_REBUILD, **self.changes, **own}.items():
             config = with_setting(config, name, value)
         return config
 
     def _launch(self, config: TrainConfig, leg: Leg, end: int) -> None:
-        trainer = _new_trainer(self.users_trainer, config)
+        trainer = _copy_of(self.users_trainer, config)
         users_callbacks = trainer.build_callbacks
         with messages_muted() as say, without_curves():
             watcher = _Watcher(leg.phase, self.rows, lambda step: say(f"step {step}/{end}"))
@@ -151,20 +165,26 @@ def left_to_the_user(config: TrainConfig) -> set[str]:
     if not config.deterministic:
         names.add("deterministic")
     if config.mode == "replay":
-        names.add("micro_batch_size")
+        names |= {"micro_batch_size", "init_from"}
     if not config.new_data:
-        names |= {"train_data", "eval_data"}  # The data may have moved.
+        names |= _PLACES_OF_DATA
     return names
 
 
-def _new_trainer(users: Trainer, config: TrainConfig) -> Trainer:
-    try:
-        inspect.signature(type(users)).bind(config)
-    except TypeError:  # Its constructor takes more, which only this object still has.
-        trainer = copy.copy(users)
-        trainer.config = config
-        return trainer
-    return type(users)(config)
+def _copy_of(users: Trainer, config: TrainConfig) -> Trainer:
+    """It has all that the user has put on the object. What a step could change is copied too."""
+    trainer = copy.copy(users)
+    attributes = vars(trainer)
+    memo: dict[int, Any] = {}
+    if "parameter_shards" in attributes:  # An earlier call has built this model.
+        del attributes["model"]
+    for name, value in attributes.items():
+        if isinstance(value, nn.Module):
+            attributes[name] = copy.deepcopy(value, memo)
+        elif isinstance(value, list | dict | set | deque):
+            attributes[name] = copy.copy(value)
+    trainer.config = config
+    return trainer
 
 
 class _Watcher(Callback):

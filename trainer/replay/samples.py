@@ -15,9 +15,10 @@ from ..callbacks import Callback
 from ..data.batching import Fetcher, GlobalBatch, LoadedBatch, load
 from ..data.sharded.readers import name_of
 from ..data.sharded.records import Record
+from ..engines.base import Engine
 from ..losses.denominators import Denominators, Estimates
 from ..metrics.window import MetricWindow
-from ..model.checksums import changed, checksums
+from ..model.shards import Shard
 from ..model.sync_batch_norm import batch_norms_of
 from ..redaction import hide_secrets
 from ..step import ModelFunction, Step
@@ -45,21 +46,20 @@ class SampleScores(Callback):
         self, trainer: Trainer, train_batch: Callable[[Step], None], step: Step
     ) -> None:
         if trainer.step == self._step:
-            with step._tools.engine.outside_users_code(), self._as_a_trial(trainer, step):
-                self.samples = [
-                    place | self._score(trainer, train_batch, step, samples)
-                    for place, samples in self._read(trainer, step._batch)
-                ]
+            engine = step._tools.engine
+            with engine.outside_users_code(), self._as_a_trial(trainer):
+                with engine.in_shards():
+                    weights = {s: s.weight().to("cpu", copy=True) for s in engine.shards.values()}
+                self.samples = []
+                for place, samples in self._read(trainer, step._batch):
+                    self.samples.append(place | self._score(trainer, train_batch, step, samples))
+                    _put_back(weights, engine)
             step._tools.buffers.remember()
         train_batch(step)
 
     @contextmanager
-    def _as_a_trial(self, trainer: Trainer, step: Step) -> Iterator[None]:
-        def of_weights() -> dict[str, torch.Tensor]:
-            with step._tools.engine.in_shards():
-                return checksums({k: each.weight() for k, each in trainer.parameter_shards.items()})
-
-        before, batch_norms = of_weights(), batch_norms_of(trainer.model).values()
+    def _as_a_trial(self, trainer: Trainer) -> Iterator[None]:
+        batch_norms = batch_norms_of(trainer.model).values()
         for module in batch_norms:
             module.training = False
             self.remarks["BatchNorm used its running statistics for the single samples."] = None
@@ -67,10 +67,6 @@ class SampleScores(Callback):
             yield
         for module in batch_norms:
             module.training = True
-        if trainer.world.any(bool(changed(before, of_weights()))):
-            self.remarks["the step writes to the weights, so scoring has moved them a little."] = (
-                None
-            )
 
     def _read(self, trainer: Trainer, batch: LoadedBatch) -> Iterator[tuple[Sample, Any]]:
         """Each sample's place, and what the collator needs for a batch of that sample alone."""
@@ -115,6 +111,15 @@ class SampleScores(Callback):
             losses, norms = zip(*trial.measured, strict=True)
             scores |= {"loss": sum(losses), "grad_norm": math.hypot(*norms)}
         return scores
+
+
+def _put_back(weights: dict[Shard, torch.Tensor], engine: Engine) -> None:
+    """A step may write to the weights by itself, as it does to a teacher that is an average."""
+    with engine.in_shards():
+        for shard, weight in weights.items():
+            shard.weight().copy_(weight)
+            if (twin := shard.model_copy()) is not None:
+                twin.copy_(weight)
 
 
 class _CouplesSamples(Exception):

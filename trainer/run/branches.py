@@ -8,13 +8,13 @@ from ..checkpoint.format import Checkpoint
 from ..config import TrainConfig
 from ..data.sources import TrainingData
 from ..errors import TrainerError
-from ..messages import notice
+from ..messages import notice, warn
 from ..redaction import hide_secrets
 from ..store.client import AccessDenied
 from ..store.path import Location, locate
 from . import history, metrics_file
 from .contents import read_info
-from .find_weights import is_same_path
+from .find_weights import REWOUND, Weights, is_same_path
 from .folder import RunFolder
 
 FOR_NEW_DATA = "To go on with that in a new --output_dir, use --resume_from with --new_data"
@@ -45,7 +45,34 @@ def record_launch(
     folder.update_info(history=history.continued(earlier, phase, config), stopped_at=None)
 
 
+def place_of(weights: Weights | None) -> str | None:
+    return hide_secrets(str(weights.path.resolve())) if weights else None
+
+
+def refuse_unfinished_rewind(config: TrainConfig, folder: Location) -> None:
+    """For a folder without a checkpoint, where a new run would otherwise begin."""
+    if not config.resume_from and (folder / REWOUND).is_dir():
+        raise TrainerError(
+            f"A branch was being prepared in {folder}. Repeat its command, with --resume_from and "
+            f"--rewind_to. To begin another run there, delete {folder / REWOUND}."
+        )
+
+
+def check_length(config: TrainConfig, leaves_new_data_unused: bool, total: int | None) -> None:
+    if leaves_new_data_unused:
+        raise TrainerError(
+            "--new_data would train on nothing, as the run is at its end. Raise --max_steps or "
+            "--max_epochs, or give --rewind_to."
+        )
+    if total and (late := [step for step in config.skip_steps if step > total]):
+        warn(f"--skip_steps has {late[0]}, but the run ends at step {total}.")
+
+
 def refuse_late_skips(config: TrainConfig, checkpoint: Checkpoint) -> None:
+    dropped = set(checkpoint.settings["skip_steps"]) - set(config.skip_steps)
+    if ahead := sorted(step for step in dropped if step > checkpoint.step):
+        listed = " ".join(map(str, ahead))
+        warn(f"--skip_steps replaces the run's own list, so {listed} will be trained on after all.")
     added = set(config.skip_steps) - set(checkpoint.settings["skip_steps"])
     if trained := sorted(step for step in added if step <= checkpoint.step):
         raise TrainerError(

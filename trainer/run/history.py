@@ -26,6 +26,8 @@ class Phase:
     follows_ranks: bool = False
     """Whether the micro-batch size was only each rank's share of the batch."""
     has_new_data: bool = False
+    initial_weights: str | None = None
+    """The very checkpoint or file that --init_from led to."""
 
 
 def phases_of(run: Location) -> list[Phase]:

@@ -18,10 +18,12 @@ _UNFINISHED_TAG = re.compile(r"[<\[][^<>\[\]\s]*\Z")
 class ChatTemplate:
     """A response is what the template adds for that turn, so it needs no generation markers."""
 
-    def __init__(self, tokenizer: Any, date: str | None = None) -> None:
+    def __init__(
+        self, tokenizer: Any, date: str | None = None, takes_pictures: bool = False
+    ) -> None:
         """`date` stands in for today, in a template that asks for it."""
         self.tokenizer = tokenizer
-        self.renderer = Renderer(tokenizer, date)
+        self.renderer = Renderer(tokenizer, date, takes_pictures)
         self._render, self._differs_at = self.renderer.render, self.renderer.differs_at
         self._dropped: dict[str, list[str]] = {}
 
@@ -192,7 +194,9 @@ def _changes(chat: Conversation) -> Iterator[tuple[str, Conversation]]:
         changed = [(what, "content", content + MARK)] if content else []
         if turn in learnt and content.rpartition("</think>")[0].replace("<think>", "").strip():
             changed += [("reasoning", "content", content.replace("</think>", f"{MARK}</think>"))]
-        for name in sorted(message.keys() - {"role", "content", "weight", "tool_calls"}):
+        for name in sorted(
+            message.keys() - {"role", "content", "weight", "tool_calls", "pictures"}
+        ):
             if name not in _REASONING:
                 changed += [(f"a message's {name}", name, MARK)]
             elif turn in learnt and message[name]:

@@ -47,9 +47,10 @@ def write_examples(
     inputs: list[list[int]] = []
     targets: list[list[int]] = []
     is_held: list[bool] = []
+    kept: list[int] = []
     shown: list[str] = []
     left_out: dict[str, list[str]] = {}
-    for row, place, chats in groups:
+    for number, (row, place, chats) in enumerate(groups):
         encoded = [
             chat if isinstance(chat, tuple) else template.encode_example(chat, place)
             for chat in chats
@@ -65,6 +66,7 @@ def write_examples(
             inputs += [tokens for tokens, _ in shifted]
             targets += [wanted for _, wanted in shifted]
             is_held.append(row_is_held[row])
+            kept.append(number)
             shown = shown or [_show(template, *each) for each in shifted]
             continue
         left_out.setdefault(reason, []).append(place)
@@ -85,6 +87,7 @@ def write_examples(
     lengths = Ragged.write(held_out.parent, "inputs", inputs)
     Ragged.write(held_out.parent, "targets", targets)
     np.save(held_out.with_name("is_held.npy"), is_held)
+    np.save(held_out.with_name("kept.npy"), kept)
     table.frame[row_is_held].to_json(held_out, orient="records", lines=True)
     return [
         f"{len(is_held)} examples" + (f", {sum(is_held)} of them held out" if fraction else ""),

@@ -10,6 +10,13 @@ from typing import Any
 from .options import DataError
 
 Message = dict[str, Any]
+PICTURE = "\ufdd0"
+"""Marks a picture's place in a message's content. Unicode reserves it, so no text has one.
+
+The message's "pictures" has an item for each: its path or its data URL, or None while that is
+still to come from a column of the record.
+"""
+PICTURE_PARTS = ("image", "image_url")
 _ROLES = {
     "human": "user",
     **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai"), "assistant"),
@@ -95,6 +102,8 @@ def _message(fields: dict[str, Any], place: str) -> Message:
     if _ROLES.get(role, role) in ("tool", "ipython") and not _is_parts(body):
         body = body if isinstance(body, str) else json.dumps(body, ensure_ascii=False)
     content = _text(body, place)
+    if pictures := [source_of(part) for part in picture_parts(body)]:
+        message["pictures"] = pictures
     calls = parsed(message.pop("tool_calls", None) or message.pop("function_call", None))
     if role == "function_call":  # ShareGPT's. A call that is not JSON is learnt as it is written.
         role = "assistant"
@@ -117,21 +126,42 @@ def _is_parts(content: Any) -> bool:
     return bool(parts) and all(isinstance(p, dict) and p.get("type") in kinds for p in parts)
 
 
+def picture_parts(content: Any) -> list[dict[str, Any]]:
+    parts = content if isinstance(content, list) else []
+    return [part for part in parts if isinstance(part, dict) and part.get("type") in PICTURE_PARTS]
+
+
+def source_of(picture: Any) -> str | bytes | None:
+    """From a part of a message, or from the object in which `datasets` stores a picture."""
+    if not isinstance(picture, dict):
+        return picture or None
+    sources = (source_of(picture.get(key)) for key in ("bytes", "path", "url", *PICTURE_PARTS))
+    return next(filter(None, sources), None)
+
+
 def _text(content: Any, place: str) -> str:
     """Parts are joined, as many templates would print a list, or nothing in its place."""
     if not isinstance(content, list):
         return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
-    texts = [part.get("text") if isinstance(part, dict) else part for part in content]
-    for part, text in zip(content, texts, strict=True):
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind in ("thinking", "reasoning"):  # in the text, it would be learnt as the answer
-            raise DataError(f"{place}: move the {kind} part to the message's reasoning_content.")
-        if not isinstance(text, str):
-            raise DataError(
-                f"{place}: only text is trained on, but a message has the part {part!s:.80}. "
-                "Take it out, or write it as text."
-            )
-    return "".join(map(str, texts))
+    return "".join(_text_of_part(part, place) for part in content)
+
+
+def _text_of_part(part: Any, place: str) -> str:
+    if isinstance(part, str):
+        return part
+    fields = part if isinstance(part, dict) else {}
+    kind = fields.get("type")
+    if kind in PICTURE_PARTS:
+        return PICTURE
+    if kind in ("thinking", "reasoning"):  # In the text, it would be learnt as the answer.
+        raise DataError(f"{place}: move the {kind} part to the message's reasoning_content.")
+    for key in ("text", "value", "content") if kind == "text" else ("text",):
+        if isinstance(fields.get(key), str):
+            return fields[key]
+    raise DataError(
+        f"{place}: only text and pictures are trained on, but a message has the part {part!s:.80}. "
+        "Take it out, or write it as text."
+    )
 
 
 def _tool_call(call: Any, place: str) -> dict[str, Any]:

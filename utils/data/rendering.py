@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from .messages import Conversation, Message
+from .messages import PICTURE, Conversation, Message
 from .options import DataError
 
 MARK = "zq7"
@@ -21,8 +21,8 @@ TAG = re.compile(r"\s*(<[^<>]*>|\[[^\[\]]*\])")
 
 
 class Renderer:
-    def __init__(self, tokenizer: Any, date: str | None) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, date: str | None, takes_pictures: bool = False) -> None:
+        self.tokenizer, self._takes_pictures = tokenizer, takes_pictures
         self._preamble = _fixed_clock(date) if date else ""
 
     def closing(self) -> str:
@@ -42,13 +42,19 @@ class Renderer:
 
     def render(self, chat: Conversation, place: str, ready_to_respond: bool = False) -> str:
         tokenizer = self.tokenizer
+        if not self._takes_pictures and any(message.get("pictures") for message in chat):
+            raise DataError(
+                f"{place} has a picture, but only text is trained on here. Pictures need --task "
+                "finetune and a vision-language model."
+            )
         if not tokenizer.chat_template:
             endings = {"assistant": tokenizer.eos_token}
             return "".join(turn["content"] + endings.get(turn["role"], "\n") for turn in chat)
         from jinja2 import TemplateError
 
-        messages = [{k: v for k, v in message.items() if k != "weight"} for message in chat]
-        if self._needs_parts:
+        ours = ("weight", "pictures")
+        messages = [{k: v for k, v in message.items() if k not in ours} for message in chat]
+        if self._takes_pictures or self._needs_parts:
             messages = list(map(_in_parts, messages))
         try:
             try:
@@ -109,7 +115,9 @@ def _fixed_clock(date: str) -> str:
 
 
 def _in_parts(message: Message) -> Message:
-    return {**message, "content": [{"type": "text", "text": message["content"]}]}
+    pieces = [piece for piece in re.split(f"({PICTURE})", message["content"]) if piece] or [""]
+    parts = [{"type": "image"} if p == PICTURE else {"type": "text", "text": p} for p in pieces]
+    return {**message, "content": parts}
 
 
 def _with_arguments_as_text(message: Message) -> Message:

@@ -130,6 +130,18 @@ def test_norms_and_biases_do_not_decay():
     assert model.rare.weight in set(decayed["params"])
 
 
+def test_the_first_pattern_that_a_name_matches_gives_its_decay():
+    model, patterns = Net(), {"rare.bias": 0.3, "rare.*": 0.0, "blocks.0.norm.weight": 0.2}
+    config = TrainConfig(weight_decay=0.1, weight_decay_by_name=patterns)
+    groups = optimizer_from_flags(model, config).param_groups
+    decay = {p: group["weight_decay"] for group in groups for p in group["params"]}
+    named = [model.rare.bias, model.rare.weight, model.blocks[0].norm.weight]
+    assert [decay.pop(parameter) for parameter in named] == [0.3, 0, 0.2]
+    assert all(value == 0.1 * (parameter.ndim > 1) for parameter, value in decay.items())
+    with pytest.raises(ValueError, match="no parameter is left for rare"):
+        optimizer_from_flags(model, TrainConfig(weight_decay_by_name={"rare": 0.0}))
+
+
 @pytest.mark.quick
 @pytest.mark.oldest
 @pytest.mark.parametrize("arguments", [{}, {"betas": (0.8, 0.9), "eps": 1e-3}, {"amsgrad": True}])

@@ -1,5 +1,6 @@
 """A branch goes on from any step of its parent, and `samestep compare` shows where they part."""
 
+import shutil
 import sys
 from pathlib import Path
 
@@ -9,7 +10,8 @@ from PIL import Image
 from harness import ROOT, difference, series, shell
 from replay.test_replay import IN_ORDER, Shards, Streams, drift_of, replay
 from tiny import files
-from toy import NOISY, Toy, fit, make_samples, plain_loop
+from toy import NOISY, Toy, build, fit, make_samples, mean_loss, plain_loop
+from trainer import TrainerError
 
 
 @pytest.mark.parametrize(
@@ -102,3 +104,45 @@ def test_compare_names_the_setting_the_step_and_the_tensors():
     assert "At step 8, these differ most" in output and "blocks.0.linear.bias" in output
     assert "frozen" not in output and Image.open("compare.png").size[0] >= 800
     compare("a", "nothing").refused("no run in nothing")
+
+
+class Scaled(Toy):
+    scale = 1.0
+
+    def training_step(self, model, batch):
+        return mean_loss(model, batch) * self.scale
+
+
+def fit_scaled(scale, **settings):
+    trainer = build("cpu", Scaled, **settings)
+    trainer.scale = scale
+    return trainer.fit()
+
+
+def test_a_rebuild_keeps_what_is_on_the_trainer_and_refuses_other_weights():
+    fit_scaled(3.0, output_dir="parent", keep_last=1, log_every=8, **IN_ORDER)
+    branch = dict(resume_from="parent", rewind_to=3)
+    with pytest.raises(TrainerError, match="not the weights that the run had"):
+        fit_scaled(1.0, output_dir="run", **branch)
+    with pytest.raises(TrainerError, match="A branch was being prepared"):
+        fit_scaled(3.0, output_dir="run")
+    fit_scaled(3.0, output_dir="run", **branch)
+    assert difference("parent", "run") == 0
+
+
+def test_initial_weights_that_have_changed_are_not_taken_for_the_runs():
+    fit("cpu", 1, "first", max_steps=2, keep_last=1).ok()
+    fit("cpu", 1, "run", init_from="first", keep_last=1).ok()
+    shutil.copytree("first", "copy")
+    fit("cpu", 1, "first", max_steps=4).ok()
+    replay("cpu", 1, 2).refused("step-00000002, which are gone")
+    assert "exactly the same" in replay("cpu", 1, 2, init_from="copy").ok().output
+
+
+def test_a_branch_neither_takes_over_another_run_nor_ignores_its_flags():
+    fit("cpu", 1, "parent", skip_steps=[7], **IN_ORDER).ok()
+    fit("cpu", 1, "other", max_steps=2).ok()
+    fit("cpu", 1, "other", resume_from="parent", rewind_to=0).refused("already holds a run")
+    fit("cpu", 1, "run", resume_from="parent", new_data=True, seed=1).refused("train on nothing")
+    output = fit("cpu", 1, "run", resume_from="parent", rewind_to=4, skip_steps=[9]).ok().output
+    assert "7 will be trained on" in output and "ends at step 8" in output

@@ -16,7 +16,7 @@ from torch.utils.data import IterableDataset
 import trainer
 from harness import on_ranks, rows, run_script, series, with_marks
 from tiny import files
-from toy import FOUR, NOISY, Toy, build, collate, fit, make_samples, mean_loss, plain_loop
+from toy import FOUR, NOISY, Net, Toy, build, collate, fit, make_samples, mean_loss, plain_loop
 from trainer.metrics.curves import spikes_among
 
 IN_ORDER = dict(sampler="sequential", max_epochs=2)
@@ -70,7 +70,7 @@ def test_each_samples_scores_are_a_plain_loops_and_nothing_else_changes(backend,
     output = replay(backend, ranks, 7).ok().output
     assert "step 6 takes 2 steps, from run/checkpoints/step-00000004" in output
     check_scores(7, scores_in_a_plain_loop(7, range(16, 24)))
-    assert drift_of(7) < 1e-5 and "Checked against 1 logged rows" in output
+    assert drift_of(7) < 1e-5 and "Checked against the logged rows" in output
     added = {name: content for name, content in files().items() if "replay/step-7" in str(name)}
     assert files() == before | added
 
@@ -100,7 +100,7 @@ def test_it_follows_a_run_that_was_resumed_with_other_settings_to_the_bit():
     assert "Warning: checked" in replay("cpu", 1, 9, HasChanged, deterministic=False).ok().output
     replay("cpu", 1, 9, HasOtherData).refused("train dataset has changed")
     replay("cpu", 1, 17).refused("ends at step 16")
-    replay("cpu", 1, 1, output_dir="other").refused("no run in other")
+    replay("cpu", 1, 1, output_dir="other").refused("not a run")
     assert not list(Path("run").glob(".partial*"))
 
 
@@ -244,3 +244,23 @@ def test_a_run_in_a_store_is_replayed_and_branched(bucket):
     assert len(samples_of(7, copied / "run")) == 8 and not list(copied.glob("*/.[pr]*"))
     parents, own = (series(copied / run, "train/loss") for run in ("run", "branch"))
     assert own == pytest.approx(parents, rel=1e-5)
+
+
+class ShrinksItsWeights(Toy):
+    def train_batch(self, step):
+        step.backward(self.training_step)
+        step.update()
+        with torch.no_grad():
+            for parameter in self.model.parameters():
+                parameter.mul_(0.9)
+
+
+def test_a_steps_own_writes_to_the_weights_do_not_reach_the_scores():
+    fit("cpu", 1, "run", ShrinksItsWeights, **IN_ORDER).ok()
+    replay("fsdp", 2, 1, ShrinksItsWeights).ok()
+    assert drift_of(1) < 1e-5
+    torch.manual_seed(0)
+    model, samples = Net(), make_samples(26)
+    for sample in samples_of(1):
+        expected = mean_loss(model, collate([samples[int(sample["index"])]])).item()
+        assert float(sample["loss"]) == pytest.approx(expected, rel=1e-5)
