@@ -17,9 +17,10 @@ from trainer import CPUTrainer, DDPTrainer
 from .processes import Clock, cores_for, on_ranks
 from .report import Table, alternate
 
-NEEDS, ROUNDS = ["gsm8k_train.jsonl"], 2
-MODEL, RANK, PROMPTS, GROUP, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 16, 2, 8, 96
-AUDITED_STEPS = 3
+NEEDS, ROUNDS = ["gsm8k_train.jsonl"], 1
+MODEL, RANK, GROUP, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 16, 8, 96
+PROMPTS = (8, 2)
+"""The task's default batch, and a small one."""
 
 
 def reward(prompt: str, response: str) -> float:
@@ -29,7 +30,7 @@ def reward(prompt: str, response: str) -> float:
 def _samestep(questions: list[str]) -> float:
     Path("prompts.json").write_text(json.dumps([{"prompt": each} for each in questions]))
     Path("reward.py").write_text("from benchmarks.grpo_speed import reward")
-    clock = Clock(AUDITED_STEPS, AUDITED_STEPS + 1)
+    clock = Clock(0, 1)
     backend = DDPTrainer if torch.cuda.is_available() else CPUTrainer
     job: Any = type("Job", (GRPO, backend), {"build_callbacks": lambda self: [clock]})
     config = GRPOConfig(
@@ -37,10 +38,11 @@ def _samestep(questions: list[str]) -> float:
         train_data="prompts.json",
         reward=["reward.py:reward"],
         lora_rank=RANK,
-        global_batch_size=PROMPTS,
+        global_batch_size=len(questions),
         group_size=GROUP,
         max_new_tokens=TOKENS,
-        max_steps=AUDITED_STEPS + 1,
+        max_steps=1,
+        per_micro_batch_loss=True,  # This turns off an audit that only a launch's first steps have.
         eval_fraction=0,
         save_every_epochs=0,
         precision="fp32",
@@ -56,9 +58,12 @@ def _trl(questions: list[str]) -> float:
     import transformers
     import trl
 
-    clock = Clock(1, 2)
+    clock = Clock(0, 1)
 
     class Ticks(transformers.TrainerCallback):
+        def on_train_begin(self, *_: Any, **__: Any) -> None:
+            clock.note()
+
         def on_step_end(self, *_: Any, **__: Any) -> None:
             clock.tick()
 
@@ -69,10 +74,10 @@ def _trl(questions: list[str]) -> float:
     arguments = trl.GRPOConfig(
         "run",
         per_device_train_batch_size=GROUP,
-        gradient_accumulation_steps=PROMPTS,
+        gradient_accumulation_steps=len(questions),
         num_generations=GROUP,
         max_completion_length=TOKENS,
-        max_steps=2,
+        max_steps=1,
         gradient_checkpointing=False,
         model_init_kwargs={"dtype": torch.float32},
         use_cpu=not torch.cuda.is_available(),
@@ -89,9 +94,11 @@ def _trl(questions: list[str]) -> float:
 
 
 def measure(data: Path, rounds: int) -> list[Table]:
-    lines = (data / NEEDS[0]).read_text().splitlines()[:PROMPTS]
-    questions = [json.loads(line)["question"] for line in lines]
-    loops = {"TRL": _trl, "samestep": _samestep}
-    runs = {name: partial(on_ranks, 1, cores_for(1), f, questions) for name, f in loops.items()}
-    seconds = {name: [each[0] for each in found] for name, found in alternate(runs, rounds).items()}
-    return [{"title": "A step of GRPO", "unit": "s", "rounds": seconds}]
+    lines = (data / NEEDS[0]).read_text().splitlines()
+    loops, tables = {"TRL": _trl, "samestep": _samestep}, []
+    for count in PROMPTS:
+        questions = [json.loads(line)["question"] for line in lines[:count]]
+        runs = {name: partial(on_ranks, 1, cores_for(1), f, questions) for name, f in loops.items()}
+        seconds = {name: [s[0] for s in found] for name, found in alternate(runs, rounds).items()}
+        tables.append({"title": f"A step of GRPO, {count} prompts", "unit": "s", "rounds": seconds})
+    return tables

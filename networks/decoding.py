@@ -7,6 +7,7 @@ CUDA graph can capture it.
 
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import Cache
 
 from .causal_lm import additive_mask
+from .lean import for_few_rows
 
 Choice = Callable[[Tensor, Tensor], Tensor]
 """From logits, (rows, vocabulary), and uniform random numbers, (rows, 1), to tokens, (rows, 1)."""
@@ -39,8 +41,14 @@ def continue_prompts(
     choose: Choice,
 ) -> list[list[int]]:
     """As many tokens for each prompt as `uniforms` has columns, or up to and with a stop token."""
-    decoding, limit = Decoding(model, prompts, uniforms, stop_tokens, choose), uniforms.shape[1]
-    steps_between_reads = 1 if uniforms.is_cpu else _STEPS_BETWEEN_READS
+    decoding = Decoding(model, prompts, uniforms, stop_tokens, choose)
+    with for_few_rows(model) if uniforms.is_cpu else nullcontext():
+        _decode(decoding, limit=uniforms.shape[1])
+    return [up_to_stop(row, stop_tokens) for row in decoding.tokens.tolist()]
+
+
+def _decode(decoding: "Decoding", limit: int) -> None:
+    steps_between_reads = 1 if decoding.tokens.is_cpu else _STEPS_BETWEEN_READS
     for count in range(1, limit):
         if count % steps_between_reads == 0:
             ended, rows = int(decoding.has_ended.sum()), len(decoding.rows)
@@ -52,7 +60,6 @@ def continue_prompts(
         if decoding.room < count:
             decoding.add_room(min(max(_LEAST_GROWTH, count // 4), limit - count))
         decoding.step()
-    return [up_to_stop(row, stop_tokens) for row in decoding.tokens.tolist()]
 
 
 def up_to_stop(tokens: list[int], stop_tokens: list[int]) -> list[int]:

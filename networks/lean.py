@@ -1,5 +1,7 @@
-"""Two layers' arithmetic with fewer large temporaries. The results are those of the usual forms."""
+"""Some layers' arithmetic in faster or leaner forms. The results are those of the usual ones."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -27,6 +29,26 @@ class _CrossEntropy(torch.autograd.Function):
         slopes = log_shares.exp_()
         slopes[torch.arange(len(targets), device=targets.device), targets] -= 1
         return slopes.mul_(gradient[:, None]), None
+
+
+@contextmanager
+def for_few_rows(model: nn.Module) -> Iterator[None]:
+    """Inside, linear layers put their weight first, which a CPU does faster for up to 64 rows."""
+    layers = [m for m in model.modules() if type(m) is nn.Linear and "forward" not in vars(m)]
+    for layer in layers:
+        layer.forward = partial(_weight_first, layer)  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del layer.forward
+
+
+def _weight_first(layer: nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
+    outputs = (layer.weight @ inputs.reshape(-1, layer.in_features).T).T.contiguous()
+    if layer.bias is not None:
+        outputs += layer.bias
+    return outputs.view(*inputs.shape[:-1], -1)
 
 
 def make_lora_lean(model: nn.Module) -> None:
