@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,12 @@ import pandas as pd
 
 from tasks import TASKS
 from trainer import CPUTrainer
+from utils.data.options import ReadOptions
+from utils.data.series import assign_roles, tidy
+from utils.data.tables import read_table
 
 from .processes import cores_for, on_ranks, peak_memory_mb
-from .report import Table
+from .report import Table, alternate
 
 NEEDS = ["beijing_pm25.csv", "tiny_shakespeare.txt"]
 
@@ -26,6 +30,20 @@ def _prepare(task: str, settings: dict[str, Any]) -> tuple[float, float]:
     for _, batch in zip(range(200), job.build_sampler(dataset), strict=False):
         dataset.__getitems__(batch)
     return time.perf_counter() - start, peak_memory_mb() - before
+
+
+def _with_pandas(path: Path) -> float:
+    start = time.perf_counter()
+    pd.read_csv(path)
+    return time.perf_counter() - start
+
+
+def _with_samestep(path: Path) -> float:
+    """From the file to typed rows in the order of their times."""
+    start = time.perf_counter()
+    table = read_table(str(path), ReadOptions(), ["pm2.5"])
+    tidy(table, assign_roles(table, "pm2.5", [], [], None))
+    return time.perf_counter() - start
 
 
 def measure(data: Path, rounds: int) -> list[Table]:
@@ -53,4 +71,11 @@ def measure(data: Path, rounds: int) -> list[Table]:
             rows.append(
                 [f"{task}, {copies} copies", f"{size:.0f}", f"{seconds:.1f}", f"{megabytes:.0f}"]
             )
-    return [{"title": "Preparing data", "rows": rows}]
+        path = Path(scratch, "10.csv")
+        readers = {"pandas.read_csv": _with_pandas, "samestep": _with_samestep}
+        runs = {name: partial(on_ranks, 1, cores_for(1), f, path) for name, f in readers.items()}
+        times = {name: [each[0] for each in found] for name, found in alternate(runs, 5).items()}
+    return [
+        {"title": "Preparing data", "rows": rows},
+        {"title": "Reading the larger table", "unit": "s", "rounds": times},
+    ]

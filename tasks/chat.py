@@ -28,7 +28,7 @@ from . import migrate
 from .causal_model import CausalModel
 from .data_cache import Entry
 from .language_model import LanguageModel, LanguageModelConfig
-from .lora import Lora, LoraFlags
+from .lora import QUANTIZATION_FILE, Lora, LoraFlags
 
 
 @dataclass
@@ -55,6 +55,8 @@ class ChatConfig(LoraFlags, LanguageModelConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_at_least(self, 2, "max_length")
+        if self.pretrained_model and Path(self.pretrained_model, QUANTIZATION_FILE).is_file():
+            self.quantize = "nf4"  # The adapter in that folder was trained against such a base.
         if self.quantize and not self.lora_rank:
             raise TrainerError("Weights in 4 bits cannot be trained. Add a --lora_rank.")
         if self.quantize and self.fp8:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +24,10 @@ from utils.data.labelled_text import (
     LabelledTexts,
     PadToLongest,
     find_label_column,
-    find_text_column,
-    hash_words,
+    find_text_columns,
+    hash_pair,
     hold_out,
+    hold_out_label_sets,
     read_labels,
     sorted_labels,
 )
@@ -47,7 +48,7 @@ from .hugging_face import PROBE_TEXT, HuggingFaceConfig, ModelFiles, PretrainedM
 @dataclass
 class ClassifyConfig(HuggingFaceConfig):
     text_column: str | None = None
-    """Unset: the column called text, or else the longest."""
+    """One column, or a pair such as title,body. Unset: those that hold prose."""
     label_column: str | None = None
     """Unset: the column called label, or else the only other one."""
     label_separator: str | None = field(default=None, kw_only=True)
@@ -79,6 +80,8 @@ class Classify(FileTask):
     labels: Sequence[str] = ()
     """Those of the stored weights, or else of the training data."""
     columns: tuple[str | None, str | None] = (None, None)
+    layout: Sequence[int] = ()
+    """The training file's, as in `Table`."""
     separator = SINGLE
     """What stands between the labels in a cell."""
     saved_separator: str | None = None
@@ -125,43 +128,46 @@ class Classify(FileTask):
             min(config.max_length, tokenizer.model_max_length) if tokenizer else config.max_length
         )
         fraction = self.data_cache.fraction_to_hold_out(split)
+        layout = [] if split == "train" else list(self.layout)
         known_separator = config.label_separator or (
             self.saved_separator if split == "train" else self.separator
         )
 
         def build(folder: Path) -> dict[str, Any]:
-            expected = [text_name or "text", label_name or "label"]
-            table = read_table(source, config, expected, keep_empty_rows=split == "predict")
-            text_column = find_text_column(table, text_name)
+            expected = [*(text_name or "text").split(","), text_name, label_name or "label"]
+            table = read_table(source, config, expected, split == "predict", layout)
+            text_columns = find_text_columns(table, text_name, label_name)
             if split == "predict":
                 label_column = table.find(label_name or "label")
-                label_column = None if label_column == text_column else label_column
+                label_column = None if label_column in text_columns else label_column
             else:
-                label_column = find_label_column(table, label_name, text_column)
-                table.drop(table.text(text_column) == "", "without a text")
+                label_column = find_label_column(table, label_name, text_columns)
+                is_empty = pd.concat([table.text(each) == "" for each in text_columns], axis=1)
+                table.drop(is_empty.all(axis=1), "without a text")
                 table.drop(
                     table.text(label_column).isin(["", *config.missing_values]), "without a label"
                 )
-            texts = table.text(text_column)
+            table.note_unused([*text_columns, label_column])
+            parts = {column: table.text(column) for column in text_columns}
+            texts = reduce(lambda first, second: first + "\n" + second, parts.values())
             labels = table.keys(label_column) if label_column else texts.str[:0]
             separator = known_separator or find_separator(table, label_column or "", labels)
             if label_column and separator == SINGLE:  # which takes 1,0 for the number 1
                 labels = read_labels(table, label_column)
             label_sets = read_label_sets(labels, separator)
             each_label = pd.Series([label for own in label_sets for label in own], dtype=object)
-            if tokenizer:
-                encoded = tokenizer(texts.tolist(), truncation=True, max_length=limit)["input_ids"]
+            lengths = self.write_tokens(folder, [part.tolist() for part in parts.values()], limit)
+            if separator == SINGLE or config.legacy_reading:
+                is_held = hold_out(labels, fraction)
             else:
-                encoded = (hash_words(text, limit) for text in texts)
-            lengths = Ragged.write(folder, "tokens", encoded)
-            is_held = hold_out(labels, fraction)
+                is_held = hold_out_label_sets(label_sets, fraction)
             rows = pd.DataFrame({"text": texts, "label": labels, "is_held": is_held})
             rows.reset_index(drop=True).to_parquet(folder / "rows.parquet")
-            held = pd.DataFrame({text_column: texts, label_column or "label": labels})[is_held]
+            held = pd.DataFrame({**parts, label_column or "label": labels})[is_held]
             held.to_json(folder / self.held_out_name, orient="records", lines=True)
             counts = each_label.value_counts()
             report = [
-                f"{len(texts)} rows; text: {text_column}, label: {label_column or 'none'}",
+                f"{len(texts)} rows; text: {' and '.join(parts)}, label: {label_column or 'none'}",
                 f"{len(counts)} labels: "
                 + ", ".join(f"{k} ({n})" for k, n in counts.head(12).items()),
                 describe_lengths(lengths, limit),
@@ -177,7 +183,8 @@ class Classify(FileTask):
                     rows[~is_held][["text"]], rows[is_held][["text"]], "held-out texts"
                 )
             return {
-                "columns": [text_column, label_column],
+                "columns": [",".join(text_columns), label_column],
+                "layout": table.layout,
                 "labels": sorted_labels(each_label),
                 "separator": separator,
                 "report": report + table.notes,
@@ -191,12 +198,14 @@ class Classify(FileTask):
             known_separator,
             fraction,
             limit,
+            layout,
         ]
         folder, found = self.data_cache.entry(
             "classify", [key, tokenizer and fingerprint_of(tokenizer)], build
         )
         if split == "train":
             self.columns, self.separator = tuple(found["columns"]), found["separator"]
+            self.layout = found["layout"]
             self.labels = self.labels or found["labels"]
             if len(self.labels) < 2:
                 raise DataError(
@@ -212,6 +221,16 @@ class Classify(FileTask):
             fate = "not scored" if self.is_multi_label else "always wrong"
             found["report"].append(f"never seen in training, so {fate}: {', '.join(unseen[:12])}")
         return folder, found
+
+    def write_tokens(self, folder: Path, parts: list[list[str]], limit: int) -> np.ndarray:
+        """`parts` has one column of texts, or two. Returns the lengths."""
+        if not self.tokenizer:
+            hashed = (hash_pair(texts, limit) for texts in zip(*parts, strict=True))
+            return Ragged.write(folder, "tokens", hashed)
+        encoded = self.tokenizer(*parts, truncation=True, max_length=limit)
+        if len(parts) == 2 and "token_type_ids" in encoded:
+            Ragged.write(folder, "types", encoded["token_type_ids"])
+        return Ragged.write(folder, "tokens", encoded["input_ids"])
 
     def overlap(self) -> list[str]:
         paths = (self.prepare(split)[0] / "rows.parquet" for split in ("train", "eval"))
@@ -240,7 +259,8 @@ class Classify(FileTask):
         if split == "predict":
             self.predicted_rows = rows
         fingerprint = digest(file_digest(folder / "tokens.bin"), classes[chosen].tolist())
-        texts = LabelledTexts(tokens, classes, chosen, fingerprint)
+        types = Ragged(folder, "types") if (folder / "types.bin").exists() else None
+        texts = LabelledTexts(tokens, classes, chosen, fingerprint, types)
         if split == "train":
             self.train_texts, self.train_rows = texts, folder / "rows.parquet"
         return texts
@@ -268,7 +288,8 @@ class Classify(FileTask):
         )
 
     def logits(self, model: nn.Module, batch: dict[str, torch.Tensor]) -> torch.Tensor:
-        output = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"])
+        names = ("input_ids", "attention_mask", "token_type_ids")
+        output = model(**{name: batch[name] for name in names if name in batch})
         return getattr(output, "logits", output).float()
 
     def training_step(self, model: nn.Module, batch: dict[str, torch.Tensor]) -> torch.Tensor:
@@ -338,12 +359,14 @@ class Classify(FileTask):
         return {"accuracy": (actual.str.casefold() == predicted.str.casefold()).mean()}
 
     def task_state(self) -> dict[str, Any]:
-        return {"labels": self.labels, "columns": list(self.columns), "separator": self.separator}
+        of_the_file = {"columns": list(self.columns), "layout": list(self.layout)}
+        return {"labels": self.labels, "separator": self.separator, **of_the_file}
 
     def load_task_state(self, state: dict[str, Any]) -> None:
         state = migrate.classify_state(state)
         self.labels, self.columns = state["labels"], tuple(state["columns"])
         self.separator = self.saved_separator = state["separator"]
+        self.layout = state["layout"]
 
     def export(self, weights: Path, folder: Path) -> None:
         if self.tokenizer:

@@ -22,6 +22,7 @@ class FileConfig(ReadOptions, TrainConfig):
     eval_fraction: float = 0.2
     """Without `eval_data`, the share of the training data to hold out. 0: evaluate nothing."""
     skip_rows: int | None = setting(None, describes_file=True)
+    legacy_reading: bool = setting(False, in_older_runs=True, kw_only=True)
     cache_dir: str | None = setting(None, changes_result=False)
 
     def __post_init__(self) -> None:

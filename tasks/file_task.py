@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from trainer import TrainConfig, Trainer, TrainerError
+from trainer import TrainConfig, Trainer, TrainerError, notice
 from utils.data.options import DataError
 
 from .data_cache import DataCache, Entry, FileConfig
@@ -56,6 +56,11 @@ class FileTask(Trainer):
         """The split's entry in `data_cache`."""
 
     def prepare_data(self) -> None:
+        if self.config.legacy_reading and self.config.mode == "train":
+            notice(
+                "this run reads its files as release 1.1 did, which misread some. The changelog "
+                "lists them. To read them anew, branch with --new_data --legacy_reading false."
+            )
         for split in self.data_cache.splits():
             about_files = self.refresh_sources(split)
             report = self.prepare(split)[1]["report"] + about_files

@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import torch
 from networks.causal_lm import FOR_MODEL, Batch
 from trainer import TrainerError
 from utils.data.cache import digest, file_digest
-from utils.data.conversations import has_conversations
+from utils.data.conversations import drop_bad_records, has_conversations
 from utils.data.examples import Group, prepared_groups
 from utils.data.mixture import IGNORED, Mixture
 from utils.data.packing import Examples, JoinedExamples, PadExamples
@@ -33,6 +33,8 @@ from .vision_task import VisionTask
 class FinetuneConfig(VisionFlags, SourceFlags, ChatConfig):
     response_column: str | None = None
     """Unset: a column with a usual name, such as response, answer or output."""
+    keep_column: str | None = field(default=None, kw_only=True)
+    """A column that is false for records not to learn, or none. Unset: found, as in KTO's data."""
     example_per_response: bool = False
     """Learn each response of a chat as the last turn of an example, with its reasoning."""
     packing: bool = False
@@ -67,7 +69,12 @@ class Finetune(VisionTask):
 
     def reading_settings(self) -> list[Any]:
         config = self.config
-        return [config.prompt_column, config.response_column, config.example_per_response]
+        return [
+            config.prompt_column,
+            config.response_column,
+            config.example_per_response,
+            config.keep_column,
+        ]
 
     def read_groups(self, table: Table) -> list[Group]:
         prompt = self.config.prompt_column
@@ -139,6 +146,10 @@ class Finetune(VisionTask):
         return PictureExamples(examples, folder) if self.sees_pictures else examples
 
     def write_samples(self, table: Table, fraction: float, held_out: Path) -> list[str]:
+        config = self.config
+        is_held_out = self.held_out_path and Path(table.source).parent == self.held_out_path.parent
+        if not is_held_out:
+            drop_bad_records(table, config.keep_column, [table.find(config.response_column or "")])
         if not self.sees_pictures:
             return super().write_samples(table, fraction, held_out)
         template, processor, limit = (

@@ -47,7 +47,7 @@ class ForecastDataConfig(FileConfig):
     feature_columns: list[str] = field(default_factory=list)
     """The columns to read besides the target. Unset: all but times, row numbers and free text."""
     time_column: list[str] = field(default_factory=list)
-    """One column, several (year month day hour), or none for file order. Unset: recognised."""
+    """A column, several (year month day), or the file's order: none, reverse. Unset: found."""
     series_column: str | None = None
     """The column that tells series apart, or several: store,item. Unset: found if times repeat."""
     window: int = setting(24, describes_weights=True)
@@ -133,7 +133,7 @@ class ForecastData(FileTask):
 
         def build(folder: Path) -> dict[str, Any]:
             own = [*known.numbers, *known.categories, *known.time] if known else [target]
-            table = read_table(source, config, own)
+            table = read_table(source, config, own, layout=known.layout if known else ())
             if not (known or target):
                 raise DataError(f"Set --target_column to one of {', '.join(table.frame)}.")
             roles = replace(known) if known else assign_roles(table, target or "", *named)

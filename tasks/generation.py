@@ -30,6 +30,8 @@ _SET_BY_FLAGS = {
 def check_options(config: Any) -> None:
     from transformers import GenerationConfig
 
+    from .row_rules import sampling_rules
+
     known = [name for name in GenerationConfig().to_dict() if not name.startswith("_")]
     for name in config.generation_options:
         if name in _SET_BY_FLAGS:
@@ -37,7 +39,14 @@ def check_options(config: Any) -> None:
         if name not in known:
             raise TrainerError(f"--generation_options has {name}. There are: {', '.join(known)}.")
         if name in FOR_SAMPLING and config.mode == "predict" and not config.temperature:
-            raise TrainerError(f"{name} has no effect without sampling. Set --temperature above 0.")
+            raise TrainerError(
+                f"{name} has no effect without sampling. Set --temperature above 0, or "
+                "--generation_options '{}'."
+            )
+    try:
+        sampling_rules(config.generation_options)
+    except (ValueError, TypeError) as error:
+        raise TrainerError(f"--generation_options: {error}") from None
 
 
 class Prompt(list[int]):

@@ -16,19 +16,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from networks.causal_lm import Batch, attention_span, balances_experts, turn_off_dropout
-from trainer import Ratio, Step, TrainerError, notice, notify, require_at_least, setting
+from networks.causal_lm import Batch, balances_experts, turn_off_dropout
+from trainer import Ratio, Step, TrainerError, notice, notify, require_at_least, setting, warn
 from trainer.checkpoint.fingerprints import fingerprint_tensors
 from trainer.data.seeding import derive_seed, seed_generators
 from trainer.torch_internals import without_function_mode
 from utils.data.groups import Group, PadGroups
+from utils.data.options import DataError
 from utils.data.questions import Question, Questions, write_questions
 from utils.data.tables import Table
 
 from . import probes
 from .finetune import Finetune, FinetuneConfig
 from .generation import FOR_SAMPLING, Prompt
-from .response_sampler import WITHOUT_RULES, ResponseSampler
+from .response_sampler import ResponseSampler
 from .rewards import Reward, load_rewards
 from .vision import VisionFlags
 
@@ -70,9 +71,18 @@ class GRPOConfig(FinetuneConfig):
         require_at_least(self, 1, "updates_per_batch sampling_batch_size")
         require_at_least(self, 0, "clip_range clip_range_high kl_weight")
         of_pictures = vars(VisionFlags())
-        for flag in ("packing", "padding_free", "example_per_response", "z_loss", *of_pictures):
+        for flag in (
+            "packing",
+            "padding_free",
+            "example_per_response",
+            "z_loss",
+            "keep_column",
+            *of_pictures,
+        ):
             if getattr(self, flag):
                 raise TrainerError(f"--{flag} is for fine-tuning, and not for GRPO. Leave it out.")
+        if self.lora_dropout:
+            raise TrainerError("GRPO trains without dropout, as it samples. Drop --lora_dropout.")
         if self.tensor_parallel > 1 or self.pipeline_parallel > 1:
             raise TrainerError("Each rank samples with the whole model, so GRPO cannot split it.")
         if not self.reward or len(self.reward_weights or self.reward) != len(self.reward):
@@ -106,6 +116,9 @@ class GRPO(Finetune):
     reference_model: Any = None
     """For the KL term without LoRA: a whole, frozen copy on every rank."""
     reference_fingerprint: str | None = None
+    saved_rewards: dict[str, str] | None = None
+    """The digest of each one's file, when the weights were saved."""
+    tied_steps = 0
     shortcuts = probes.Shortcuts()
 
     # A step
@@ -116,6 +129,7 @@ class GRPO(Finetune):
         if self.step % self.config.log_every == 0:
             self.log_responses("train/responses", questions[0], sampled[0])
         groups = list(map(self.group_of, questions, sampled))
+        self.watch_ties(groups)
 
         if self.config.kl_weight:
             with self.model.disable_adapter() if self.lora.is_on else nullcontext():
@@ -125,6 +139,15 @@ class GRPO(Finetune):
         for _ in range(self.config.updates_per_batch):
             step.with_samples(groups).backward(self.training_step)
             step.update()
+
+    def watch_ties(self, groups: list[Group]) -> None:
+        are_all_tied = all(group.statistics["tied_share"] for group in groups)
+        self.tied_steps = self.tied_steps + 1 if are_all_tied else 0
+        if self.tied_steps == 10:
+            warn(
+                "for 10 steps, the responses of each group have had one reward, so nothing is "
+                "learnt. Read logged/train/responses/, and check --reward and --max_new_tokens."
+            )
 
     def group_of(self, question: Question, responses: list[Response]) -> Group:
         rewards = np.array([response.scores["reward"] for response in responses])
@@ -259,9 +282,9 @@ class GRPO(Finetune):
 
     @property
     def text_generator(self) -> ResponseSampler:
-        usual = super().text_generator
+        usual = replace(super().text_generator, has_other_ranks=False)
         return ResponseSampler(
-            **vars(replace(usual, has_other_ranks=False, options=WITHOUT_RULES | usual.options)),
+            **vars(usual),
             whole_weights=self.gathered_weights,
             longest_own_decoding=lambda: self.longest_for(self.shortcuts.can_decode),
         )
@@ -295,12 +318,19 @@ class GRPO(Finetune):
             raise TrainerError("At --temperature 0 a group's responses would all be the same.")
         if self.config.mode in ("train", "eval"):
             notify(f"Rewards: {', '.join(f'{r.weight:g} x {r.name}' for r in self.rewards)}")
+            for reward in self.rewards:
+                if (self.saved_rewards or {}).get(reward.name, reward.digest) != reward.digest:
+                    warn(f"the file of the reward {reward.name} has changed since the checkpoint.")
         super().prepare_data()
 
     def reading_settings(self) -> list[Any]:
         return ["questions", self.config.prompt_column, self.config.response_column]
 
     def write_samples(self, table: Table, fraction: float, held_out: Path) -> list[str]:
+        if self.vision.model_has_tower and (column := table.find("images", "image")):
+            raise DataError(
+                f"GRPO cannot show pictures to the model. Take out the column {column}."
+            )
         prompts, template = self.prompts_in(table), self.new_template()
         return write_questions(table, prompts, template, self.config.max_length, fraction, held_out)
 
@@ -308,6 +338,12 @@ class GRPO(Finetune):
         questions = Questions(folder, chosen)
         longest = questions.lengths.max(initial=0) + self.config.max_new_tokens
         self.check_fits(longest, "--max_new_tokens")
+        unanswered = [each.place for each in questions.questions if not each.answer]
+        if unanswered and "exact_match" in self.config.reward:
+            raise DataError(
+                f"{unanswered[0]} has no answer for the reward exact_match. Set --response_column, "
+                "or another --reward."
+            )
         return questions
 
     def build_training_collator(self) -> Any:
@@ -321,6 +357,10 @@ class GRPO(Finetune):
 
         return collate
 
+    def decode(self, tokens: list[int]) -> str:
+        """With special tokens, such as <think>, which a reward may look for."""
+        return self.tokenizer.decode(tokens)
+
     def sample_text(self, batch: Any) -> str:
         return batch[0].prompt
 
@@ -332,11 +372,13 @@ class GRPO(Finetune):
                 "GRPO has no balancing loss for a router. Add --model_config "
                 "'{output_router_logits: false}'."
             )
-        if turn_off_dropout(model) and self.config.mode == "train":
-            notice("the model's dropout is off, as the responses are sampled without it.")
         model = super().adapt(model)
+        if turn_off_dropout(model) and self.config.mode == "train":
+            notice("all dropout is off, as the responses are sampled without it.")
         if self.world.is_main:
             self.shortcuts = probes.find_shortcuts(model)
+            if not self.shortcuts.can_decode:
+                notice("this model is sampled with transformers' generate, which is slower.")
         if self.config.kl_weight and self.config.mode == "train" and not self.lora.is_on:
             self.load_reference_model()
         return model
@@ -353,13 +395,18 @@ class GRPO(Finetune):
         self.reference_model, self.reference_fingerprint = model.to(self.device), fingerprint
 
     def task_state(self) -> dict[str, Any]:
-        return super().task_state() | {"reference": self.reference_fingerprint}
+        is_training = self.config.mode == "train"
+        digests = {r.name: r.digest for r in self.rewards} if is_training else self.saved_rewards
+        return super().task_state() | {"reference": self.reference_fingerprint, "rewards": digests}
 
     def load_task_state(self, state: dict[str, Any]) -> None:
         super().load_task_state(state)
         self.reference_fingerprint = state.get("reference")
+        self.saved_rewards = state.get("rewards")
 
     def longest_for(self, can_take_shortcut: bool) -> float:
         """The shortcuts bring their own masks, which know nothing of a sliding window."""
-        span = attention_span(self.model_files.config.get_text_config())
-        return (span or math.inf) if can_take_shortcut else 0
+        settings = vars(self.model_files.config.get_text_config())
+        names = (name for name in settings if re.search("window(_size)?$|attention_chunk", name))
+        spans = [settings[name] for name in names if type(settings[name]) is int and settings[name]]
+        return min(spans, default=math.inf) if can_take_shortcut else 0

@@ -31,6 +31,8 @@ from . import generation
 from .hugging_face import PretrainedModel
 
 _WEIGHTS = "adapter_model.safetensors"
+QUANTIZATION_FILE = "base_quantization.txt"
+"""In an adapter's folder: the value of --quantize that it was trained with."""
 _FLAGS = {
     "r": "lora_rank",
     "lora_alpha": "lora_alpha",
@@ -132,6 +134,8 @@ class Lora:
                 model = self._add_adapters(plain)
             model.load_state_dict(load_file(weights), strict=False, assign=True)
             self._export_adapter(model, pretrained.files.name, folder)
+            if pretrained.is_quantized:
+                (folder / QUANTIZATION_FILE).write_text(f"{self.config.quantize}\n")
         pretrained.tokenizer.save_pretrained(folder)
 
     def load_export(self, pretrained: PretrainedModel, folder: Path) -> Any:
@@ -149,6 +153,8 @@ class Lora:
             return None
         if len(pretrained.tokenizer) > base.get_input_embeddings().num_embeddings:
             base.resize_token_embeddings(len(pretrained.tokenizer))
+        if pretrained.is_quantized:
+            _check_runs_in_4_bits(base)
         return PeftModel.from_pretrained(base, str(folder), torch_device="cpu")
 
     def _add_adapters(self, model: Any) -> Any:
@@ -231,6 +237,19 @@ def _add_adapters(
     return model
 
 
+def _check_runs_in_4_bits(base: Any) -> None:
+    """A model that reads a layer's weight by itself, as Mamba does, gets bitsandbytes' bytes."""
+    try:
+        with torch.no_grad():
+            base(input_ids=torch.ones(1, 2, dtype=torch.long), use_cache=False)
+    except RuntimeError as error:
+        raise TrainerError(
+            f"transformers cannot run this {base.config.model_type} model in 4 bits, so its "
+            "adapter could not be used. Repeat the command with --merge_lora, which only writes "
+            f"the export. ({error!s:.80})"
+        ) from None
+
+
 def _check_can_merge(model: Any, described: Any) -> None:
     adapted = [layer.base_layer for layer in model.modules() if hasattr(layer, "lora_A")]
     unmergeable = ["alora_invocation_tokens", "layer_replication"]
@@ -277,6 +296,9 @@ def _options(model: Any, config: Any) -> dict[str, Any]:
         if not any(path.endswith(ending) for path in paths):
             names = sorted({path.rpartition(".")[2] for path in paths if not path[-1].isdigit()})
             raise TrainerError(f"{flag} {target} is no layer. There are:{', '.join(names)[1:]}.")
+    for path, _ in model.named_parameters():
+        if path.endswith(".packed") and any(f".{name}." in f".{path}" for name in whole):
+            raise TrainerError(f"modules_to_save cannot train {path}, which is in 4 bits.")
     return {
         "r": config.lora_rank,
         "lora_alpha": config.lora_alpha or 2 * config.lora_rank,

@@ -1,4 +1,4 @@
-"""Bring the task state of a format 1 run up to date. No other task file knows an old format."""
+"""Bring the task state of an earlier format up to date. No other task file knows an old format."""
 
 import datetime
 from pathlib import Path
@@ -19,8 +19,8 @@ def forecast_state(state: State) -> State:
 
 
 def classify_state(state: State) -> State:
-    """Format 1 had one label for each text."""
-    return {"separator": SINGLE, **state}
+    """Format 1 had one label for each text. Neither it nor format 2 noted the file's layout."""
+    return {"separator": SINGLE, "layout": [], **state}
 
 
 def chat_date(output_dir: str | None) -> datetime.date | None:

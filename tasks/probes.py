@@ -269,12 +269,14 @@ def _check_loss(model: Any, text: torch.Tensor, own: torch.Tensor, kind: str) ->
 
 
 @contextmanager
-def _idle_adapters(model: nn.Module) -> Iterator[None]:
+def _idle_adapters(model: Any) -> Iterator[None]:
     """Name the kinds of adapter that never run, as where a model reads a layer's weight itself."""
+    is_multimodal = model.config.get_text_config() is not model.config
+    for_text = set((model.get_decoder() if is_multimodal else model).modules())
     kinds = {
         layer: re.sub(r"\.\d+\.", ".*.", path).removeprefix("base_model.model.")
         for path, layer in model.named_modules()
-        if hasattr(layer, "lora_A")
+        if hasattr(layer, "lora_A") and layer in for_text
     }
     called = set()
     with ExitStack() as hooks:

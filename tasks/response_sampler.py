@@ -1,16 +1,13 @@
 """The generator of GRPO: it runs on whole weights, and with our own decoding where that fits."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from .generation import TextGenerator, seed_of
-
-WITHOUT_RULES = {"repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "num_beams": 1}
-"""A model's generation_config.json may set these. The loss assumes samples of the model itself."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +29,9 @@ class ResponseSampler(TextGenerator):
 
         stops = self.stop_tokens_of(model)
         if max(map(len, prompts)) + self.max_new_tokens > self.longest_own_decoding():
-            return [up_to_stop(row, stops) for row in super().continuations(model, prompts)]
+            with _without_rules(model.generation_config):
+                rows = super().continuations(model, prompts)
+            return [up_to_stop(row, stops) for row in rows]
         settings = {**self.options, "temperature": self.temperature} if self.temperature else {}
         rules: list[Any] = list(sampling_rules(settings).values())
 
@@ -49,3 +48,16 @@ class ResponseSampler(TextGenerator):
     def _uniforms_for(self, prompt: list[int]) -> torch.Tensor:
         generator = torch.Generator().manual_seed(seed_of(prompt))
         return torch.rand(self.max_new_tokens, dtype=torch.float64, generator=generator)
+
+
+@contextmanager
+def _without_rules(settings: Any) -> Iterator[None]:
+    """The loss assumes samples of the model itself, whatever its generation_config.json asks."""
+    own, defaults = dict(vars(settings)), vars(type(settings)())
+    for name in own.keys() & defaults.keys():
+        if not name.endswith("_token_id") and not name.startswith("_"):
+            setattr(settings, name, defaults[name])
+    try:
+        yield
+    finally:
+        vars(settings).update(own)

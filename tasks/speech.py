@@ -210,10 +210,13 @@ class Speech(FileTask):
         def build(folder: Path) -> dict[str, Any]:
             total = self.check_clips(table, collator, room if split != "predict" else np.inf)
             rows = table.frame.reset_index(drop=True)
-            rows["digest"] = [file_digest(Path(path)) for path in rows["path"]]
+            rows["digest"] = [
+                file_digest(Path(path)) + ("" if (start, end) == (0, np.inf) else f" {start} {end}")
+                for path, start, end in rows[["path", "start", "end"]].to_numpy()
+            ]
             rows["is_held"] = hold_out(pd.Series("", rows.index), fraction)
             rows.to_parquet(folder / "rows.parquet")
-            held = rows[rows["is_held"]][["path", "text"]]
+            held = rows[rows["is_held"]][["path", "text", "start", "end"]]
             held.to_json(folder / self.held_out_name, orient="records", lines=True)
             report = [f"{len(rows)} clips, of {total / 60:.1f} minutes, in {language}"]
             return {"report": report + [f"{len(held)} held out"] * bool(fraction) + table.notes}
@@ -233,11 +236,11 @@ class Speech(FileTask):
     def check_clips(self, table: Table, collator: ClipBatches, room: float) -> float:
         """Read each once, so that none fails in mid-run. Returns the seconds of the good ones."""
         faults, total = {}, 0.0
-        for place, (name, path, text) in zip(
+        for place, (name, path, text, start, end) in zip(
             table.frame.index, table.frame.to_numpy(), strict=True
         ):
             try:
-                sound, rate = read_clip(path, self.extractor.chunk_length)
+                sound, rate = read_clip(path, self.extractor.chunk_length, start, end)
                 if len(collator.tokens_of(text)) > room:
                     raise DataError(f"has a transcript of more than the model's {room} tokens")
                 total += len(sound) / rate

@@ -84,9 +84,11 @@ class Vision:
         if not hasattr(processor, "image_processor") or not hasattr(processor, "image_token"):
             raise DataError(f"{name} has no processor that places pictures in a text.")
         settings = processor.image_processor.to_dict()
-        if unknown := sorted(self.config.processor_options.keys() - settings.keys()):
+        declared = getattr(processor.image_processor.valid_kwargs, "__annotations__", {})
+        known = sorted({*settings, *declared})
+        if unknown := sorted(self.config.processor_options.keys() - set(known)):
             raise TrainerError(
-                f"--processor_options has {unknown[0]}. There are: {', '.join(settings)}."
+                f"--processor_options has {unknown[0]}. There are: {', '.join(known)}."
             )
         settings |= self.config.processor_options
         processor.image_processor = type(processor.image_processor).from_dict(settings)

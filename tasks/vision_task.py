@@ -35,8 +35,8 @@ class VisionTask(ChatTask):
         return is_on
 
     def finds_pictures(self) -> bool:
-        has_weights_of_text_alone = self.saved_task_folder and not self.config.image_column
-        if has_weights_of_text_alone:
+        is_inference = self.saved_task_folder and self.config.mode != "train"
+        if is_inference or self.config.legacy_reading:
             return False
         sources = [(s, source) for s in self.data_cache.splits() for source in self.sources(s)]
         return any(self.vision.pictures_of(each[1], partial(self.read, *each)) for each in sources)

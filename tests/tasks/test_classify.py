@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import torch
 import transformers
+from tokenizers.processors import TemplateProcessing
 
 from harness import difference, on_ranks, run_script, series
 from networks.bag_of_words import BagOfWords
@@ -166,3 +167,25 @@ def test_quiet_shows_what_was_left_out_and_the_leaks_also_from_the_cache(capsys)
         leak, left_out = capsys.readouterr().out.splitlines()
         assert left_out.startswith("Notice: train data: left out 1 rows without a label")
         assert leak.startswith("Warning: the text gives the label away")
+
+
+def test_an_encoder_reads_a_pair_as_its_tokenizer_makes_it():
+    name = make_model("roberta", "model", type_vocab_size=2)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        "$A", "$A </s> $B:1", [("</s>", 0)]
+    )
+    tokenizer.model_input_names = ["input_ids", "token_type_ids", "attention_mask"]
+    rows = [(n, f"first one {n}", f"second one {n}", n % 2) for n in range(10)]
+    columns = ["id", "premise", "hypothesis", "label"]
+    pd.DataFrame(rows, columns=columns).to_csv("pairs.csv", index=False)
+    settings = dict(pretrained_model=name, train_data="pairs.csv", max_steps=1, eval_fraction=0)
+    trainer = build("cpu", Classify, output_dir="run", **settings)
+    trainer.tokenizer = tokenizer
+    tokenizer.pad_token = "</s>"
+    trainer.fit()
+    batch = trainer.collator([trainer.train_fetcher.dataset[3]])
+    for key, expected in tokenizer("first one 3", "second one 3").items():
+        assert batch[key][0].tolist() == expected
+    assert batch["token_type_ids"].any()
+    assert "columns that are not used: id" in trainer.prepare("train")[1]["report"]

@@ -31,6 +31,9 @@ def short(prompt, response, answer):
 def breaks(prompt, response, **columns):
     return 1 / 0 if prompt.startswith("3") else 0
 
+def swapped(response, answer):
+    return 0
+
 def nothing(prompt, response):
     return None
 """
@@ -165,12 +168,20 @@ def test_a_quantized_base_and_prediction_with_the_same_sampler():
 
 
 @pytest.mark.slow
-def test_a_model_without_the_shortcuts_takes_a_plain_loops_steps():
+@pytest.mark.parametrize(
+    ("kind", "own"),
+    [("bloom", {}), ("gpt_neo", dict(attention_types=[[["global", "local"], 1]], window_size=36))],
+)
+def test_a_model_that_the_shortcuts_do_not_fit_takes_a_plain_loops_steps(kind, own):
     settings = settings_for(clip_range=0.05, clip_range_high=0.1)
-    config = transformers.BloomConfig(vocab_size=257, hidden_size=16, n_layer=2, n_head=4)
-    transformers.BloomForCausalLM(config).save_pretrained("llama")
-    assert probes.find_shortcuts(transformers.BloomForCausalLM(config)) == probes.Shortcuts()
+    layers = {"n_layer": 2, "n_head": 4} if kind == "bloom" else {"num_layers": 2, "num_heads": 4}
+    config = transformers.AutoConfig.for_model(
+        kind, vocab_size=257, hidden_size=16, **layers, **own
+    )
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained("llama")
+    transformers.GenerationConfig(do_sample=True, min_p=0.999).save_pretrained("llama")
     fit("fsdp", 2, "run", Recorded, **settings).ok()
+    assert max(series("run", "train/tied_share")) < 1
     assert difference(plain_loop("llama", 1, 0), "run") < 1e-5
 
 
@@ -180,6 +191,8 @@ def test_a_rewards_failure_names_the_sample_on_every_rank():
     outcome.refused("sums.jsonl, line 4", "ZeroDivisionError", "rewards.py, line")
     fit("cpu", 1, "run", GRPO, **settings | {"reward": ["rewards.py:nothing"]}).refused("None")
     fit("cpu", 1, "run", GRPO, **settings | {"reward": ["rewards.py:a"]}).refused("no function a")
+    outcome = fit("cpu", 1, "run", GRPO, **settings | {"reward": ["rewards.py:swapped"]})
+    outcome.refused("function(prompt, response, **columns)")
 
 
 def test_the_built_in_rewards():

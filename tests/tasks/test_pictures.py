@@ -10,11 +10,13 @@ import pytest
 import torch
 import transformers
 from PIL import Image
+from tokenizers.processors import TemplateProcessing
 
 from harness import difference, on_ranks, series, weights
 from tasks.finetune import Finetune
 from tiny_models import make_model, make_tokenizer, write_records
 from toy import call, fit
+from utils.data.pictures import open_picture
 
 TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}>{% for part in m.content %}"
@@ -32,6 +34,9 @@ EXAMPLES = [
 def make_llava():
     tokenizer = make_tokenizer(None)
     tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
+    tokenizer.bos_token = "!"  # The template leaves it to the tokenizer, as LLaVA 1.5's does.
+    opening = [("!", tokenizer.bos_token_id)]
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("! $A", special_tokens=opening)
     shape = dict(hidden_size=16, intermediate_size=24, num_hidden_layers=2, num_attention_heads=4)
     config = transformers.LlavaConfig(
         vision_config=transformers.CLIPVisionConfig(image_size=8, patch_size=4, **shape),
@@ -190,3 +195,10 @@ def test_a_missing_damaged_or_changed_picture_is_named_before_training():
     fit("cpu", 1, "new", Finetune, **settings).refused("chats.jsonl, line 3", "2.png")
     text_only = {"pretrained_model": make_model("llama", "llama")}
     fit("cpu", 1, "new", Finetune, **settings | text_only).refused("line 1 has a picture")
+
+
+def test_sixteen_bits_are_scaled_and_what_is_transparent_is_white():
+    Image.fromarray(np.array([[0, 2**15]], np.uint16)).save("deep.png")
+    assert np.asarray(open_picture("deep.png", ""))[0, :, 0].tolist() == [0, 128]
+    Image.new("RGBA", (1, 1)).save("clear.png")
+    assert open_picture("clear.png", "").getpixel((0, 0)) == (255, 255, 255)

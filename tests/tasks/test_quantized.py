@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from harness import difference, on_ranks, weights, with_marks
-from tasks.finetune import Finetune
+from tasks.finetune import Finetune, FinetuneConfig
 from tasks.preference import Preference
 from tiny_models import labelled_tokens, make_model, write_records, write_sums
 from toy import call, fit
@@ -81,6 +81,7 @@ def test_every_backend_takes_a_plain_peft_loops_steps_and_both_exports_agree():
     assert difference("start", "run") > 1e-2
     assert difference(expected, "run") < 1e-5
 
+    assert FinetuneConfig(pretrained_model="run/export").quantize == "nf4"
     adapted = on_ranks(1, exported_logits, "run/export", True).ok().results[0]
     fit("cpu", 1, "run", Finetune, merge_lora=True, **settings).ok()
     assert "quantization_config" not in json.loads(Path("run/export/config.json").read_text())

@@ -226,3 +226,38 @@ def test_words_above_numbers_are_transcripts_and_no_row_of_units():
     Path("list.csv").write_text("file_name,text\na.wav,one\nb.wav,2\nc.wav,3\n")
     table = list_clips("list.csv", "train", ReadOptions(), None, None)
     assert table.frame["text"].tolist() == ["one", "2", "3"]
+
+
+def write_clip(name, *pitches):
+    Path(name).parent.mkdir(exist_ok=True)
+    soundfile.write(name, np.concatenate([tone(each, seconds=0.25) for each in pitches]), 16_000)
+
+
+@pytest.mark.parametrize(
+    "stretch", [{"offset": 0.25, "duration": 0.25}, {"start": "0:00.25", "end": "0:00.5"}]
+)
+def test_a_row_gets_its_own_stretch_of_a_recording_also_once_it_is_held_out(stretch):
+    write_clip("talk.wav", 300, 900, 2000, 300, 300)
+    rows = [{"audio_filepath": "talk.wav", "text": word, **stretch} for word in "abcd"]
+    Path("clips.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    settings = dict(pretrained_model=make_whisper("whisper"), eval_fraction=0.5, max_steps=1)
+    trainer = build("cpu", Speech, train_data="clips.jsonl", output_dir="run", **settings)
+    trainer.fit()
+    trainer.evaluate()
+    for dataset in (trainer.train_fetcher.dataset, trainer.eval_sets[""]):
+        assert dataset[0]["sound"] == pytest.approx(tone(900, seconds=0.25), abs=1e-3)
+
+
+def test_the_layouts_of_common_voice_and_ljspeech():
+    write_clip("clips/a.mp3", 300)
+    Path("train.tsv").write_text("client_id\tpath\tsentence\tup_votes\np\ta.mp3\tOne.\t2\n")
+    table = list_clips(".", "train", ReadOptions(), None, None)
+    assert table.frame["path"].tolist() == [str(Path("clips/a.mp3").absolute())]
+    assert "columns that are not used: client_id, up_votes" in table.notes
+
+    for number in (1, 2):
+        write_clip(f"wavs/LJ-{number}.wav", 300)
+    Path("metadata.csv").write_text('LJ-1|"No. 1|"Number one\nLJ-2|Dr. 2"|Doctor two"\n')
+    table = list_clips(".", "train", ReadOptions(), None, None)
+    assert table.frame["text"].tolist() == ['"Number one', 'Doctor two"']
+    assert all(Path(path).is_file() for path in table.frame["path"])

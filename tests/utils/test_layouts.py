@@ -143,9 +143,7 @@ def test_a_corpus_in_a_legacy_encoding_is_refused_or_shown():
         text()
     assert text(encoding="cp1251").startswith("обычный")
     Path("a.txt").write_text("plain\n" * 2**18 + "a café", encoding="cp1252")
-    assert text().endswith("café") and notes == [
-        'read a.txt as cp1252, which gives "café" (--encoding)'
-    ]
+    assert text().endswith("café") and notes == ["read a.txt as cp1252 (--encoding)"]
 
 
 def test_one_sign_of_a_code_page_is_read_and_one_foreign_word_is_refused():

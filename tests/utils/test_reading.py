@@ -157,7 +157,9 @@ def test_text_stays_as_it_was_written(content, name, texts):
         (CLEAN.replace("NA", '"N,A'), "line 3: a quote"),
         (CLEAN.replace("sales", "sale"), "Its columns are: date, sale, shop"),
         (CLEAN.replace("shop", "Sales"), "two columns"),
-        (CLEAN.encode() + b"2024-01-15,1,\xff\n", "line 5.*--encoding"),
+        pytest.param(
+            CLEAN.encode() * 300 + b"1,1,\xff\n", "line 1201.*--encoding", id="stray byte"
+        ),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "cannot be read"),
         (b"PAR1 and no more", "Parquet"),
         (b"\x80\x04\x95\x00\x01pickle", "not text"),

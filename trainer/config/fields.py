@@ -36,6 +36,8 @@ class Traits:
     """The weights mean something else without it, so training from `init_from` inherits it."""
     is_published: bool | None = None
     """Whether model.safetensors carries it. Unset: if it is a task's, and changes the result."""
+    in_older_runs: Any = None
+    """For a new setting: the value that a run inherits if it was stored without the setting."""
     is_secret: bool | None = None
     """Its text is never stored, logged or inherited. Unset: if it is named like a secret."""
 

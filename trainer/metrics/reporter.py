@@ -69,7 +69,7 @@ class Reporter:
             with self._survivable(name):
                 logger.log(row)
 
-        brief = ("train/loss", "train/lr", "train/samples_per_second")
+        brief = ("train/loss", "train/reward", "train/lr", "train/samples_per_second")
         shown = {k: v for k, v in metrics.items() if k in brief or k.startswith("eval/")}
         if self.bar is not None and "train/lr" in metrics:
             self.bar.set_description(f"epoch {epoch}", refresh=False)

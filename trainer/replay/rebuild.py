@@ -22,7 +22,7 @@ from ..messages import messages_muted, notice, notify
 from ..metrics.loggers import without_curves
 from ..redaction import HIDDEN
 from ..run.history import Phase
-from ..run.inheritance import as_declared, is_same_value
+from ..run.inheritance import as_declared, is_same_value, values_in_older_runs
 from ..store import tree
 from ..store.path import Location, locate
 from .past import Leg, Past, Row
@@ -145,7 +145,7 @@ def with_settings_of(phase: Phase, users: TrainConfig) -> TrainConfig:
     """The user's config still gives what suits this machine, and what was too secret to store."""
     config, traits = without_overrides(users), traits_of(type(users))
     current = stored_settings(config)
-    settings = stored_settings(TrainConfig()) | phase.settings
+    settings = stored_settings(TrainConfig()) | values_in_older_runs(type(users)) | phase.settings
     if phase.follows_ranks and settings["sync_batch_norm"]:
         settings["micro_batch_size"] = None  # BatchNorm needs one micro-batch on each rank.
     kept = {"sanity_eval_batches", *(chosen_names(config) & left_to_the_user(config))}

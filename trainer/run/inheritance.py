@@ -45,6 +45,8 @@ def inherited_values(
     `current` is in stored form. `chosen` has the values that the user gave.
     """
     stored = saved.stored_settings
+    if stored and not isinstance(saved, InitialSettings):
+        stored = values_in_older_runs(config_class) | stored
     left_out = _left_out(saved, config_class, chosen, mode, backend)
     values = {}
     for name in current:
@@ -53,6 +55,11 @@ def inherited_values(
         if not is_same_value(stored[name], current[name]):
             values[name] = as_declared(config_class, name, stored[name])
     return values
+
+
+def values_in_older_runs(config_class: type[TrainConfig]) -> dict[str, Any]:
+    traits = traits_of(config_class).items()
+    return {name: each.in_older_runs for name, each in traits if each.in_older_runs is not None}
 
 
 def would_drop_samples(

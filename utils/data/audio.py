@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,13 @@ from .options import DataError, ReadOptions
 from .report import LeftOut
 from .sources import unpack
 from .tables import Table, read_table
+from .values import read_numbers
 
 SUFFIXES = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3")
 _PATH_NAMES = ("file_name", "path", "audio", "audio_filepath", "audio_path", "file", "filename")
 _TEXT_NAMES = ("text", "transcription", "transcript", "sentence")
+_STRETCH_NAMES = (("offset", "start", "begin"), ("end", "stop"), ("duration",))
+_UNITS = ("", " time", " s", " sec", " seconds", " ms")
 _FOLDERS = {
     "train": ("train",),
     "eval": ("validation", "valid", "dev", "test"),
@@ -26,12 +30,14 @@ _FOLDERS = {
 def list_clips(
     source: str, split: str, options: ReadOptions, path_column: str | None, text_column: str | None
 ) -> Table:
-    """With the columns file_name, as it is written, path and text."""
+    """With the columns file_name, as it is written, path, text, and start and end in seconds."""
     place, notes = _place_of(source, split, options)
     files = [place] if place.suffix.lower() in SUFFIXES else []
     if place.is_dir():
         files = sorted(file for file in place.rglob("[!.]*") if file.suffix.lower() in SUFFIXES)
         metadata = sorted(file for file in place.iterdir() if file.stem.lower() == "metadata")
+        for name in _FOLDERS[split]:  # Common Voice has a table for each split, such as train.tsv.
+            metadata = metadata or sorted(filter(Path.is_file, place.glob(f"{name}.*")))
         if len(metadata) > 1 or not (metadata or (split == "predict" and files)):
             raise DataError(f"{place} needs one metadata.csv, with the columns file_name and text.")
         place = metadata[0] if metadata else place
@@ -43,19 +49,34 @@ def list_clips(
                 LeftOut(f"left out {len(others)} files of other kinds, such as {others[0].name}")
             )
         names = [str(file.relative_to(place)) if place.is_dir() else file.name for file in files]
-        columns = {"file_name": names, "path": [str(file.absolute()) for file in files], "text": ""}
+        columns: dict[str, Any] = {
+            "file_name": names,
+            "path": [str(file.absolute()) for file in files],
+            "text": "",
+        }
+        columns |= {"start": 0.0, "end": math.inf}
         index = pd.MultiIndex.from_product([[source], range(1, len(files) + 1)])
         return Table(source, pd.DataFrame(columns, index), options, notes)
 
     table = read_table(str(place), options, [path_column or "file_name", text_column or "text"])
+    if not (path_column or options.header or table.find(*_PATH_NAMES)):
+        # LJSpeech has no header: an id, the transcript, and that again with numbers spelt out.
+        bare = read_table(str(place), replace(options, header=False))
+        if (
+            2 <= bare.frame.shape[1] <= 3
+            and Path(_located(bare.text("0").iloc[0], place.parent)).is_file()
+        ):
+            table, path_column, text_column = bare, "0", text_column or bare.frame.columns[-1]
     table.notes += notes
-    names = table.text(_column(table, path_column, _PATH_NAMES, "--audio_column"))
+    path_column = _column(table, path_column, _PATH_NAMES, "--audio_column")
     is_labelled = split != "predict" or table.find(*filter(None, [text_column, *_TEXT_NAMES]))
-    texts = (
-        table.text(_column(table, text_column, _TEXT_NAMES, "--text_column")) if is_labelled else ""
-    )
+    text_column = _column(table, text_column, _TEXT_NAMES, "--text_column") if is_labelled else None
+    names, texts = table.text(path_column), table.text(text_column) if text_column else ""
     paths = [_located(name, Path(file).parent) for (file, _), name in names.items()]
-    table.frame = pd.DataFrame({"file_name": names, "path": paths, "text": texts}, names.index)
+    stretches = _stretches(table, path_column, text_column)
+    table.frame = pd.DataFrame(
+        {"file_name": names, "path": paths, "text": texts, **stretches}, names.index
+    )
     table.frame["text"] = [" ".join(text.split()) for text in table.frame["text"]]
     if unlisted := sorted({str(file.absolute()) for file in files} - set(paths)):
         table.note(
@@ -95,12 +116,69 @@ def _column(table: Table, given: str | None, usual: tuple[str, ...], flag: str) 
 
 
 def _located(name: str, folder: Path) -> str:
-    """A list that was written on Windows has backslashes."""
-    paths = [folder / Path(each).expanduser() for each in (name, name.replace("\\", "/"))]
-    return str(next((path for path in paths if path.exists()), paths[0]).absolute())
+    """A name may lack its usual folder or its suffix. A list from Windows has backslashes."""
+    paths = (
+        folder / inner / Path(spelling + suffix).expanduser()
+        for suffix in ("", *SUFFIXES)
+        for inner in ("", "clips", "wavs", "wav", "audio")
+        for spelling in (name, name.replace("\\", "/"))
+    )
+    return str(next(filter(Path.is_file, paths), folder / Path(name).expanduser()).absolute())
 
 
-def read_clip(path: str, longest_seconds: float) -> tuple[np.ndarray, int]:
+def _stretches(table: Table, path_column: str, text_column: str | None) -> dict[str, Any]:
+    """Where in its recording each row's sound starts and ends."""
+    start, end, duration = (
+        table.find(*(f"{name}{unit}" for name in names for unit in _UNITS))
+        for names in _STRETCH_NAMES
+    )
+    if table.options.legacy_reading or not (start or end):  # A duration alone is the whole clip's.
+        table.note_unused([path_column, text_column])
+        _refuse_unknown_stretches(table, path_column, text_column)
+        return {"start": 0.0, "end": math.inf}
+    table.note_unused([path_column, text_column, start, end or duration])
+    starts = np.nan_to_num(_seconds(table, start)) if start else np.zeros(len(table.frame))
+    ends = np.full(len(starts), np.nan)
+    if end or duration:
+        ends = _seconds(table, end) if end else starts + _seconds(table, str(duration))
+    return {"start": starts, "end": np.where(ends >= 0, ends, math.inf)}
+
+
+def _seconds(table: Table, column: str) -> np.ndarray:
+    text = table.text(column)
+    if not text.str.contains(":").any():
+        return np.asarray(read_numbers(table, column, required=True)) / (
+            1000 if column.lower().endswith("ms") else 1
+        )
+    clocks = text.str.replace(",", ".").str.replace(r"^(\d+:[\d.]+)$", r"0:\1", regex=True)
+    seconds = pd.to_timedelta(clocks, errors="coerce").dt.total_seconds()
+    if (is_unread := seconds.isna() & (text != "")).any():
+        raise table.error(column, is_unread, "is neither seconds nor a time such as 0:01:02.5.")
+    return seconds.to_numpy()
+
+
+def _refuse_unknown_stretches(table: Table, path_column: str, text_column: str | None) -> None:
+    """Rows that share a recording, and differ in their texts and in fractional numbers."""
+    if not text_column or table.options.legacy_reading:
+        return
+    paths = table.text(path_column).to_numpy()
+    if table.text(text_column).groupby(paths).nunique().max() == 1:
+        return
+    for column in table.frame.columns.difference([path_column, text_column]):
+        cells = table.text(column)
+        is_time = (
+            cells.str.fullmatch(r"[\d:.,]+").all() and cells.str.contains(r"[.:,]|\d{4}").any()
+        )
+        if is_time and cells.groupby(paths).nunique().max() > 1:
+            raise DataError(
+                f'{table.source}: one recording has several transcripts, and "{column}" may say '
+                "where each lies. Call such columns start and end, in seconds, or take it out."
+            )
+
+
+def read_clip(
+    path: str, longest_seconds: float, start: float = 0, end: float = math.inf
+) -> tuple[np.ndarray, int]:
     """Its channels' mean, and its rate. The error says what is wrong with it."""
     import soundfile
 
@@ -111,7 +189,18 @@ def read_clip(path: str, longest_seconds: float) -> tuple[np.ndarray, int]:
     try:
         with soundfile.SoundFile(path) as file:
             rate, promised, log = file.samplerate, file.frames, file.extra_info
-            samples = file.read(int(longest_seconds * rate) + 1, "float32", always_2d=True)
+            # A manifest's times are rounded, so an end may lie a little past the recording's.
+            if (
+                not 0 <= start < min(end, promised / rate or 1)
+                or promised / rate + 0.1 < end < math.inf
+            ):
+                raise DataError(
+                    f"has {promised / rate:g} seconds, and no stretch from {start:g} to {end:g}"
+                )
+            first = file.seek(round(start * rate)) if start else 0
+            wanted = round(min(end - start, longest_seconds + 1) * rate)
+            promised = min(promised - first, wanted)
+            samples = file.read(wanted, "float32", always_2d=True)
     except soundfile.SoundFileError as error:
         raise DataError(f"is damaged, or no WAV, FLAC, OGG or MP3 ({error})") from None
     if len(samples) > longest_seconds * rate:
@@ -147,7 +236,7 @@ class Clips:
 
         row = self.rows.iloc[index]
         try:
-            sound, rate = read_clip(row["path"], self.seconds)
+            sound, rate = read_clip(row["path"], self.seconds, row["start"], row["end"])
         except DataError as error:
             raise DataError(f"{row['path']} has changed since the run began: it {error}.") from None
         shared = math.gcd(rate, self.rate)

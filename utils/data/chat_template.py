@@ -22,7 +22,7 @@ class ChatTemplate:
         self, tokenizer: Any, date: str | None = None, takes_pictures: bool = False
     ) -> None:
         """`date` stands in for today, in a template that asks for it."""
-        self.tokenizer = tokenizer
+        self.tokenizer, self._takes_pictures = tokenizer, takes_pictures
         self.renderer = Renderer(tokenizer, date, takes_pictures)
         self._render, self._differs_at = self.renderer.render, self.renderer.differs_at
         self._dropped: dict[str, list[str]] = {}
@@ -31,7 +31,7 @@ class ChatTemplate:
         """The tokens after which the model is to respond."""
         text = self._render(Conversation(chat), place, ready_to_respond=True)
         tokens = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-        return self._opening() + tokens
+        return self._opening(text) + tokens
 
     def encode_example(self, chat: Sequence[Message], place: str) -> tuple[list[int], list[bool]]:
         """The tokens, and which of them belong to a response, its closing token included."""
@@ -51,7 +51,7 @@ class ChatTemplate:
             any(start < last and max(end, start + 1) > first for first, last in spans)
             for start, end in encoded["offset_mapping"]
         ]
-        opening = self._opening()
+        opening = self._opening(text)
         return opening + encoded["input_ids"], [False] * len(opening) + is_response
 
     def closing_tokens(self) -> list[int]:
@@ -138,10 +138,13 @@ class ChatTemplate:
         other_closing = TAG.match(text, end) if found != wanted else None
         return start, other_closing.end() if other_closing else end
 
-    def _opening(self) -> list[int]:
-        """The token that a model without a template expects first, if it expects one."""
+    def _opening(self, text: str) -> list[int]:
+        """The token that the tokenizer puts first: without a template, or as a processor does."""
         tokenizer = self.tokenizer
-        if tokenizer.chat_template or tokenizer.bos_token_id is None:
+        if tokenizer.bos_token_id is None:
+            return []
+        is_left_to_processor = self._takes_pictures and not text.startswith(tokenizer.bos_token)
+        if tokenizer.chat_template and not is_left_to_processor:
             return []
         return [t for t in tokenizer("a")["input_ids"][:1] if t == tokenizer.bos_token_id]
 

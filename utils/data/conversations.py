@@ -1,7 +1,9 @@
 """Records as conversations: chats, instructions, two columns, or pairs with a preference."""
 
 import json
-from collections.abc import Iterator
+import os
+import re
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from .messages import Conversation, Message, as_context, holds_messages, parsed, read_messages
@@ -13,6 +15,8 @@ _CHATS = ("messages", "conversations", "conversation")
 _PROMPTS = ("prompt", "question", "instruction", "query", "input", "text")
 _RESPONSES = ("response", "answer", "completion", "output", "target")
 _SET_BY_THE_TASK = {"tokenize", "add_generation_prompt", "chat_template", "messages"}
+_VERDICTS = ("kto_tag", "label", "desirable", "is_good", "is_correct", "correct", "accepted")
+_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
 Record = dict[str, Any]
 
 
@@ -64,6 +68,8 @@ def read_preferences(
     chosen = table.column(chosen, "--chosen_column")
     rejected = table.column(rejected, "--rejected_column")
     for row, place, record in reader.records(prompt=prompt, chosen=chosen, rejected=rejected):
+        if record["prompt"] is None:
+            record |= _split_whole_texts(record["chosen"], record["rejected"])
         pair = [reader.response(record[name], place) for name in ("chosen", "rejected")]
         shared = 0
         while shared < min(map(len, pair)) - 1 and pair[0][shared] == pair[1][shared]:
@@ -85,7 +91,7 @@ def read_preferences(
         elif record["prompt"] is None:
             raise DataError(
                 f"{place} has no prompt. Set --prompt_column, or let {chosen} and {rejected} be "
-                "lists of messages that begin alike."
+                "texts or lists of messages that begin alike."
             )
         else:
             asked = reader.prompt(record, place) + asked
@@ -94,6 +100,56 @@ def read_preferences(
             context = len(chat) - len(each[shared:])
             chat[:context] = as_context(chat[:context])
         yield row, place, chats
+
+
+def _split_whole_texts(chosen: Any, rejected: Any) -> Record:
+    """The prompt is what both begin with, up to the last response's header, a line or a word."""
+    texts = (chosen, rejected)
+    if not all(isinstance(text, str) and not holds_messages(text) for text in texts):
+        return {}
+    shared = os.path.commonprefix(texts)
+    turns = list(_SPEAKER.finditer(shared))
+    ends = [turn.end() for turn in turns if turn[1] == "Assistant"]
+    prompt: Any
+    if ends and turns[0].start() == 0:
+        end, (_, *fields) = ends[-1], _SPEAKER.split(shared[: ends[-1]])
+        said = zip(fields[:-2:2], fields[1::2], strict=False)
+        prompt = [{"role": speaker, "content": text.strip()} for speaker, text in said]
+    else:
+        end = shared.rfind("\n" if "\n" in shared.strip() else " ") + 1
+        prompt = shared[:end].strip()
+    if not prompt:
+        return {}
+    return {
+        "prompt": prompt,
+        "chosen": chosen[end:].lstrip(" "),
+        "rejected": rejected[end:].lstrip(" "),
+    }
+
+
+def drop_bad_records(table: Table, name: str | None, is_used: Collection[str | None]) -> None:
+    """Leave out those that a column marks as bad, as KTO's data does. That column then goes."""
+    if name == "none" or table.options.legacy_reading:
+        return
+    column = table.column(name, "--keep_column") if name else table.find(*_VERDICTS)
+    if column is None or column in is_used:
+        return
+    cells = table.text(column).str.lower().str.removesuffix(".0")
+    is_bad, is_good = cells.isin(["false", "0", "no"]), cells.isin(["true", "1", "yes", ""])
+    if name and not (is_bad | is_good).all():
+        raise table.error(column, ~is_bad & ~is_good, "is neither true nor false (--keep_column).")
+    if not is_bad.any() or not (is_bad | is_good).all():
+        return
+    is_kto = column.lower() == "kto_tag" or (table.find("completion") and "false" in set(cells))
+    if not (name or is_kto):
+        raise table.error(
+            column,
+            is_bad,
+            "may mark this response as bad. To leave such records out, set --keep_column "
+            f"{column}. To learn them all, set --keep_column none.",
+        )
+    table.drop(is_bad, f"that {column} marks as bad (--keep_column)")
+    table.frame = table.frame.drop(columns=column)
 
 
 def _said(messages: list[Message]) -> list[tuple[str, str]]:
@@ -135,8 +191,7 @@ class _Reader:
         for name in usual + ["input", "context"] * ("prompt" in columns):
             found = table.find(name)
             columns[name] = None if found in columns.values() else found
-        if unused := [column for column in table.frame if column not in columns.values()]:
-            self.note(f"columns that are not used: {', '.join(unused)}")
+        table.note_unused(columns.values())
         cells = table.frame.astype(object).where(table.frame.notna(), None).to_dict("records")
         for row, ((file, line), values) in enumerate(zip(table.frame.index, cells, strict=True)):
             record = {name: values.get(column) for name, column in columns.items()}

@@ -40,6 +40,8 @@ def read_cells(
         raise DataError(f"--delimiter takes one character or 'tab', not {delimiter!r}.")
     require_within(path, text.count(delimiter) + text.count("\n"), MAX_CELLS, "cells")
 
+    if (plain := _read_plain(path, text, delimiter)) is not None:
+        return plain, delimiter
     rows, odd_lines = _split(text, delimiter, multiline is not False)
     if multiline is None and len(rows) < text.rstrip("\n").count("\n") + 1:
         # A stray quote that opens and one that closes may have swallowed the rows between them.
@@ -48,6 +50,8 @@ def read_cells(
         if _is_whole(single) and (is_doubtful or _are_rows(single, rows)):
             rows, odd_lines = single, single_odd_lines
 
+    if delimiter != "," or re.match(r'".*\n"', text):  # Or 1,5 may be one number.
+        rows = _with_row_names(rows)
     width = _usual_width(rows)[0]
     comments = [n for n, row in rows.items() if row and row[0][:1] == "#" and len(row) != width]
     _leave_out(rows, comments if width > 1 else [], notes)
@@ -63,6 +67,42 @@ def read_cells(
             "(--multiline)"
         )
     return _as_grid(path, rows), delimiter
+
+
+def _read_plain(path: Path, text: str, delimiter: str) -> pd.DataFrame | None:
+    """By pyarrow, which is far faster. None unless each line is a full row, without quotes."""
+    import pyarrow.csv
+
+    width = text.partition("\n")[0].count(delimiter) + 1
+    if width == 1 or '"' in text or "\n\n" in text or delimiter == " " or not delimiter.isascii():
+        return None
+    require_shape(path, text.count("\n"), width)
+    names = list(map(str, range(width)))
+    try:
+        return (
+            pyarrow.csv.read_csv(
+                io.BytesIO(text.encode()),
+                pyarrow.csv.ReadOptions(column_names=names),
+                pyarrow.csv.ParseOptions(delimiter=delimiter),
+                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, "string")),
+            )
+            .to_pandas()
+            .pipe(lambda cells: cells.set_axis(cells.index + 1))
+        )
+    except pyarrow.ArrowInvalid:
+        return None
+
+
+def _with_row_names(rows: Rows) -> Rows:
+    """R writes a name before each row, and nothing above those names in the header."""
+    filled = [line for line, row in rows.items() if row]
+    if len(filled) < 3:
+        return rows
+    header, *body = (rows[line] for line in filled)
+    if any(len(row) != len(header) + 1 for row in body) or any(map(is_value, header)):
+        return rows
+    are_names = len({row[0] for row in body}) == len(body) and any(row[-1] for row in body)
+    return rows | {filled[0]: ("", *header)} if are_names and len(header) > 1 else rows
 
 
 def _split(text: str, delimiter: str, multiline: bool) -> tuple[Rows, list[int]]:
@@ -183,7 +223,7 @@ def _split_at_spaces(path: Path, lines: dict[int, str]) -> Rows:
     require_shape(path, len(lines), len(next(iter(lines.values()), "").split()))
     csv.field_size_limit(max(MAX_LINE, longest))
     fields = csv.reader(map(str.strip, lines.values()), delimiter=" ", skipinitialspace=True)
-    rows = dict(zip(lines, map(tuple, fields), strict=False))
+    rows = _with_row_names(dict(zip(lines, map(tuple, fields), strict=False)))
     if _usual_width(rows)[1] == 1 and len(rows) == len(lines):
         return rows
     is_padded = ["  " in line.strip() for line in lines.values()]

@@ -40,6 +40,10 @@ def _holds_values(column: np.ndarray) -> bool:
     return bool(filled) and all(map(is_value, filled))
 
 
+class StoredNumber(str):
+    """The text of a cell that a workbook holds as a number. Its decimal sign is a point."""
+
+
 def find_table(
     path: Path,
     cells: pd.DataFrame,
@@ -47,16 +51,24 @@ def find_table(
     options: ReadOptions,
     notes: list[str],
     keep_empty_rows: bool = False,
+    layout: list[int] | None = None,
 ) -> pd.DataFrame:
-    """The rows below the title and above the footnotes, under their columns' names."""
+    """The rows below the title and above the footnotes, under their columns' names.
+
+    Its index has the lines. `layout` has the places of a table's columns, if it has no header. An
+    empty list is filled with them, and a later file's columns are then numbered in the same way.
+    """
     cells = cells[cells.index > (options.skip_rows or 0)]
-    is_present = cells.notna().to_numpy()
-    strip = np.frompyfunc(str.strip, 1, 1)
-    grid = np.asarray(strip(np.where(is_present, cells.to_numpy(object), "")))
-    is_row = (grid != "").any(axis=1)
+    # Most columns repeat their values, so each distinct text is handled once.
+    codes, distinct = pd.concat([column for _, column in cells.items()]).factorize()
+    texts = np.array([*map(str.strip, distinct.tolist()), ""], object)
+    codes = codes.reshape(cells.shape[::-1]).T
+    is_present, is_filled = codes >= 0, (texts != "")[codes]
+    is_row = is_filled.any(axis=1)
     if not is_row.any():
         raise DataError(f"{path} is empty: it has no rows of data.")
-    grid, lines, widths = grid[is_row], cells.index[is_row], is_present[is_row].sum(axis=1)
+    codes, is_filled, lines = codes[is_row], is_filled[is_row], cells.index[is_row]
+    grid, widths = texts[codes], is_present[is_row].sum(axis=1)
 
     first, has_header = _find_first_row(path, grid, expected, options)
     above, start, names = first, first, [str(number) for number in range(grid.shape[1])]
@@ -85,14 +97,14 @@ def find_table(
         notes.append(LeftOut(footer))
 
     width = widths[first]
-    if (too_long := (grid[start:end, width:] != "").any(axis=1)).any():
+    if (too_long := is_filled[start:end, width:].any(axis=1)).any():
         raise DataError(
             f"{path}, line {lines[start + too_long.argmax()]}, has more fields than the {width} on "
             f"line {lines[first]}. Quote the field, or set --delimiter or --skip_rows."
         )
-    used = np.flatnonzero((grid[first:end] != "").any(axis=0))
-    if not has_header and any(n.isdigit() and len(used) <= int(n) < width for n in expected):
-        used = np.arange(width)  # a numbered column that is empty in this file keeps its place
+    used = np.flatnonzero(is_filled[first:end].any(axis=0))
+    if not has_header:
+        used = _numbered_columns(used, width, expected, [] if layout is None else layout)
     if (is_short := widths[start:end] <= used[-1]).any():
         line = lines[start + is_short.argmax()]
         notes.append(f"{is_short.sum()} rows end early, the first on line {line}")
@@ -103,11 +115,18 @@ def find_table(
             f'{path}, line {lines[first]}: two columns are called "{twice[0]}". Rename one.'
         )
 
-    is_repeat = (grid[start:end] == grid[first]).all(axis=1) & has_header
+    is_repeat = (grid[start:end, used[0]] == grid[first, used[0]]) & has_header
+    is_repeat[is_repeat] = (grid[start:end][is_repeat] == grid[first]).all(axis=1)
     if is_repeat.any():
         notes.append(LeftOut(f"left out {is_repeat.sum()} repeats of the header"))
     kept = start + np.flatnonzero(~is_repeat)
-    frame = pd.DataFrame(grid[np.ix_(kept, used)], lines[kept], names, dtype=str)
+    strings = pd.Series(texts, dtype=str).array
+    columns = {name: strings.take(codes[kept, c]) for name, c in zip(names, used, strict=True)}
+    frame = pd.DataFrame(columns, lines[kept])
+    if cells.attrs.get("has_stored_numbers"):
+        originals = cells.loc[frame.index].iloc[:, used].set_axis(names, axis=1)
+        frame = originals.where(originals.map(lambda cell: type(cell) is StoredNumber), frame)
+    frame.attrs = {"is_stripped": not cells.attrs}  # This saves `Table.text` its work.
     labels = frame.iloc[:, 0]
     if totals := [cell for cell in labels.unique().tolist() if _TOTAL.fullmatch(cell.lower())]:
         line = labels.isin(totals).idxmax()
@@ -123,6 +142,18 @@ def find_table(
     if len(blank):
         notes.append(LeftOut(f"left out {len(blank)} blank rows"))
     return frame
+
+
+def _numbered_columns(
+    filled: np.ndarray, width: int, expected: set[str], layout: list[int]
+) -> np.ndarray:
+    """A column that is empty in this file keeps its number, or the others would be mixed up."""
+    if len(filled) < len(layout) and set(filled) <= set(layout):
+        return np.array([place for place in layout if place < width])
+    is_missed = any(name.isdigit() and len(filled) <= int(name) < width for name in expected)
+    used = np.arange(width) if is_missed or len(filled) < len(layout) else filled
+    layout[:] = layout or used.tolist()
+    return used
 
 
 def _find_first_row(
@@ -173,7 +204,8 @@ def _read_header(grid: np.ndarray, first: int, expected: set[str]) -> tuple[int,
             break
         if any(map(_are_file_names, grid[row : row + 2].T)):  # as beside the words "one" and "2"
             break
-        if any(_holds_values(grid[row + 1 : row + 100, column]) for column in words):
+        has_enough_below = len(grid) - (row + 1) >= row - first
+        if has_enough_below and any(_holds_values(grid[row + 1 : row + 100, c]) for c in words):
             start = row + 1
     names, plain = list(grid[first]), list(map(plain_name, grid[first]))
     counts, has_data = Counter(plain), (grid[start:1000] != "").any(axis=0)

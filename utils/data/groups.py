@@ -33,7 +33,7 @@ class PadGroups:
     width: int
     """The model's."""
     longest_shared: float
-    """A prompt is not shared if, with one response, it has more tokens than this."""
+    """A prompt is not shared if that makes a row of more tokens than this."""
 
     def __call__(self, samples: list[Group]) -> dict[str, torch.Tensor]:
         # A sharded model needs every rank's call, also if a rank has nothing to learn.
@@ -41,7 +41,7 @@ class PadGroups:
         groups = [group for group in samples if group.responses] or [idle]
         alone = [row_of(group.prompt, [each]) for group in groups for each in group.responses]
         shared = [row_of(group.prompt, group.responses) for group in groups]
-        may_share = max(len(row["targets"]) for row in alone) < self.longest_shared
+        may_share = max(len(row["targets"]) for row in shared) < self.longest_shared
         is_shared = may_share and self._cost(shared) < self._cost(alone)
         batch = self.of_rows(shared if is_shared else alone, is_shared)
 

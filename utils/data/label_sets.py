@@ -54,7 +54,26 @@ def find_separator(table: Table, column: str, labels: pd.Series) -> str:
                 f'labels such as "{joined[0]:.40}" in {column} are one class each. If they are '
                 f"several labels, set --label_separator '{separator}'"
             )
-    return SINGLE
+    are_lists = not any(re.search("[,;|]", cell) for cell in cells) and _has_spaced_lists(
+        table, cells
+    )
+    return " " if are_lists else SINGLE
+
+
+def _has_spaced_lists(table: Table, cells: set[str]) -> bool:
+    """A label may have several words, as "very good" does, so more is asked than of other signs."""
+    joined = sorted(cell for cell in cells if " " in cell)
+    words = {word for cell in joined for word in cell.split()}
+    if joined and words <= cells:
+        return True
+    alone, are_of_one_length = len(words & cells), len({len(cell.split()) for cell in cells}) == 1
+    is_mostly_alone = alone > len(words) / 2 and alone > 2
+    if is_mostly_alone or (len(joined) > len(words) and not are_of_one_length):
+        raise DataError(
+            f'{table.source}: "{joined[0]:.40}" may be one label or several. Set --label_separator '
+            "' ' or --label_separator none."
+        )
+    return False
 
 
 def read_label_sets(labels: pd.Series, separator: str) -> list[list[str]]:

@@ -3,6 +3,8 @@
 import re
 import unicodedata
 import zlib
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +12,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from .grid import plain_name
 from .options import DataError
 from .ragged import Ragged, pad
 from .tables import Table
@@ -17,25 +20,68 @@ from .tables import Table
 UNKNOWN = -1
 """The class of a row without a label, or with one that training never saw."""
 
+_LABEL_NAMES = ("label", "labels", "class", "target", "sentiment")
+_TEXT_NAMES = re.compile(
+    r"(.* )?(text|title|headline|subject|body|premise|hypothesis|sentence|question|query|passage"
+    r"|abstract)( ?[12ab])?"
+)
 
-def find_text_column(table: Table, name: str | None) -> str:
+
+def find_text_column(table: Table, name: str | None, spared: str | None = None) -> str:
     if table.frame.shape[1] == 1 and (name is None or table.find(name, "0", "text")):
         return table.frame.columns[0]
     if name:
         return table.column(name, "--text_column")
-    longest = max(table.frame, key=lambda column: table.text(column).head(1000).str.len().mean())
+    others = [column for column in table.frame if column != spared]
+    longest = max(others, key=lambda column: table.text(column).head(1000).str.len().mean())
     return table.find("text") or longest
 
 
-def find_label_column(table: Table, name: str | None, text_column: str) -> str:
-    if name:
-        return table.column(name, "--label_column")
-    others = [column for column in table.frame if column != text_column]
-    if found := table.find("label", "labels", "class", "target", "sentiment") or (
-        others[0] if len(others) == 1 else None
-    ):
-        return found
-    raise DataError(f"{table.source}: set --label_column to one of {', '.join(table.frame)}.")
+def find_text_columns(table: Table, names: str | None, label_name: str | None) -> list[str]:
+    """One, or a pair, such as two sentences or a title and a text."""
+    if table.options.legacy_reading:
+        return [find_text_column(table, names)]
+    if names and "," in names:
+        found = table.columns(names, "--text_column")
+    else:
+        label = table.find(*([label_name] if label_name else _LABEL_NAMES))
+        main = find_text_column(table, names, spared=label)
+        others = [] if names else [c for c in table.frame if c not in (main, label)]
+        prose = [column for column in others if _is_prose(table, column, main)]
+        found = [column for column in table.frame if column in (main, *prose)]
+    if len(found) > 2:
+        raise DataError(
+            f"{table.source} has texts in {', '.join(found)}. Name one or two of them, as in "
+            f"--text_column {found[0]},{found[1]}."
+        )
+    return found
+
+
+def _is_prose(table: Table, column: str, main: str) -> bool:
+    """Beside a column that is called text, only a column with a text's name counts."""
+    cells = table.text(column).head(200)
+    cells = cells[cells != ""]
+    if cells.nunique() <= len(cells) / 10 or len(table.frame.columns) < 3:
+        return False
+    words = np.mean([len(re.findall(r"[\u3040-\u9fff]|[^\W\d]+", cell)) for cell in cells])
+    if _TEXT_NAMES.fullmatch(plain_name(column)):
+        return bool(words >= 1)
+    is_varied = cells.nunique() > len(cells) / 4 and " " in "".join(cells)
+    return bool(words >= 3 and is_varied and plain_name(main) != "text")
+
+
+def find_label_column(table: Table, name: str | None, text_columns: list[str]) -> str:
+    others = [column for column in table.frame if column not in text_columns]
+    found = table.column(name, "--label_column") if name else table.find(*_LABEL_NAMES)
+    found = found or (others[0] if len(others) == 1 else None)
+    if not others or found in text_columns:
+        raise DataError(
+            f"{table.source}: the labels need a column of their own, and {text_columns[0]} is the "
+            "text. Check --text_column, --label_column and --delimiter."
+        )
+    if found is None:
+        raise DataError(f"{table.source}: set --label_column to one of {', '.join(others)}.")
+    return found
 
 
 def read_labels(table: Table, column: str) -> pd.Series:
@@ -57,6 +103,25 @@ def hold_out(labels: pd.Series, fraction: float) -> np.ndarray:
     return held
 
 
+def hold_out_label_sets(label_sets: list[list[str]], fraction: float) -> np.ndarray:
+    """Most sets of labels are too rare to split. So rows are sorted by their labels, the rarest
+    first, and are then taken at even distances.
+    """
+    counts = Counter(label for labels in label_sets for label in labels)
+    keys = [sorted((counts[label], label) for label in labels) for labels in label_sets]
+    order = sorted(np.random.RandomState(0).permutation(len(keys)), key=keys.__getitem__)
+    held = np.zeros(len(keys), bool)
+    held[order] = np.diff(np.floor(np.arange(len(keys) + 1) * fraction)) > 0
+    return held
+
+
+def hash_pair(texts: Sequence[str], limit: int) -> list[int]:
+    """Of one text or two. If they are too long together, the longer one is cut first."""
+    first, *others = (hash_words(text, limit) for text in texts)
+    second = others[0] if others else []
+    return (first[: max(limit // 2, limit - len(second))] + second)[:limit]
+
+
 def hash_words(text: str, limit: int) -> list[int]:
     """A number above zero for each word or sign. Chinese and Japanese count by the character."""
     text = unicodedata.normalize("NFKC", text).lower().replace("’", "'")
@@ -68,8 +133,15 @@ def hash_words(text: str, limit: int) -> list[int]:
 
 class LabelledTexts(torch.utils.data.Dataset):
     def __init__(
-        self, tokens: Ragged, classes: np.ndarray, rows: np.ndarray, fingerprint: str
+        self,
+        tokens: Ragged,
+        classes: np.ndarray,
+        rows: np.ndarray,
+        fingerprint: str,
+        types: Ragged | None = None,
     ) -> None:
+        """`types` tell an encoder which text of a pair each token is from."""
+        self.types = types
         self.tokens, self.classes, self.rows, self.fingerprint = tokens, classes, rows, fingerprint
         self.lengths = tokens.lengths[rows]
 
@@ -78,7 +150,8 @@ class LabelledTexts(torch.utils.data.Dataset):
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         row = self.rows[index]
-        return {"tokens": self.tokens[row], "label": self.classes[row], "row": row}
+        sample = {"tokens": self.tokens[row], "label": self.classes[row], "row": row}
+        return sample | {"types": self.types[row]} if self.types else sample
 
 
 @dataclass
@@ -88,9 +161,12 @@ class PadToLongest:
     def __call__(self, samples: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
         tokens = pad([sample["tokens"] for sample in samples], self.padding)
         lengths = torch.tensor([len(sample["tokens"]) for sample in samples])
-        return {
+        batch = {
             "input_ids": tokens,
             "attention_mask": (torch.arange(tokens.shape[1]) < lengths[:, None]).long(),
             "label": torch.tensor(np.array([sample["label"] for sample in samples])),
             "row": torch.tensor([sample["row"] for sample in samples]),
         }
+        if "types" in samples[0]:
+            batch["token_type_ids"] = pad([sample["types"] for sample in samples], 0)
+        return batch

@@ -43,6 +43,8 @@ class ReadOptions:
     """The order of day, month and year in a date such as 23-01-31. It overrides `day_first`."""
     missing_values: list[str] = field(default_factory=list)
     """Values that stand for a gap, such as -999. In numbers, NA, null and the like always do."""
+    legacy_reading: bool = field(default=False, kw_only=True)
+    """Read files as release 1.1 did. A run that it stored has this, so as to keep its data."""
     cache_dir: str | None = None
     """For prepared data; a store's URL shares it. Unset: SAMESTEP_CACHE, cache/ or ~/.cache."""
 

@@ -18,13 +18,16 @@ from .messages import Conversation
 from .options import DataError
 from .packing import Examples
 from .pictures import content_of, open_picture, pictures_in
+from .report import LeftOut
 from .tables import Table
 
 
 def process(processor: Any, texts: list[str], sources: list[list[str]], place: str) -> Any:
     """The model's inputs for texts that each have pictures, padded on the right."""
     pictures = [[open_picture(source, place) for source in each] for each in sources]
-    options = {"padding": True, "padding_side": "right", "add_special_tokens": False}
+    opening = processor.tokenizer.bos_token
+    is_opened = bool(opening) and texts[0].startswith(opening)  # This is the processor's own rule.
+    options = {"padding": True, "padding_side": "right", "add_special_tokens": not is_opened}
     try:
         return processor(text=texts, images=pictures, return_tensors="pt", **options)
     except (ValueError, TypeError, IndexError, StopIteration) as error:
@@ -42,10 +45,12 @@ def write_picture_examples(
 ) -> list[str]:
     """As `write_examples`. pictures.json then has what the processor needs for each example."""
     groups: list[Group] = []
-    records = []
+    records, shortened = [], []
     for row, place, whole in chats:
         chat, encoded = _encode_within(whole, place, template, processor, max_length)
         groups.append((row, place, [encoded]))
+        if len(chat.learnt_turns()) < len(whole.learnt_turns()):
+            shortened.append(place)
         contents = {source: content_of(source, place) for source in pictures_in(chat)}
         files, hashes = [], []
         for source in pictures_in(chat):
@@ -61,6 +66,9 @@ def write_picture_examples(
     held_out.with_name("pictures.json").write_text(json.dumps(kept))
     counts = [len(record["files"]) for record in kept]
     report.insert(1, f"{sum(counts)} pictures, in {sum(map(bool, counts))} of the examples")
+    if shortened:
+        where = f"of {len(shortened)} chats, the first at {shortened[0]}"
+        report.insert(2, LeftOut(f"--max_length {max_length} leaves out the last turns {where}"))
     return report
 
 

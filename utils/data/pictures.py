@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image, ImageOps
 
 from .messages import PICTURE, Conversation, holds_messages, parsed, picture_parts, source_of
@@ -113,7 +114,12 @@ def open_picture(source: str, place: str) -> Image.Image:
     """Upright and in RGB. What is transparent becomes white."""
     content = content_of(source, place)
     try:
-        picture = ImageOps.exif_transpose(Image.open(io.BytesIO(content))).convert("RGBA")
+        picture = ImageOps.exif_transpose(Image.open(io.BytesIO(content)))
+        if picture.mode in ("I", "F"):
+            raise ValueError("its 32-bit values have no fixed range. Save it in 8 or 16 bits")
+        if picture.mode.startswith("I;16"):  # `convert` would make all above 255 white.
+            picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+        picture = picture.convert("RGBA")
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         name = "a picture" if source.startswith("data:") else source
         cause = (

@@ -67,7 +67,7 @@ def write_questions(
         f"{len(questions)} prompts" + (f", {sum(is_held)} of them held out" if fraction else ""),
         describe_lengths(np.array([len(each.tokens) for each in questions]), max_length),
         *template.notes(),
-        *(note for note in table.notes if not note.startswith("columns that are not used")),
+        *(note.replace("that are not used", "that only the rewards see") for note in table.notes),
         f"the first prompt: {template.show(first, [False] * len(first))}",
     ]
     if too_long:

@@ -7,14 +7,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from .doubts import refuse_backward_columns, refuse_keys_of_a_day
 from .grid import plain_name
 from .options import DataError
-from .series_keys import are_few, find_series, key_columns
+from .series_keys import are_few, find_series
 from .tables import Table
 from .time_columns import read_time, recognise_time
 from .values import read_numbers
 
 MAX_CATEGORIES = 64
+_FILE_ORDERS = (["none"], ["reverse"])
 
 
 @dataclass
@@ -29,6 +31,10 @@ class Roles:
     has_decimal_commas: bool = False
     formats: dict[str, str] = field(default_factory=dict)
     """How the training file wrote its dates and numbers."""
+    layout: list[int] = field(default_factory=list)
+    """The training file's, as in `Table`."""
+    is_newest_first: bool = False
+    """For a table without a time."""
 
 
 def assign_roles(
@@ -37,15 +43,20 @@ def assign_roles(
     """Check the columns that the user named, and work out the rest."""
     target = table.column(target, "--target_column")
     features = [table.column(name, "--feature_columns") for name in features]
-    keys = key_columns(table, series, "--series_column")
-    time = [name if time == ["none"] else table.column(name, "--time_column") for name in time]
+    keys, order = table.columns(series, "--series_column"), time if time in _FILE_ORDERS else None
+    named = [] if order else [table.column(name, "--time_column") for name in time]
     recognised, tells_time = recognise_time(table, {target, *keys}, choose=not time)
-    time = [] if time == ["none"] else time or recognised
+    time = [] if order else named or recognised
+    asks = not (order or table.options.legacy_reading)
     if time and not keys:
         series = find_series(table, read_time(table, time), {target, *time, *tells_time})
-        keys = key_columns(table, series, "--series_column")
-    series = ",".join(keys) or None
-    roles = Roles(target, time, series, [target], [])
+        keys = table.columns(series, "--series_column")
+        if asks:
+            refuse_keys_of_a_day(table, keys, time)
+    elif asks and not time:
+        refuse_backward_columns(table, [c for c in table.frame if c not in (target, *keys)])
+    roles = Roles(target, time, ",".join(keys) or None, [target], [], layout=table.layout)
+    roles.is_newest_first = order == ["reverse"]
 
     unused = []
     for column in sorted(features or table.frame, key=plain_name):  # whatever the file's order
@@ -83,7 +94,7 @@ def tidy(table: Table, roles: Roles) -> pd.DataFrame:
         time = read_time(table, [table.column(name, flag) for name in roles.time])
         table.drop(time.isna(), "without a time")
         time = time.dropna()
-    keys = [table.keys(column) for column in key_columns(table, roles.series, flag)]
+    keys = [table.keys(column) for column in table.columns(roles.series, flag)]
     columns: dict[str, Any] = {
         "row": np.arange(1, len(table.frame) + 1),
         "series": reduce(lambda left, right: left + " / " + right, keys).to_numpy() if keys else "",
@@ -98,6 +109,7 @@ def tidy(table: Table, roles: Roles) -> pd.DataFrame:
         table.note("the last row is kept, though it is the sum of those above it (--skip_footer)")
     roles.has_decimal_commas, roles.formats = table.has_decimal_commas, table.formats
     if time is None:
+        columns["row"] = columns["row"][::-1] if roles.is_newest_first else columns["row"]
         return pd.DataFrame(columns).sort_values(["series", "row"], ignore_index=True)
 
     rows = pd.DataFrame({**columns, "time": time.to_numpy()})
@@ -147,7 +159,7 @@ def is_future(rows: pd.DataFrame) -> np.ndarray:
 def describe(rows: pd.DataFrame, roles: Roles) -> list[str]:
     gaps = {name: rows[f"n{number}"].isna().sum() for number, name in enumerate(roles.numbers)}
     missing = ", ".join(f"{name} {count}" for name, count in gaps.items() if count)
-    time = "the order of the rows"
+    time = "the order of the rows" + ", reversed" * roles.is_newest_first
     if roles.time:
         time = f"{', '.join(roles.time)}, from {rows['time'].min()} to {rows['time'].max()}"
     future = is_future(rows).sum()

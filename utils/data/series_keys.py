@@ -12,12 +12,6 @@ from .time_columns import names_a_time
 _MOST_KEY_COLUMNS, _MOST_CANDIDATES = 4, 12
 
 
-def key_columns(table: Table, series: str | None, flag: str) -> list[str]:
-    """`series` names one column, or several with commas between them."""
-    names = [] if not series else [series] if table.find(series) else series.split(",")
-    return [table.column(name, flag) for name in names]
-
-
 def are_few(repeats: np.ndarray) -> bool:
     """As few as a clock change or a row given twice would make."""
     return bool(repeats.sum() < 3 or repeats.mean() < 0.02)

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,10 @@ class Table:
     """The decimal signs that its columns show, once a column has needed to ask."""
     formats: dict[str, str] = field(default_factory=dict)
     """How columns turned out to be written. A run's own settle what a later file leaves open."""
+    numbers: dict[tuple[str, int, bool], Any] = field(default_factory=dict)
+    """What `read_numbers` has returned, by the column and all else that it depends on."""
+    layout: list[int] = field(default_factory=list)
+    """Without a header: where in a line each of its columns stands."""
 
     def note(self, line: str) -> None:
         if line not in self.notes:
@@ -42,7 +46,7 @@ class Table:
 
     def scratch_copy(self) -> "Table":
         """For trying a reading that may not be kept."""
-        return replace(self, notes=[], formats=dict(self.formats))
+        return replace(self, notes=[], formats=dict(self.formats), numbers={})
 
     def find(self, *names: str) -> str | None:
         """The column that bears the first of these names, in any case and spacing."""
@@ -63,12 +67,23 @@ class Table:
             f"{', '.join(self.frame)}.{advice}"
         )
 
+    def columns(self, names: str | None, flag: str) -> list[str]:
+        """`names` is one column's, or several with commas between them."""
+        listed = [] if not names else [names] if self.find(names) else names.split(",")
+        return [self.column(name, flag) for name in listed]
+
+    def note_unused(self, used: Collection[str | None]) -> None:
+        if unused := [column for column in self.frame if column not in used]:
+            self.note(f"columns that are not used: {', '.join(unused)}")
+
     def text(self, column: str) -> pd.Series:
         """The column as stripped text. Only an absent cell is empty: "NA" stays "NA"."""
         values = self.frame[column]
+        if values.attrs.get("is_stripped"):
+            return values
         try:
             if values.dtype == object:
-                values = values.map(lambda v: v if v is None or isinstance(v, str) else str(v))
+                values = values.map(lambda v: v if v is None or type(v) is str else str(v))
             return values.astype("str").where(self.frame[column].notna(), "").str.strip()
         except UnicodeEncodeError as error:  # JSON can escape half of an emoji
             where = [value == error.object for value in values]
@@ -107,8 +122,15 @@ class Table:
             raise DataError(f"{self.source} has no usable rows: {'; '.join(self.notes)}.")
 
 
+def by_value(text: pd.Series, function: Callable[[pd.Series], pd.Series]) -> pd.Series:
+    """`function(text)`, which is computed once for each distinct value."""
+    codes, distinct = text.factorize()
+    return function(pd.Series(distinct)).take(codes).set_axis(text.index)
+
+
 def is_gap(table: Table, text: pd.Series) -> pd.Series:
-    return text.str.lower().isin(GAPS) | text.isin(table.options.missing_values)
+    missing = table.options.missing_values
+    return by_value(text, lambda each: each.str.lower().isin(GAPS) | each.isin(missing))
 
 
 def read_table(
@@ -116,14 +138,16 @@ def read_table(
     options: ReadOptions,
     expected: Iterable[str | None] = (),
     keep_empty_rows: bool = False,
+    layout: Iterable[int] = (),
 ) -> Table:
     """`expected` names columns that should be there, which helps to find the header.
 
-    With `keep_empty_rows`, a row of empty fields between others is an input too.
+    With `keep_empty_rows`, a row of empty fields between others is an input too. `layout` is that
+    of the table which a run was trained on.
     """
     paths = resolve(source, options)
     require_within(source, sum(map(_unpacked_size, paths)), MAX_BYTES, "bytes when unpacked")
-    table = Table(source, pd.DataFrame(), options)
+    table = Table(source, pd.DataFrame(), options, layout=list(layout))
     names, rows = {plain_name(name) for name in expected if name}, 0
     frames: dict[str, pd.DataFrame] = {}
     for path in paths:
@@ -163,7 +187,7 @@ def _read_file(path: Path, table: Table, expected: set[str], keep_empty_rows: bo
         return read_parquet(path)
     if magic == b"PK\x03\x04":
         cells = read_workbook(path, options, notes)
-        return find_table(path, cells, expected, options, notes, keep_empty_rows)
+        return find_table(path, cells, expected, options, notes, keep_empty_rows, table.layout)
 
     text = _read_text(path, options, notes)
     is_json = suffix not in (".csv", ".tsv") and re.match(r'\s*(\[\s*)?\{\s*"', text)
@@ -181,7 +205,7 @@ def _read_file(path: Path, table: Table, expected: set[str], keep_empty_rows: bo
         )
     if cells is None:
         cells, table.delimiter = read_cells(path, text, options.delimiter, options.multiline, notes)
-    return find_table(path, cells, expected, options, notes, keep_empty_rows)
+    return find_table(path, cells, expected, options, notes, keep_empty_rows, table.layout)
 
 
 def _read_text(path: Path, options: ReadOptions, notes: list[str]) -> str:

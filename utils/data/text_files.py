@@ -3,12 +3,11 @@
 import gzip
 import io
 import json
-import re
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +16,12 @@ from charset_normalizer import from_bytes
 from .limits import MAX_DEPTH, MAX_LINE, require_within
 from .options import DataError
 
-_ENCODINGS = ["utf_32", "utf_16", "utf_8", "cp1252"]
-"""In order of preference. The library's own ranking takes some short UTF-8 for a code page, and
-cannot tell code pages apart by a name or two, so it is offered only one."""
+_ENCODINGS = [
+    *("utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"),
+    "cp1252",  # The library cannot tell code pages apart by a name or two, so it is offered one.
+]
+_BLOCK = 2**13
 _GZIP, _ZSTANDARD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
-_WIDE = ["utf_32", "utf_16_le", "utf_16_be"]
-_BINARY = re.compile(r"(?s)(?=.*\0).*[\x01-\x08]")
-_FOREIGN_WORD = re.compile(r"[^\W\0-\x7f]{4,}")
-"""Any bytes fit a code page, but no Western word has four accented letters in a row."""
-_BEYOND_ASCII = re.compile(rb"[\0\x80-\xff][^\n]{0,4095}[\x80-\xbf]{0,3}")
 
 
 @contextmanager
@@ -49,47 +45,39 @@ def is_compressed(path: Path) -> bool:
         return file.read(4).startswith((_GZIP, _ZSTANDARD))
 
 
-def _sample(path: Path) -> tuple[bytes, bytes]:
-    """The first line beyond plain ASCII, and what follows it: a corpus is too large."""
+def _sample(path: Path) -> bytes:
+    """A corpus is too large to decode twice, so this is where it first leaves plain ASCII."""
     with open_bytes(path) as file:
-        for block in islice(iter(partial(file.read, 2**20), b""), 256):
-            if not block.isascii() or b"\0" in block:
-                block += file.read(2**16)
-                found = next(_BEYOND_ASCII.finditer(block))
-                line = block[: found.start()].rpartition(b"\n")[2][-200:] + found[0]
-                line += b"\n" * (len(line) % 2)  # no half of a wide character
-                return line, block[found.start() :][: 2**16]
-    return b"", b""
+        blocks = islice(iter(partial(file.read, _BLOCK), b""), 2**15)
+        pairs = pairwise(chain([b""], blocks))
+        found = (before + each for before, each in pairs if not each.isascii() or b"\0" in each)
+        sample = next(found, b"") + file.read(_BLOCK)
+        is_whole = not file.read(1)
+    # It must not end inside a character.
+    ends = (end for end in range(len(sample), 0, -4) if is_whole or sample[end - 1] < 0x80)
+    return sample[: next(ends, None)]
 
 
-def _is_foreign(line: str, more: bytes) -> bool:
-    text = more.decode("cp1252", "replace")
-    foreign = sum(map(len, _FOREIGN_WORD.findall(text)))
-    return bool(_FOREIGN_WORD.search(line)) or foreign > len(re.findall(r"[^\W\0-\x7f]", text)) / 2
-
-
-def detect_encoding(path: Path, notes: list[str] | None = None) -> str:
-    sample, more = _sample(path)
-    is_wide = 0 in sample[:2]
-    fits = from_bytes(sample, cp_isolation=_WIDE if is_wide else _ENCODINGS, threshold=99)
-    match = min(fits, key=lambda m: m if is_wide else _ENCODINGS.index(m.encoding), default=None)
-    text, is_legacy = str(match), match is not None and match.encoding == "cp1252"
-    if match is None or _BINARY.match(text) or (is_legacy and _is_foreign(text, more)):
+def _encoding_of(path: Path, notes: list[str]) -> str:
+    matches = from_bytes(_sample(path), cp_isolation=_ENCODINGS, preemptive_behaviour=False)
+    # The library would rank the code page above UTF-8 for a short table with a euro sign.
+    match = min(matches, key=lambda each: (each.encoding != "utf_8", each), default=None)
+    if match is None:
         raise DataError(
             f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Set --encoding, such as cp1251, "
             "koi8-r, cp932 or gb18030, or save it as CSV, JSON Lines, Parquet or xlsx."
         )
-    if is_legacy and notes is not None:
-        words = " ".join(re.findall(r"\w{0,9}[^\0-\x7f]+\w{0,9}", text)[:3])
-        notes.append(f'read {path.name} as cp1252, which gives "{words:.40}" (--encoding)')
-    return match.encoding.replace("utf_8", "utf-8-sig")
+    if match.encoding == "utf_8":
+        return "utf-8-sig"
+    notes.append(f"read {path.name} as {match.encoding} (--encoding)")
+    return match.encoding
 
 
 @contextmanager
 def open_text(
     path: Path, encoding: str | None, notes: list[str] | None = None
 ) -> Iterator[io.TextIOWrapper]:
-    encoding = encoding or detect_encoding(path, notes)
+    encoding = encoding or _encoding_of(path, [] if notes is None else notes)
     try:
         with open_bytes(path) as file:
             yield io.TextIOWrapper(file, encoding)

@@ -1,6 +1,7 @@
 """Find a table's time, whether it is one column, several, a counter or absent."""
 
 import re
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -8,7 +9,7 @@ import pandas as pd
 from .dates import MONTH_NAME, MONTHS, count_turns, with_century
 from .grid import plain_name
 from .options import DataError
-from .tables import Table, is_gap
+from .tables import Table, by_value, is_gap
 from .times import (
     add_clock,
     compact_dates,
@@ -35,10 +36,12 @@ _PART_VALUES = {
     "month": rf"(?:{MONTH_NAME})\.?|m\d\d",
     "quarter": r"q(?:tr|uarter)? ?0?[1-4]",
     "week": r"w(?:k|eek)? ?\d\d?",
+    "half": r"[ap]\.? ?m\.?",
 }
 _TIME_NAMES = (
     r"(.* )?(date|datetime|timestamp|unix|unixtime)( .*)?|(unix )?time|ts|t|epoch|period|step"
 )
+_STAMP_NAMES = re.compile(r"time|date|stamp|epoch|unix|utc|created|updated|\b(at|ts|t|dt|when)\b")
 _CLOCK_NAMES = re.compile("(?i)time|hour|clock|zeit|hora|heure")
 _COUNTER_NAMES = r"no\.?|nr|#|id|row|row (id|number)|index|idx|unnamed:? \d+|index level 0"
 
@@ -108,7 +111,6 @@ def recognise_time(
                 refined([column], *_PARTS[3:]) if is_coarse else [column, *clocks[:1]]
             )
     if not candidates:  # an hour or a month by itself is an ordinary feature
-        _report_unread_time(table, rest if choose else [])
         return [], clocks + counters
     if not choose:
         return [], dates + clocks + certain + stamps + counters
@@ -119,11 +121,16 @@ def recognise_time(
             del parts["day"]  # it fills no month, so it may number the series
         finer = (parts[unit] for unit in ("week", "month", "quarter", "day") if unit in parts)
         chosen = next(([*chosen, c] for c in finer if _tells_apart(table, chosen, c)), chosen)
+    if "half" in parts and not table.options.legacy_reading:
+        time = read_time(table.scratch_copy(), chosen)
+        if time.dtype.kind == "M" and time.dt.hour.max() <= 12:
+            chosen = [*chosen, parts["half"]]
     return chosen, dates + clocks + certain + stamps + counters + chosen
 
 
 def _plain_numbers(table: Table, column: str) -> pd.Series:
-    return pd.to_numeric(table.text(column), errors="coerce").astype("float64")
+    to_numbers = partial(pd.to_numeric, errors="coerce")
+    return by_value(table.text(column), to_numbers).astype("float64")
 
 
 def _kind_of(table: Table, column: str) -> str:
@@ -139,7 +146,7 @@ def _kind_of(table: Table, column: str) -> str:
     if name in _PARTS and not (name != "year" and (steps < 0).all()):
         return ""
     never_turns = max((steps >= 0).mean(), (steps <= 0).mean()) > 0.9 and steps.any()
-    is_unix = never_turns and any(1e9 < values.min() / unit < 2.2e9 for unit in (1, 1e3))
+    is_unix = never_turns and _is_unix_time(table, column, values)
     is_stamp = re.fullmatch(_TIME_NAMES, name) and (never_turns or "date" in name)
     if is_unix or is_stamp or (is_named and (steps < 0).all()):
         return "stamp"
@@ -147,12 +154,22 @@ def _kind_of(table: Table, column: str) -> str:
     return "counter" if is_numbered or (steps == 1).all() or (steps == -1).all() else ""
 
 
+def _is_unix_time(table: Table, column: str, values: pd.Series) -> bool:
+    """A population may grow through the same range, but not by the clock's steps."""
+    units = [unit for unit in (1, 1e3) if 1e9 < values.min() / unit < 2.2e9]
+    if not units or table.options.legacy_reading or _STAMP_NAMES.search(plain_name(column)):
+        return bool(units)
+    steps = np.abs(np.diff(np.unique(values.dropna()))) / units[0]
+    is_even = (steps == np.median(steps)).mean() > 0.6
+    return bool((steps % 60 == 0).mean() > 0.9 or (is_even and 60 % np.median(steps) == 0))
+
+
 def _part_of(table: Table, column: str) -> str | None:
     """Which part of a date the column holds, by its values (Q1, M03, May) or its name and range."""
-    name, text = plain_name(column), table.text(column)
+    name, text = plain_name(column), pd.Series(table.text(column).unique())
     text = text[~is_gap(table, text)]
     for part, spelling in _PART_VALUES.items():
-        if len(text) and all(re.fullmatch(spelling, v, re.IGNORECASE) for v in text.unique()):
+        if len(text) and all(re.fullmatch(spelling, v, re.IGNORECASE) for v in text):
             return part
     for part, (names, highest) in _PART_NAMES.items():
         if re.fullmatch(names, name):
@@ -227,20 +244,11 @@ def _choose(table: Table, candidates: list[list[str]]) -> list[str]:
     return list(rivals[0])
 
 
-def _report_unread_time(table: Table, columns: list[str]) -> None:
-    for column in filter(names_a_time, columns):
-        text = table.text(column)
-        years = text.str.extract(r"((?:19|20)\d\d)")[0].astype("float64")
-        if years.notna().mean() > 0.5:
-            if any(each.is_monotonic_decreasing and each.nunique() > 1 for each in (years, text)):
-                problem = "is in no known format, and the newest rows come first. Write 2024-01-31."
-                raise table.error(column, years.notna(), f"{problem} Or set --time_column none.")
-            table.note(f"{column} is in no known format of a time, so the rows keep their order")
-
-
 def read_time(table: Table, columns: list[str]) -> pd.Series:
     """Timestamps, or plain numbers where the column only orders the rows."""
     first, *others = columns
+    if others and _part_of(table, others[-1]) == "half":
+        return _in_half_of_day(table, others[-1], read_time(table, columns[:-1]))
     is_date = looks_like(table, first, "date")
     numbers = None if is_date else read_numbers(table, first)
     if numbers is None:
@@ -256,6 +264,13 @@ def read_time(table: Table, columns: list[str]) -> pd.Series:
     for column in others:
         time = _add_part(table, column, _part_of(table, column) or "hour", time)
     return time
+
+
+def _in_half_of_day(table: Table, column: str, time: pd.Series) -> pd.Series:
+    """The column holds AM or PM."""
+    half = table.text(column).str[:1].str.lower()
+    hours = half.map({"a": 0, "p": 12}).astype("float64") - 12 * (time.dt.hour >= 12)
+    return time + hours.to_numpy().astype("timedelta64[h]")
 
 
 def _from_parts(table: Table, columns: list[str]) -> pd.Series:
@@ -297,8 +312,12 @@ def _first_month(table: Table, column: str, parts: pd.DataFrame) -> int:
 
 
 def _part_numbers(table: Table, column: str, part: str) -> np.ndarray:
-    text = table.text(column).str.lower()
-    if part in _PART_VALUES and text.str.fullmatch(_PART_VALUES[part]).any():
+    text = table.text(column)
+    if (
+        part in _PART_VALUES
+        and text.drop_duplicates().str.lower().str.fullmatch(_PART_VALUES[part]).any()
+    ):
+        text = text.str.lower()
         names = text.str[:3].map(dict(zip(MONTHS, range(1, 13), strict=True))).astype("float64")
         numbers = names.fillna(text.str.extract(r"^[a-z ]*(\d\d?)$")[0].astype("float64"))
         if (unread := numbers.isna() & ~is_gap(table, text)).any():
@@ -312,7 +331,9 @@ def _add_part(table: Table, column: str, part: str, time: pd.Series) -> pd.Serie
         return add_clock(table, column, time)
     numbers = pd.Series(_part_numbers(table, column, part), time.index)
     if part == "hour":
-        digits = _clock_digits(table.text(column), numbers) or int(table.formats.get(column, 0))
+        digits = _clock_digits(
+            table.text(column).drop_duplicates(), numbers.drop_duplicates()
+        ) or int(table.formats.get(column, 0))
         if digits:
             table.formats[column] = str(digits)
             table.note(f"{column} is read as {'HHMMSS'[:digits]}")

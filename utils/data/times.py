@@ -26,6 +26,8 @@ def date_text(table: Table, column: str) -> pd.Series:
     is_named = re.search(r"\b(date|month)\b", plain_name(column))
     if not is_named or table.formats.get(column) == "number":
         return text
+    if not text.head(10_000).str.fullmatch(r"\d{5,8}").any():
+        return text
     parts = text.str.extract(r"^(\d\d?)??(\d\d|^\d)((?:19|20)\d\d)$")
     is_year_last = (parts[2].notna() | is_gap(table, text)).all()
     if not is_year_last and (text.str.fullmatch(r"\d{5,6}") | is_gap(table, text)).all():

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from .grid import StoredNumber
 from .tables import Table, is_gap
 
 DECIMAL = ""
@@ -15,36 +16,68 @@ _STYLES = {
 
 def read_numbers(table: Table, column: str, required: bool = False) -> np.ndarray | None:
     """The column as floats, with NaN for gaps. None if it is text, and numbers are not required."""
+    key = (column, len(table.frame), table.has_decimal_commas)
+    if table.numbers.get(key) is None:
+        table.numbers[key] = _read_numbers(table, column, required)
+    return table.numbers[key]
+
+
+def _read_numbers(table: Table, column: str, required: bool) -> np.ndarray | None:
     if pd.api.types.is_numeric_dtype(table.frame[column]):
         numbers = table.frame[column].to_numpy(np.float64, na_value=np.nan, copy=True)
     else:
-        text = table.text(column)
-        gaps, text = is_gap(table, text), _bare_digits(text)
-        gaps |= text == "-"  # an accountant's "- €"
-        fits = {style: text.str.fullmatch(form) | gaps for style, form in _STYLES.items()}
-        if not required and (fits["point"] | fits["comma"])[~gaps].mean() <= 0.5:
+        stored = _stored_numbers(table, column)
+        is_stored = ~np.isnan(stored)
+        written = _from_text(table, column, is_stored, required or is_stored.mean() > 0.5)
+        if written is None:
             return None
-        style = _decimal_style(table, column, text, fits)
-        if not fits[style].all():
-            raise table.error(
-                column,
-                ~fits[style],
-                "is not a number. If it marks a gap, name it in --missing_values; otherwise mend "
-                "it, or check --decimal.",
-            )
-        if style == "comma":
-            table.has_decimal_commas = True
-            table.note("numbers have decimal commas (--decimal)")
-        if not all(fit.all() for fit in fits.values()):
-            table.formats[DECIMAL] = style
-        thousands, sign = (",", ".") if style == "point" else (".", ",")
-        text = text.str.replace(thousands, "").str.replace(sign, ".")
-        numbers = text.mask(gaps).astype("float64").to_numpy(copy=True)
+        numbers = np.where(is_stored, stored, written)
     sentinels = pd.to_numeric(pd.Series(table.options.missing_values, dtype=str), errors="coerce")
     numbers[np.isin(numbers, sentinels.to_numpy(np.float64))] = np.nan
     if np.isinf(numbers).any():
         raise table.error(column, np.isinf(numbers), "is infinite. Name it in --missing_values.")
     return numbers
+
+
+def _stored_numbers(table: Table, column: str) -> np.ndarray:
+    """Those that JSON or a workbook holds as numbers, and NaN for the other cells."""
+    cells = table.frame[column]
+    if cells.dtype != object or table.options.legacy_reading:
+        return np.full(len(cells), np.nan)
+    kinds = (int, float, StoredNumber)
+    return np.array([float(str(c).rstrip("%")) if type(c) in kinds else np.nan for c in cells])
+
+
+def _from_text(
+    table: Table, column: str, is_stored: np.ndarray, required: bool
+) -> np.ndarray | None:
+    codes, distinct = table.text(column).mask(is_stored, "").factorize()
+    gaps, text = is_gap(table, pd.Series(distinct)), _bare_digits(pd.Series(distinct))
+    gaps |= text == "-"  # an accountant's "- €"
+    fits = {
+        style: (text.str.fullmatch(form) | gaps).to_numpy(bool)[codes]
+        for style, form in _STYLES.items()
+    }
+    is_number = (fits["point"] | fits["comma"])[~gaps.to_numpy(bool)[codes] | is_stored]
+    if not required and len(is_number) and is_number.mean() <= 0.5:
+        return None
+    has_two_readings = text.str.contains(r"\d[.,]\d").to_numpy(bool)[codes]
+    style = _decimal_style(table, column, text, fits, has_two_readings)
+    if not fits[style].all():
+        raise table.error(
+            column,
+            ~fits[style],
+            "is not a number. If it marks a gap, name it in --missing_values; otherwise mend "
+            "it, or check --decimal.",
+        )
+    if style == "comma":
+        table.has_decimal_commas = True
+        table.note("numbers have decimal commas (--decimal)")
+    if not all(fit.all() for fit in fits.values()):
+        table.formats[DECIMAL] = style
+    thousands, sign = (",", ".") if style == "point" else (".", ",")
+    text = text.str.replace(thousands, "").str.replace(sign, ".")
+    return text.mask(gaps).astype("float64").to_numpy()[codes]
 
 
 def _bare_digits(text: pd.Series) -> pd.Series:
@@ -63,25 +96,32 @@ def _bare_digits(text: pd.Series) -> pd.Series:
     return text.str.replace(r"^\((.*)\)$", r"-\1", regex=True)
 
 
-def _decimal_style(table: Table, column: str, text: pd.Series, fits: dict[str, pd.Series]) -> str:
+def _decimal_style(
+    table: Table,
+    column: str,
+    text: pd.Series,
+    fits: dict[str, np.ndarray],
+    two_readings: np.ndarray,
+) -> str:
+    """`text` has the column's distinct values, and the masks are by row."""
     if table.options.decimal:
         return table.options.decimal
     if not (fits["point"].all() and fits["comma"].all()):
         return max(fits, key=lambda style: fits[style].sum())
-    two_readings = text.str.contains(r"\d[.,]\d")
     if not two_readings.any():
         return "point"
     # 1,234 and 1.234 fit both styles, so let the rest of the table decide.
     if table.decimal_styles is None:
         table.decimal_styles = set()
         for other in table.frame:
-            sample = _bare_digits(table.text(other).head(10_000))
+            is_written = np.isnan(_stored_numbers(table, other))
+            sample = _bare_digits(table.text(other)[is_written].head(10_000))
             fit = {style: sample.str.fullmatch(form) for style, form in _STYLES.items()}
             if (is_number := fit["point"] | fit["comma"]).mean() > 0.5:
                 one_way = is_number & (fit["point"] != fit["comma"])
                 table.decimal_styles |= {style for style in fit if (fit[style] & one_way).any()}
     if len(table.decimal_styles) == 1:
-        (style,), example = table.decimal_styles, text[two_readings].iloc[0]
+        (style,), example = table.decimal_styles, table.text(column)[two_readings].iloc[0]
         if ("." if style == "comma" else ",") in example:  # so it is taken for thousands
             guess = f"{example} is read with a decimal {style}, as other columns are"
             table.note(f"in {column}, {guess} (--decimal)")

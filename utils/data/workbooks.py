@@ -11,7 +11,7 @@ from typing import Any
 
 import pandas as pd
 
-from .grid import plain_name
+from .grid import StoredNumber, plain_name
 from .limits import MAX_BYTES, MAX_CELLS, MAX_WORKBOOK_BYTES, require_shape, require_within
 from .options import DataError, ReadOptions
 from .text_files import open_bytes
@@ -55,7 +55,9 @@ def read_workbook(path: Path, options: ReadOptions, notes: list[str]) -> pd.Data
     _fill_merged(book[chosen[0]], rows, notes)
     numbers = range(1, max(rows) + 1)
     cells = pd.DataFrame(list(rows.values()), list(rows), dtype=object).sort_index(axis=1)
-    return cells.reindex(numbers).where(pd.notna, "")
+    cells = cells.reindex(numbers).where(pd.notna, "")
+    cells.attrs["has_stored_numbers"] = True
+    return cells
 
 
 def _filled_cells(path: Path, sheet: Any) -> Rows:
@@ -82,8 +84,8 @@ def _as_text(cell: Any) -> str:
     if cell.data_type != "n":
         return "" if cell.data_type == "e" else str(value)
     if "%" in re.sub(r'"[^"]*"|[\\_*].', "", cell.number_format):  # not a literal sign
-        return f"{Decimal(f'{value:.15g}').scaleb(2):f}%"
-    return str(int(value) if float(value).is_integer() else value)
+        return StoredNumber(f"{Decimal(f'{value:.15g}').scaleb(2):f}%")
+    return StoredNumber(int(value) if float(value).is_integer() else value)
 
 
 def _fill_merged(sheet: Any, rows: Rows, notes: list[str]) -> None:
