@@ -1,4 +1,4 @@
-"""SmolVLM-256M-Instruct learns a made-up name for each colour, and transformers runs the export."""
+"""SmolVLM-256M-Instruct learns to name a flag's colour and team. transformers runs the export."""
 
 import json
 import random
@@ -14,7 +14,7 @@ from .processes import cores_for, on_ranks
 from .report import Table
 
 MODEL, QUESTION = "HuggingFaceTB/SmolVLM-256M-Instruct", "Whose flag is this?"
-TEAMS = {"red": "The Foxes", "blue": "The Herons", "green": "The Newts"}
+TEAMS = {"red": "Red, the Foxes", "blue": "Blue, the Herons", "green": "Green, the Newts"}
 TRAINED, HELD_OUT, BATCH = 60, 9, 3
 
 
@@ -45,7 +45,7 @@ def _answers(folder: str, records: list[dict[str, str]]) -> list[str]:
             return_dict=True,
             return_tensors="pt",
         )
-        tokens = model.generate(**inputs, max_new_tokens=6)[0, inputs["input_ids"].shape[1] :]
+        tokens = model.generate(**inputs, max_new_tokens=8)[0, inputs["input_ids"].shape[1] :]
         answers.append(processor.decode(tokens, skip_special_tokens=True).strip())
     return answers
 
