@@ -147,8 +147,8 @@ class Finetune(VisionTask):
 
     def write_samples(self, table: Table, fraction: float, held_out: Path) -> list[str]:
         config = self.config
-        is_held_out = self.held_out_path and Path(table.source).parent == self.held_out_path.parent
-        if not is_held_out:
+        # A run's held-out records have been through this, and no longer have that column.
+        if Path(table.source).parent != self.saved_task_folder:
             drop_bad_records(table, config.keep_column, [table.find(config.response_column or "")])
         if not self.sees_pictures:
             return super().write_samples(table, fraction, held_out)

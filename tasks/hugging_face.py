@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 from trainer import TrainerError, check_layout, empty_parameters, notice, require_extra, setting
+from trainer.engines.allocator import release_large_tensors
 from utils.pretrained import (
     find_file,
     load_config,
@@ -208,6 +209,8 @@ class PretrainedModel:
                 f"{self.files.name} is quantized already. Name the model that it was made from: "
                 "--quantize converts each weight as it is read."
             )
+        # Otherwise the holes that the fp32 weights leave in the heap add up to the whole model.
+        release_large_tensors(torch.device("cpu"))
         with empty_parameters():
             model = load_model(self._auto_class, None, copy.deepcopy(described), **options)
         options = options | quantization.loading_options(model)

@@ -11,13 +11,10 @@ from transformers.pytorch_utils import Conv1D
 
 from networks.nf4 import NF4Linear, packed_from
 from trainer import TrainerError, empty_parameters
-from trainer.engines.allocator import release_large_tensors
 
 
 def loading_options(plain: Any) -> dict[str, Any]:
     """For `from_pretrained`, which then quantizes each of the model's weights as it reads it."""
-    # Otherwise the holes that the fp32 weights leave in the heap add up to the whole model.
-    release_large_tensors(torch.device("cpu"))
     output = plain.get_output_embeddings()
     settings = BitsAndBytesConfig(
         load_in_4bit=True,

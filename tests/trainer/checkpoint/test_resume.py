@@ -154,7 +154,7 @@ def test_resuming_from_another_run_and_starting_from_its_weights():
     fit("ddp", 2, "branch", resume_from=source, stop_at_step=5, **NOISY).ok()
     fit("ddp", 2, "branch", resume_from=source, **NOISY).ok()
     assert difference("whole", "branch") < 1e-5
-    assert [row["step"] for row in rows("branch", "train/loss")] == [4, 5, 6, 7, 8]
+    assert [row["step"] for row in rows("branch", "train/loss")] == [1, 2, 3, 4, 5, 6, 7, 8]
     fit("cpu", 1, "whole", resume_from=source, **NOISY).refused("did not begin with")
     fit("cpu", 1, "whole", resume_from=source, overwrite=True).refused("would delete")
 

@@ -191,18 +191,22 @@ def test_rotation_during_the_search_is_not_taken_for_damage(monkeypatch, capsys)
     assert "damaged" not in capsys.readouterr().out
 
 
-def finish_on_a_full_disk():
+def finish_on_a_full_disk(size):
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (100, before[1]))
-    with pytest.raises(TrainerError, match="model.safetensors.*same command"):
-        launch()
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size - 1, before[1]))
+    try:
+        with pytest.raises(TrainerError, match="model.safetensors.*same command"):
+            launch()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 def test_a_full_disk_at_the_final_weights():
     launch()
+    size = Path("run/model.safetensors").stat().st_size
     Path("run/model.safetensors").unlink()
-    on_ranks(1, finish_on_a_full_disk).ok()
+    on_ranks(1, finish_on_a_full_disk, size).ok()
     assert not list(Path("run").glob(".partial*"))
     for error in (OSError(errno.ENOSPC, "No space"), SafetensorError("No space (os error 28)")):
 

@@ -170,12 +170,10 @@ def test_a_cool_down_branches_from_a_checkpoint_and_resumes():
     build("cpu", output_dir="trunk", **trunk).fit()
     branch = trunk | dict(scheduler="cooldown", scheduler_args={"steps": 2})
     rates(resume_from="trunk/checkpoints/step-00000004", stop_at_step=5, **branch)
-    assert rates(resume_from="trunk/checkpoints/step-00000004", **branch) == pytest.approx(
-        [0.0625, 0.03125]
-    )
-    assert rates() == pytest.approx([0.0625, 0.03125]) and series("trunk", "train/lr")[
-        -1
-    ] == pytest.approx(0.0125)
+    with_the_trunks = pytest.approx([0.1, 0.0875, 0.075, 0.0625, 0.0625, 0.03125])
+    assert rates(resume_from="trunk/checkpoints/step-00000004", **branch) == with_the_trunks
+    assert rates() == with_the_trunks
+    assert series("trunk", "train/lr")[-1] == pytest.approx(0.0125)
 
     factors, made = iter([0.875, 0.75, 0.625, 0.625, 0.3125, 0, 0, 0]), []
     expected, _ = plain_loop(
