@@ -59,7 +59,15 @@ def main() -> None:
     )
     parser.add_argument("--rounds", type=int, help="default: each benchmark's own")
     parser.add_argument("--results", type=Path, default=RESULTS, help="where the tables go")
+    parser.add_argument(
+        "--jobs",
+        nargs="+",
+        choices=["pretrain", "large", "lora", "small", "sampling"],
+        help="for gpu: only these of its jobs",
+    )
     options = parser.parse_args()
+    if options.jobs and options.names != ["gpu"]:
+        parser.error("--jobs is for the benchmark gpu alone")
     if unknown := set(options.names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark {unknown.pop()}")
     os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
@@ -76,9 +84,9 @@ def main() -> None:
         ]:
             print(f"Skipping {name}: {options.data} has no {', '.join(missing)}.\n")
             continue
-        tables = module.measure(
-            options.data.resolve(), options.rounds or getattr(module, "ROUNDS", 1)
-        )
+        rounds = options.rounds or getattr(module, "ROUNDS", 1)
+        chosen = {"names": options.jobs} if options.jobs else {}
+        tables = module.measure(options.data.resolve(), rounds, **chosen)
         (options.results / f"{name}.json").write_text(json.dumps(tables, indent=1))
         print("\n".join(map(format_table, tables)), flush=True)
         if any(table.get("failed") for table in tables):

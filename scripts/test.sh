@@ -11,6 +11,7 @@ cd "$root"
 if $is_for_gpus; then
     SAMESTEP_TEST_GPUS=$(count_gpus)
     export SAMESTEP_TEST_GPUS
-    exec "$python" -m pytest -n auto --maxprocesses 8 "$@" # most of a launch is CUDA's start
+    # Most of a launch is CUDA's start. A case that hangs must not use up a short stay on a GPU.
+    exec "$python" -m pytest -n auto --maxprocesses 8 --verbose --timeout 150 "$@"
 fi
 exec "$python" -m pytest -n 2 --dist loadfile "$@" # a file's tests share their launches

@@ -41,6 +41,13 @@ def pytest_report_header():
     return f"device: {gpus} GPUs" if gpus else "device: the CPU, so this says nothing about a GPU"
 
 
+def pytest_runtest_logreport(report):
+    """On a GPU a failure is shown at once, in case the machine goes before the run ends."""
+    is_reporter = "SAMESTEP_TEST_GPUS" in os.environ and "PYTEST_XDIST_WORKER" not in os.environ
+    if report.failed and is_reporter:
+        print(f"\n{report.nodeid} failed:\n{report.longreprtext[-3000:]}", flush=True)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Every `sweep` test is also `slow`."""

@@ -28,7 +28,7 @@ from .model.buffers import Buffers
 from .model.passes import MeanLoss, Objective, Pass, PassObserver
 from .model.precision import LossScaler
 from .optim.masters import AllMasters
-from .update import Updater
+from .update import DeviceNumbers, Updater
 
 ModelFunction = Callable[[Any, Any], Any]
 """A user's function of the model and a batch, such as `training_step`."""
@@ -48,6 +48,7 @@ class StepTools:
     masters: AllMasters
     updaters: Mapping[str, Updater]
     loss_scaler: LossScaler
+    numbers: DeviceNumbers
     denominator_estimates: Estimates
     window: MetricWindow
     autocast: Callable[[], AbstractContextManager]
@@ -185,6 +186,11 @@ class Step:
         tools.window.begin_pass(names, has_own_name=is_for_one_of_several)
         others = tools.masters.outside(names[0]) if is_for_one_of_several else []
         seed_hooks = partial(self._seed, "hooks", count=self.result.pass_count)
+        # From here to the end of the update, no operation is given a number that may change.
+        for micro in micro_batches:
+            losses.factor_of(micro)
+        for name in names:
+            tools.updaters[name].prepare()
 
         with tools.engine.accumulating(
             others, tools.loss_scaler.scale, losses.correction, seed_hooks
@@ -337,8 +343,12 @@ class _Losses:
         if micro.weight > 0 and not is_duplicate:
             self.values.append(loss.detach())
             self.tools.window.record(scalars, micro.weight)
+        return loss * self.factor_of(micro).to(loss.dtype)
+
+    def factor_of(self, micro: MicroBatch) -> torch.Tensor:
+        """Its share of the batch's loss, times the loss scale. Padding has a real one's index."""
         factor = micro.share * self.tools.loss_scaler.scale
-        return loss if factor == 1 else loss * factor
+        return self.tools.numbers.of(("share", micro.index, micro.weight > 0), factor)
 
     def _weigh_by(
         self, denominator: torch.Tensor, loss: torch.Tensor, scalars: Scalars, micro: MicroBatch

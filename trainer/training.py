@@ -60,7 +60,7 @@ from .step import Step, StepTools
 from .store import tree
 from .store.path import locate
 from .task import Task, overrides
-from .update import Updater, global_norm
+from .update import DeviceNumbers, Updater, global_norm
 
 
 class Training:
@@ -249,6 +249,7 @@ class Training:
             from .engines.ordered import exact_global_norm
 
             norm_function = exact_global_norm
+        numbers = DeviceNumbers(self.world.device)
         updaters = {
             name: Updater(
                 name,
@@ -256,6 +257,7 @@ class Training:
                 self.engine,
                 task.loss_scaler,
                 config,
+                numbers,
                 norm_function,
                 is_one_of_several=len(self.masters) > 1,
             )
@@ -269,6 +271,7 @@ class Training:
             masters=self.masters,
             updaters=updaters,
             loss_scaler=task.loss_scaler,
+            numbers=numbers,
             denominator_estimates=estimates,
             window=window,
             autocast=autocast_for(config.precision, self.world.device),

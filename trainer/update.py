@@ -5,9 +5,10 @@ tensors, so a GPU can run the update right behind the backward pass, without wai
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -49,6 +50,26 @@ def global_norm(shards: list[Shard], world: World, losses: list[torch.Tensor]) -
     return square.sqrt()
 
 
+class DeviceNumbers:
+    """Numbers that change from step to step, each in a tensor that stays in its place.
+
+    A captured step would keep a Python number for ever, but it reads a tensor anew each time.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        # A GPU's fused optimizer takes its rate only in fp32.
+        dtype = torch.float64 if device.type == "cpu" else torch.float32
+        self._new_tensor = partial(torch.empty, (), dtype=dtype, device=device)
+        self._held: dict[Hashable, tuple[float, torch.Tensor]] = {}
+
+    def of(self, key: Hashable, number: float) -> torch.Tensor:
+        """This runs no operation if the key's tensor already holds the number."""
+        held, tensor = self._held.get(key) or (None, self._new_tensor())
+        if held != number:
+            self._held[key] = (number, tensor.fill_(number))
+        return tensor
+
+
 @dataclass
 class Updater:
     """Updates the parameters of one optimizer."""
@@ -59,6 +80,7 @@ class Updater:
     engine: Engine
     loss_scaler: LossScaler
     config: TrainConfig
+    numbers: DeviceNumbers
     norm_function: NormFunction = global_norm
     is_one_of_several: bool = False
 
@@ -77,7 +99,7 @@ class Updater:
             skip = (norm - norm).nan_to_num_(nan=1.0).float()  # 0 for a finite norm, or else 1.
             divisor = (norm + 1e-6).div_(max_norm).clamp_(min=1.0).float() if max_norm else None
             with self._with_masters(shards):
-                step_fused_adam(self.masters.optimizer, divisor, skip)
+                step_fused_adam(self.masters.optimizer, self.rates(), divisor, skip)
         elif math.isfinite(norm_on_host := norm.item()):
             if max_norm and norm_on_host + 1e-6 > max_norm:
                 torch._foreach_mul_(gradients, max_norm / (norm_on_host + 1e-6))
@@ -85,6 +107,21 @@ class Updater:
                 step_optimizer(self.masters.optimizer)
         self.engine.copy_masters_to_model()
         return norm
+
+    def prepare(self) -> None:
+        """Before a pass: send the device what the update will need."""
+        if self.masters.is_fused_adam():
+            self.rates()
+
+    def rates(self) -> list[torch.Tensor]:
+        """Each group's learning rate, on the device."""
+        rates = []
+        for place, group in enumerate(self.masters.optimizer.param_groups):
+            rate = group["lr"]
+            if not (torch.is_tensor(rate) and rate.device == self.engine.world.device):
+                rate = self.numbers.of((self.name, place), float(rate))
+            rates.append(rate)
+        return rates
 
     def measure(
         self, losses: list[torch.Tensor]
@@ -138,7 +175,12 @@ class Updater:
 
 
 @torch.no_grad()
-def step_fused_adam(optimizer: Optimizer, divisor: torch.Tensor | None, skip: torch.Tensor) -> None:
+def step_fused_adam(
+    optimizer: Optimizer,
+    rates: list[torch.Tensor],
+    divisor: torch.Tensor | None,
+    skip: torch.Tensor,
+) -> None:
     """Divide the gradients by `divisor` and step. Where `skip` is 1, nothing changes.
 
     All of the optimizer's parameters must have one type and one device. `optimizer.step()` with
@@ -146,7 +188,7 @@ def step_fused_adam(optimizer: Optimizer, divisor: torch.Tensor | None, skip: to
     model's whole training step.
     """
     is_applied = 1 - skip
-    for group in optimizer.param_groups:
+    for group, rate in zip(optimizer.param_groups, rates, strict=True):
         weights = [weight for weight in group["params"] if weight.grad is not None]
         if not weights:
             continue
@@ -164,7 +206,6 @@ def step_fused_adam(optimizer: Optimizer, divisor: torch.Tensor | None, skip: to
         steps = [state["step"] for state in states]
         # Without `alpha`, torch would read the tensor as a number, and so wait for the device.
         torch._foreach_add_(steps, is_applied, alpha=1)
-        rate = group["lr"]
         kernel = fused_adamw_kernel if group["decoupled_weight_decay"] else fused_adam_kernel
         kernel(
             weights,
@@ -173,7 +214,7 @@ def step_fused_adam(optimizer: Optimizer, divisor: torch.Tensor | None, skip: to
             [state["exp_avg_sq"] for state in states],
             [],
             steps,
-            lr=rate if torch.is_tensor(rate) and rate.device == skip.device else float(rate),
+            lr=rate,
             beta1=float(group["betas"][0]),
             beta2=float(group["betas"][1]),
             weight_decay=group["weight_decay"],

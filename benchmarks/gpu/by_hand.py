@@ -1,4 +1,4 @@
-"""The loops to beat: plain PyTorch, tuned by hand, and Hugging Face's Trainer."""
+"""The loops to beat: plain PyTorch, tuned by hand, and Hugging Face's trainers and `generate`."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from networks import decoder
 
 from ..processes import own_device
-from .work import LORA_RANK, SMALL, Turn, lora_examples, sizes
+from .work import LORA_RANK, SMALL, Turn, lora_examples, sampling_prompts, sizes
 
 
 def _train(model: nn.Module, losses: Callable[[int], Iterator[Tensor]], turn: Turn) -> None:
@@ -49,14 +49,14 @@ def small(folder: Path) -> None:
     _train(model, lambda step: iter([_next_token_loss(model, _sent(data[step % 100]))]), turn)
 
 
-def pretrain(folder: Path) -> None:
+def pretrain(folder: Path, is_large: bool = False) -> None:
     """The model and its loss as one graph, with the cheapest way to pair rotary features."""
 
     def rotate_halves(heads: Tensor, turns: Tensor) -> Tensor:
         (x, y), (cos, sin) = heads.chunk(2, -1), turns.unbind(-1)
         return torch.cat([x * cos - y * sin, x * sin + y * cos], -1).to(heads.dtype)
 
-    size, decoder._rotate = sizes(), rotate_halves
+    size, decoder._rotate = sizes(is_large), rotate_halves
     turn = Turn(folder, size.steps)
     shape = (size.vocabulary, size.context, size.width, size.layers, size.heads)
     model = decoder.Decoder(*shape).to(own_device())
@@ -72,13 +72,29 @@ def pretrain(folder: Path) -> None:
     _train(model, losses, turn)
 
 
-def _adapted_llama(folder: Path, attention: str) -> Any:
-    import peft
+def llama(folder: Path, attention: str = "sdpa") -> Any:
     import transformers
 
-    base = transformers.AutoModelForCausalLM.from_pretrained(
+    return transformers.AutoModelForCausalLM.from_pretrained(
         folder / "llama", dtype=torch.bfloat16, attn_implementation=attention
-    )
+    ).to(own_device())
+
+
+def generate(folder: Path) -> None:
+    turn, model, prompts = Turn(folder, steps=1, warm_up=1), llama(folder), sampling_prompts()
+    length = {"max_new_tokens": prompts.shape[1], "min_new_tokens": prompts.shape[1]}
+    while True:
+        mask = torch.ones_like(prompts)
+        model.generate(
+            prompts, attention_mask=mask, do_sample=True, top_k=0, pad_token_id=0, **length
+        )
+        turn.tick()
+
+
+def _adapted_llama(folder: Path, attention: str) -> Any:
+    import peft
+
+    base = llama(folder, attention)
     options = peft.LoraConfig(r=LORA_RANK, target_modules="all-linear", task_type="CAUSAL_LM")
     return peft.get_peft_model(base, options)
 
@@ -90,27 +106,39 @@ def _labelled() -> list[dict[str, list[int]]]:
     ]
 
 
-def hugging_face(folder: Path) -> None:
+def hugging_face(folder: Path, with_trl: bool = False) -> None:
+    """Liger's kernels need a GPU. TRL's default recomputation is off, as it only costs time."""
     import transformers
 
-    turn = Turn(folder, sizes().steps)
+    turn, has_gpu = Turn(folder, sizes().steps), torch.cuda.is_available()
 
     class Ticks(transformers.TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
             turn.tick()
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "llama", pad_token="w0")
-    arguments = transformers.TrainingArguments(
-        "run",
-        per_device_train_batch_size=sizes().examples,
-        num_train_epochs=1000,
-        bf16=torch.cuda.is_available(),
-        save_strategy="no",
-        report_to=[],
-    )
+    settings = {
+        "per_device_train_batch_size": sizes().examples,
+        "num_train_epochs": 1000,
+        "bf16": has_gpu,
+        "gradient_checkpointing": False,
+        "save_strategy": "no",
+        "report_to": [],
+    }
     pad = transformers.DataCollatorForSeq2Seq(tokenizer, pad_to_multiple_of=8)
     model = _adapted_llama(folder, "sdpa")
-    transformers.Trainer(model, arguments, pad, _labelled(), callbacks=[Ticks()]).train()
+    if with_trl:
+        import datasets
+        import trl
+
+        arguments = trl.SFTConfig("run", use_liger_kernel=has_gpu, **settings)
+        examples = datasets.Dataset.from_list(_labelled())
+        trl.SFTTrainer(
+            model, arguments, pad, examples, None, tokenizer, callbacks=[Ticks()]
+        ).train()
+    else:
+        arguments = transformers.TrainingArguments("run", **settings)
+        transformers.Trainer(model, arguments, pad, _labelled(), callbacks=[Ticks()]).train()
 
 
 def _attend_in_one_row(_: Any, *parts: Any, edges: Tensor, **__: Any) -> tuple[Tensor, None]:

@@ -3,11 +3,16 @@
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from networks.attention import PADDED, use_attention
+from networks.decoding import continue_prompts, draw
 from tasks.finetune import Finetune
 from tasks.pretrain import Pretrain
 from trainer import Callback, DDPTrainer
 
-from .work import LORA_RANK, SMALL, Turn, sizes
+from .by_hand import llama
+from .work import LORA_RANK, SMALL, Turn, sampling_prompts, sizes
 
 
 def _fit(task: Any, turn: Turn, **settings: Any) -> None:
@@ -26,8 +31,8 @@ def small(folder: Path) -> None:
     _fit(Pretrain, turn, train_data=text, micro_batch_size=SMALL["windows"])
 
 
-def pretrain(folder: Path) -> None:
-    size = sizes()
+def pretrain(folder: Path, is_large: bool = False, fp8: bool = False) -> None:
+    size = sizes(is_large)
     _fit(
         Pretrain,
         Turn(folder, size.steps),
@@ -38,6 +43,7 @@ def pretrain(folder: Path) -> None:
         micro_batch_size=size.micro_batch,
         learning_rate=5e-4,
         precision="bf16",
+        fp8=fp8,
         compile=True,
         compile_backend=size.compile_backend,
     )
@@ -59,3 +65,13 @@ def lora(folder: Path, is_compiled: bool) -> None:
         padding_free=True,
         **({"compile": True, "compile_backend": size.compile_backend} if is_compiled else {}),
     )
+
+
+@torch.no_grad()
+def sampling(folder: Path) -> None:
+    turn, model, prompts = Turn(folder, steps=1, warm_up=1), llama(folder), sampling_prompts()
+    use_attention(model, PADDED)
+    while True:
+        uniforms = torch.rand(prompts.shape, dtype=torch.float64, device=prompts.device)
+        continue_prompts(model, prompts.tolist(), uniforms, [], draw)
+        turn.tick()

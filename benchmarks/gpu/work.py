@@ -1,10 +1,10 @@
-"""The three jobs' sizes and inputs, and their clock. Without a GPU, everything is tiny."""
+"""The jobs' sizes and inputs, and their clock. Without a GPU, everything is tiny."""
 
 import fcntl
 import json
 import os
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,16 +32,27 @@ class Sizes:
     """In a timed round. LoRA's data lasts just so many, so that all rounds have the same tokens."""
     small_steps: int = 100
     warm_up: int = 15
+    sampled_tokens: int = 128
 
 
-TINY = Sizes(64, 16, 2, 2, 8, 2, 2, 2, (64, 16, 16, 2, 2, 1), "eager", 2, 2, 2)
+TINY = Sizes(64, 16, 2, 2, 8, 2, 2, 2, (64, 16, 16, 2, 2, 1), "eager", 2, 2, 2, 4)
 SMALL = {"vocabulary": 65, "context": 64, "windows": 12}
 """The pre-training task's defaults, on characters."""
 ROUNDS, LORA_RANK = 3, 16
 
 
-def sizes() -> Sizes:
-    return Sizes() if torch.cuda.is_available() else TINY
+def sizes(is_large: bool = False) -> Sizes:
+    """The large decoder has 1.1B parameters. FP8 takes no layer that is narrower than 128."""
+    if not torch.cuda.is_available():
+        return replace(TINY, width=128) if is_large else TINY
+    return Sizes(width=2048, layers=20, heads=16, micro_batch=8) if is_large else Sizes()
+
+
+def sampling_prompts() -> torch.Tensor:
+    """8 prompts with 8 responses each. A response is as long as its prompt."""
+    size = sizes()
+    prompts = torch.randint(1, size.vocabulary, (8, size.sampled_tokens), device=own_device())
+    return prompts.repeat_interleave(8, 0)
 
 
 def lora_examples() -> list[tuple[list[int], list[int]]]:
@@ -93,8 +104,8 @@ class Turn:
     Each calls `tick` after each step. The last one writes the result and ends the process.
     """
 
-    def __init__(self, folder: Path, steps: int) -> None:
-        self.steps, self.left, self.marks = steps, sizes().warm_up, list[float]()
+    def __init__(self, folder: Path, steps: int, warm_up: int | None = None) -> None:
+        self.steps, self.left, self.marks = steps, warm_up or sizes().warm_up, list[float]()
         self.lock = (folder / "device.lock").open("w")
         fcntl.flock(self.lock, fcntl.LOCK_SH)
 

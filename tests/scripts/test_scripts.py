@@ -92,12 +92,16 @@ def test_the_gpu_tests_run_on_a_cpu():
 
 
 @pytest.mark.slow
-def test_the_gpu_benchmark_runs_on_a_cpu():
+@pytest.mark.parametrize(
+    ("jobs", "rows"),
+    [(["--jobs", "small", "sampling"], 4), pytest.param([], 15, marks=pytest.mark.sweep)],
+)
+def test_the_gpu_benchmark_runs_on_a_cpu(jobs, rows):
     pytest.importorskip("accelerate", reason="Hugging Face's Trainer needs it")
-    command = ["sh", ROOT / "scripts/benchmark.sh", "gpu", "--results", "results"]
+    command = ["sh", ROOT / "scripts/benchmark.sh", "gpu", "--results", "results", *jobs]
     output = shell(*command, timeout=380).ok().output
     (table,) = json.loads(Path("results/gpu.json").read_text())
-    assert len(table["rows"]) == 10 and "failed" not in output, output
+    assert len(table["rows"]) == 1 + rows and "failed" not in output, output
 
 
 def export_a_model(**options):

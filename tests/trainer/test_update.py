@@ -127,7 +127,9 @@ def test_the_fused_kernel_gives_the_bits_and_the_state_of_torchs_own_step(kind, 
         ours.grad, torchs.grad = ours.detach().sin(), torchs.detach().sin()
         reference.grad_scale, reference.found_inf = torch.tensor(3.0), torch.tensor(skip)
         reference.step()
-        step_fused_adam(optimizer, reference.grad_scale, reference.found_inf)
+        rate = optimizer.param_groups[0]["lr"]
+        rates = [rate if torch.is_tensor(rate) else torch.tensor(rate, dtype=torch.float64)]
+        step_fused_adam(optimizer, rates, reference.grad_scale, reference.found_inf)
     assert torch.equal(ours, torchs) and optimizer.state[ours]["step"] == 2
     torch.testing.assert_close(optimizer.state[ours], reference.state[torchs], rtol=0, atol=0)
 

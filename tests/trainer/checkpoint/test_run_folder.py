@@ -196,7 +196,7 @@ def finish_on_a_full_disk(size):
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size - 1, before[1]))
     try:
-        with pytest.raises(TrainerError, match="model.safetensors.*same command"):
+        with pytest.raises(TrainerError, match="File too large.*same command"):
             launch()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)

@@ -150,6 +150,7 @@ def test_the_bits_are_those_of_one_process(backend, ranks, program):
 
 
 @pytest.mark.slow
+@pytest.mark.gpu
 def test_a_resume_may_change_the_backend_and_the_ranks():
     on_ranks(3, train_each, "fsdp", "runs", 1).ok()
     on_ranks(2, train_each, "ddp", "runs", 5).ok()
