@@ -47,6 +47,7 @@ def test_staged_finetuning():
     assert changed == {"blocks.2", "head.wei", "head.bia"}
 
 
+@pytest.mark.slow
 def test_tar_images():
     assert on_one_and_two_ranks("tar_images", "--max_epochs=2") < 1e-4
     assert series("2", "eval/accuracy")[-1] > 0.6

@@ -183,6 +183,7 @@ def test_other_layouts_give_the_same_loss_and_held_out_pictures_stay_with_the_ru
     assert scores["eval/loss"] == pytest.approx(series("run", "eval/loss")[-1])
 
 
+@pytest.mark.slow
 def test_a_missing_damaged_or_changed_picture_is_named_before_training():
     settings = settings_for()
     fit("cpu", 1, "run", Finetune, stop_at_step=1, **settings).ok()

@@ -14,7 +14,7 @@ from tokenizers import pre_tokenizers
 from harness import difference, on_ranks, series, weights
 from tasks.speech import Speech, normalized
 from toy import build, call, fit
-from utils.data.audio import Clips, list_clips
+from utils.data.audio import Clips, list_clips, read_clip
 from utils.data.options import DataError, ReadOptions
 
 soundfile, jiwer = pytest.importorskip("soundfile"), pytest.importorskip("jiwer")
@@ -261,3 +261,7 @@ def test_the_layouts_of_common_voice_and_ljspeech():
     table = list_clips(".", "train", ReadOptions(), None, None)
     assert table.frame["text"].tolist() == ['"Number one', 'Doctor two"']
     assert all(Path(path).is_file() for path in table.frame["path"])
+    Path("list.txt").write_text("wavs/LJ-1.wav|Hello there|0\nwavs/LJ-2.wav|And again|1\n")
+    table = list_clips("list.txt", "train", ReadOptions(), None, None)
+    assert table.frame["text"].tolist() == ["Hello there", "And again"]
+    assert len(read_clip("wavs/LJ-1.wav", 1, start=7, end=7.25)[0]) == 4000

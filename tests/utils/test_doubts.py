@@ -44,6 +44,7 @@ def records(*rows):
         [f"{hour:%H:%M}" for hour in HOURS],
         [f"{hour:%-I %p}" for hour in HOURS],
         [f"{month:%B}" for month in pd.date_range("2020", periods=30, freq="MS")],
+        [f"{m} {y}" for y in range(2016, 2022) for m in ("Januar", "Mai", "Juni", "Dezember")],
         [step / 2 for step in range(40)],
         list(range(40)),
     ],
@@ -108,6 +109,8 @@ def test_an_empty_column_of_a_later_file_keeps_its_number():
     training = table_of(",1,2,a,\n,3,4,b,\n", expected=["1"])
     later = table_of(",,5,c,\n,,6,d,\n", expected=["1"], layout=training.layout)
     assert training.text("1").tolist() == ["2", "4"] and later.text("1").tolist() == ["5", "6"]
+    filled = table_of("9,1,5,c,\n9,3,6,d,\n", expected=["1"], layout=training.layout)
+    assert filled.text("1").tolist() == ["5", "6"]
 
 
 @pytest.mark.parametrize("sign", [",", "\t", " "])
@@ -140,7 +143,8 @@ def test_labels_with_spaces_between_them():
     def separator(*cells):
         return find_separator(Table("a", pd.DataFrame(), ReadOptions()), "y", pd.Series(cells))
 
-    assert separator("news", "sport", "news sport") == " "
+    assert separator("news", "sport", "tech", "news sport", "sport tech") == " "
+    assert separator("Science", "Fiction", "Science Fiction") == "none"
     assert separator("good", "very good", "bad", "very bad") == "none"
     assert separator("card lost", "card arrival", "refund") == "none"
     with pytest.raises(DataError, match="--label_separator ' '"):
@@ -164,12 +168,15 @@ def test_the_columns_of_texts_and_of_the_label():
         return texts, find_label_column(table, given, texts)
 
     prose = "it is {} long story"
-    assert columns(title="News {}", text=prose, label="{}") == (["title", "text"], "label")
-    assert columns(a=prose, b=prose, c="{}") == (["a", "b"], "c")
+    assert columns(title="News {}", text=prose, label="x") == (["title", "text"], "label")
+    assert columns(a=prose, b=prose, c="x") == (["a", "b"], "c")
+    assert columns(s1=prose, s2=prose, id="{}", label="x") == (["s1", "s2"], "label")
+    assert columns(text=prose, label="{}", label_text="is {} too") == (["text"], "label")
+    assert columns(said="hi {}", intent="a_very_long_name") == (["said"], "intent")
     assert columns(text=prose, user="Ann Lee of {}", label="{}") == (["text"], "label")
     assert columns("intent", said="hi {}", intent="a_very_long_name") == (["said"], "intent")
-    with pytest.raises(DataError, match="--text_column a,b"):
-        columns(a=prose, b=prose, c=prose, label="{}")
+    with pytest.raises(DataError, match="--text_column summary,body"):
+        columns(title=prose, summary=prose, body=prose, label="x")
     with pytest.raises(DataError, match="a column of their own"):
         columns("text", text=prose)
 
@@ -198,6 +205,12 @@ def test_preferences_as_whole_texts(start, prompt):
     for chat, answer in zip(chats, ("It is 4", "It is 5"), strict=True):
         assert [message["content"] for message in chat] == [*prompt, answer]
         assert chat.learnt_turns() == [len(prompt)]
+
+
+def test_responses_that_begin_alike_give_no_prompt_where_another_column_may():
+    table = records({"problem": "Capital?", "chosen": "It is Paris", "rejected": "It is Lyon"})
+    with pytest.raises(DataError, match="--prompt_column"):
+        list(read_preferences(table, None, "chosen", "rejected"))
 
 
 def test_a_part_of_a_message_may_call_its_text_value():

@@ -143,15 +143,16 @@ def test_a_corpus_in_a_legacy_encoding_is_refused_or_shown():
         text()
     assert text(encoding="cp1251").startswith("обычный")
     Path("a.txt").write_text("plain\n" * 2**18 + "a café", encoding="cp1252")
-    assert text().endswith("café") and notes == ["read a.txt as cp1252 (--encoding)"]
+    assert text().endswith("café") and notes == [
+        'read a.txt as cp1252, which gives "café" (--encoding)'
+    ]
 
 
-def test_one_sign_of_a_code_page_is_read_and_one_foreign_word_is_refused():
+def test_one_sign_of_a_code_page_is_read_and_one_foreign_word_is_shown():
     Path("a.csv").write_text("date,y,½\n1,2,3\n", encoding="cp1252")
     assert read(None)[0] == ["date|y|½", "1|2|3"]
     Path("a.csv").write_text("text,y\nПривет,1\n", encoding="cp1251")
-    with pytest.raises(DataError, match="--encoding"):
-        read(None)
+    assert 'cp1252, which gives "Ïðèâåò,1" (--encoding)' in read(None)[1]
 
 
 def save_somehow(rows, choose):
@@ -223,12 +224,22 @@ def test_a_table_reads_back_the_same_however_it_was_saved_or_is_refused_with_its
     assert refused <= count / 5
 
 
-def test_cyrillic_is_refused_wherever_its_first_long_word_stands():
-    Path("a.csv").write_text("text,y\nда,1\n«ok»,1\nочень хороший фильм,0\n", encoding="cp1251")
-    with pytest.raises(DataError, match="--encoding"):
-        read(None)
-    Path("a.csv").write_text("text,y\n" + "café,1\n" * 9 + "ÄÖÜß,0\n", encoding="cp1252")
-    assert read(None)[0][-1] == "ÄÖÜß|0"
+@pytest.mark.parametrize(
+    ("cell", "encodings"),
+    [
+        ("270°", ["cp1252", "utf-8"]),
+        ("199 €", ["cp1252", "utf-8"]),
+        ("die Größe ist ÄÖÜß", ["cp1252", "utf-16-le"]),
+        ("it\x92s fine here", ["utf-8", "utf-8-sig"]),
+        ("très bien ★", ["utf-16-le", "utf-16-be"]),
+        ("天气很好" * 2200, ["utf-8"]),
+    ],
+    ids=lambda value: ascii(value[:4]),
+)
+def test_text_that_the_library_finds_messy_is_read_all_the_same(cell, encodings):
+    for encoding in encodings:
+        Path("a.csv").write_text("text,y\n" + f"{cell},1\n" * 40, encoding=encoding)
+        assert read(None)[0][-1] == f"{cell}|1"
 
 
 def test_no_input_is_taken_for_a_second_row_of_names():

@@ -13,13 +13,18 @@ from .options import DataError, ReadOptions
 from .report import LeftOut
 from .sources import unpack
 from .tables import Table, read_table
+from .text_files import open_text
 from .values import read_numbers
 
 SUFFIXES = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3")
 _PATH_NAMES = ("file_name", "path", "audio", "audio_filepath", "audio_path", "file", "filename")
 _TEXT_NAMES = ("text", "transcription", "transcript", "sentence")
 _STRETCH_NAMES = (("offset", "start", "begin"), ("end", "stop"), ("duration",))
-_UNITS = ("", " time", " s", " sec", " seconds", " ms")
+_UNITS = [
+    f"{time}{unit}"
+    for time in ("", " time", "time")
+    for unit in ("", " s", " (s)", " sec", " seconds", " ms", " (ms)")
+]
 _FOLDERS = {
     "train": ("train",),
     "eval": ("validation", "valid", "dev", "test"),
@@ -58,15 +63,11 @@ def list_clips(
         index = pd.MultiIndex.from_product([[source], range(1, len(files) + 1)])
         return Table(source, pd.DataFrame(columns, index), options, notes)
 
-    table = read_table(str(place), options, [path_column or "file_name", text_column or "text"])
-    if not (path_column or options.header or table.find(*_PATH_NAMES)):
-        # LJSpeech has no header: an id, the transcript, and that again with numbers spelt out.
-        bare = read_table(str(place), replace(options, header=False))
-        if (
-            2 <= bare.frame.shape[1] <= 3
-            and Path(_located(bare.text("0").iloc[0], place.parent)).is_file()
-        ):
-            table, path_column, text_column = bare, "0", text_column or bare.frame.columns[-1]
+    if not path_column and (sign := _sign_after_a_clip(place, options)):
+        table = read_table(str(place), replace(options, header=False, delimiter=sign))
+        path_column, text_column = "0", text_column or _transcripts_without_header(table)
+    else:
+        table = read_table(str(place), options, [path_column or "file_name", text_column or "text"])
     table.notes += notes
     path_column = _column(table, path_column, _PATH_NAMES, "--audio_column")
     is_labelled = split != "predict" or table.find(*filter(None, [text_column, *_TEXT_NAMES]))
@@ -109,6 +110,21 @@ def _place_of(source: str, split: str, options: ReadOptions) -> tuple[Path, list
     return place, []
 
 
+def _sign_after_a_clip(path: Path, options: ReadOptions) -> str | None:
+    """The delimiter of a list that has no header and begins with a clip's name, as LJSpeech's."""
+    if path.suffix.lower() not in (".csv", ".tsv", ".txt") or options.header:
+        return None
+    with open_text(path, options.encoding) as file:
+        found = re.match(r"([^|\t,;]{1,200})([|\t,;])", file.readline(1000))
+    return found[2] if found and Path(_located(found[1], path.parent)).is_file() else None
+
+
+def _transcripts_without_header(table: Table) -> str:
+    """The last of the long columns. LJSpeech's has the numbers spelt out."""
+    lengths = {column: table.text(column).str.len().mean() for column in table.frame.columns[1:]}
+    return [column for column in lengths if lengths[column] >= 0.8 * max(lengths.values())][-1]
+
+
 def _column(table: Table, given: str | None, usual: tuple[str, ...], flag: str) -> str:
     return (
         table.column(given, flag) if given else table.find(*usual) or table.column(usual[0], flag)
@@ -148,7 +164,7 @@ def _seconds(table: Table, column: str) -> np.ndarray:
     text = table.text(column)
     if not text.str.contains(":").any():
         return np.asarray(read_numbers(table, column, required=True)) / (
-            1000 if column.lower().endswith("ms") else 1
+            1000 if column.lower().rstrip(")").endswith("ms") else 1
         )
     clocks = text.str.replace(",", ".").str.replace(r"^(\d+:[\d.]+)$", r"0:\1", regex=True)
     seconds = pd.to_timedelta(clocks, errors="coerce").dt.total_seconds()
@@ -189,6 +205,8 @@ def read_clip(
     try:
         with soundfile.SoundFile(path) as file:
             rate, promised, log = file.samplerate, file.frames, file.extra_info
+            if abs(end - start - promised / rate) < 0.03:  # It has been cut out already.
+                start, end = 0, math.inf
             # A manifest's times are rounded, so an end may lie a little past the recording's.
             if (
                 not 0 <= start < min(end, promised / rate or 1)

@@ -16,6 +16,8 @@ _PROMPTS = ("prompt", "question", "instruction", "query", "input", "text")
 _RESPONSES = ("response", "answer", "completion", "output", "target")
 _SET_BY_THE_TASK = {"tokenize", "add_generation_prompt", "chat_template", "messages"}
 _VERDICTS = ("kto_tag", "label", "desirable", "is_good", "is_correct", "correct", "accepted")
+_GOOD = ("true", "1", "yes", "good", "desirable")
+_BAD = ("false", "0", "-1", "no", "bad", "undesirable")
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
 Record = dict[str, Any]
 
@@ -68,8 +70,9 @@ def read_preferences(
     chosen = table.column(chosen, "--chosen_column")
     rejected = table.column(rejected, "--rejected_column")
     for row, place, record in reader.records(prompt=prompt, chosen=chosen, rejected=rejected):
-        if record["prompt"] is None:
-            record |= _split_whole_texts(record["chosen"], record["rejected"])
+        if prompt is None:
+            are_alone = len(table.frame.columns) == 2
+            record |= _split_whole_texts(record["chosen"], record["rejected"], are_alone)
         pair = [reader.response(record[name], place) for name in ("chosen", "rejected")]
         shared = 0
         while shared < min(map(len, pair)) - 1 and pair[0][shared] == pair[1][shared]:
@@ -102,8 +105,11 @@ def read_preferences(
         yield row, place, chats
 
 
-def _split_whole_texts(chosen: Any, rejected: Any) -> Record:
-    """The prompt is what both begin with, up to the last response's header, a line or a word."""
+def _split_whole_texts(chosen: Any, rejected: Any, are_alone: bool) -> Record:
+    """The prompt is what both begin with, up to the last response's header, a line or a word.
+
+    Unless they `are_alone` in the record, another column may be the prompt, so a word will not do.
+    """
     texts = (chosen, rejected)
     if not all(isinstance(text, str) and not holds_messages(text) for text in texts):
         return {}
@@ -116,7 +122,7 @@ def _split_whole_texts(chosen: Any, rejected: Any) -> Record:
         said = zip(fields[:-2:2], fields[1::2], strict=False)
         prompt = [{"role": speaker, "content": text.strip()} for speaker, text in said]
     else:
-        end = shared.rfind("\n" if "\n" in shared.strip() else " ") + 1
+        end = shared.rfind("\n" if "\n" in shared.strip() or not are_alone else " ") + 1
         prompt = shared[:end].strip()
     if not prompt:
         return {}
@@ -131,14 +137,15 @@ def drop_bad_records(table: Table, name: str | None, is_used: Collection[str | N
     """Leave out those that a column marks as bad, as KTO's data does. That column then goes."""
     if name == "none" or table.options.legacy_reading:
         return
-    column = table.column(name, "--keep_column") if name else table.find(*_VERDICTS)
-    if column is None or column in is_used:
-        return
-    cells = table.text(column).str.lower().str.removesuffix(".0")
-    is_bad, is_good = cells.isin(["false", "0", "no"]), cells.isin(["true", "1", "yes", ""])
-    if name and not (is_bad | is_good).all():
-        raise table.error(column, ~is_bad & ~is_good, "is neither true nor false (--keep_column).")
-    if not is_bad.any() or not (is_bad | is_good).all():
+    usual = [table.column(name, "--keep_column")] if name else map(table.find, _VERDICTS)
+    for column in [each for each in usual if each and each not in is_used]:
+        cells = table.text(column).str.lower().str.removesuffix(".0")
+        is_bad, is_known = cells.isin(_BAD), cells.isin([*_BAD, *_GOOD, ""])
+        if name and not is_known.all():
+            raise table.error(column, ~is_known, "is neither true nor false (--keep_column).")
+        if is_bad.any() and is_known.all():
+            break
+    else:
         return
     is_kto = column.lower() == "kto_tag" or (table.find("completion") and "false" in set(cells))
     if not (name or is_kto):

@@ -50,8 +50,9 @@ def read_cells(
         if _is_whole(single) and (is_doubtful or _are_rows(single, rows)):
             rows, odd_lines = single, single_odd_lines
 
-    if delimiter != "," or re.match(r'".*\n"', text):  # Or 1,5 may be one number.
-        rows = _with_row_names(rows)
+    is_quoted = re.match(r'".*\n"', text) is not None
+    if delimiter != "," or is_quoted:  # Otherwise, 1,5 may be one number.
+        rows = _with_row_names(rows, is_quoted)
     width = _usual_width(rows)[0]
     comments = [n for n, row in rows.items() if row and row[0][:1] == "#" and len(row) != width]
     _leave_out(rows, comments if width > 1 else [], notes)
@@ -93,7 +94,7 @@ def _read_plain(path: Path, text: str, delimiter: str) -> pd.DataFrame | None:
         return None
 
 
-def _with_row_names(rows: Rows) -> Rows:
+def _with_row_names(rows: Rows, is_quoted: bool) -> Rows:
     """R writes a name before each row, and nothing above those names in the header."""
     filled = [line for line, row in rows.items() if row]
     if len(filled) < 3:
@@ -101,7 +102,8 @@ def _with_row_names(rows: Rows) -> Rows:
     header, *body = (rows[line] for line in filled)
     if any(len(row) != len(header) + 1 for row in body) or any(map(is_value, header)):
         return rows
-    are_names = len({row[0] for row in body}) == len(body) and any(row[-1] for row in body)
+    names = {row[0] for row in body if row[0].isdigit() or not is_value(row[0]) or is_quoted}
+    are_names = len(names) == len(body) and any(row[-1] for row in body)
     return rows | {filled[0]: ("", *header)} if are_names and len(header) > 1 else rows
 
 
@@ -223,7 +225,8 @@ def _split_at_spaces(path: Path, lines: dict[int, str]) -> Rows:
     require_shape(path, len(lines), len(next(iter(lines.values()), "").split()))
     csv.field_size_limit(max(MAX_LINE, longest))
     fields = csv.reader(map(str.strip, lines.values()), delimiter=" ", skipinitialspace=True)
-    rows = _with_row_names(dict(zip(lines, map(tuple, fields), strict=False)))
+    is_quoted = all(line.startswith('"') for line in lines.values())
+    rows = _with_row_names(dict(zip(lines, map(tuple, fields), strict=False)), is_quoted)
     if _usual_width(rows)[1] == 1 and len(rows) == len(lines):
         return rows
     is_padded = ["  " in line.strip() for line in lines.values()]

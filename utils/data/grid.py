@@ -67,8 +67,9 @@ def find_table(
     is_row = is_filled.any(axis=1)
     if not is_row.any():
         raise DataError(f"{path} is empty: it has no rows of data.")
-    codes, is_filled, lines = codes[is_row], is_filled[is_row], cells.index[is_row]
-    grid, widths = texts[codes], is_present[is_row].sum(axis=1)
+    rows = slice(None) if is_row.all() else is_row  # A slice copies nothing.
+    codes, is_filled, lines = codes[rows], is_filled[rows], cells.index[rows]
+    grid, widths = texts[codes], is_present.sum(axis=1)[is_row]
 
     first, has_header = _find_first_row(path, grid, expected, options)
     above, start, names = first, first, [str(number) for number in range(grid.shape[1])]
@@ -148,7 +149,9 @@ def _numbered_columns(
     filled: np.ndarray, width: int, expected: set[str], layout: list[int]
 ) -> np.ndarray:
     """A column that is empty in this file keeps its number, or the others would be mixed up."""
-    if len(filled) < len(layout) and set(filled) <= set(layout):
+    has_gaps = bool(layout) and layout[-1] >= len(layout)
+    lacks_columns = len(filled) < len(layout) and set(filled) <= set(layout)
+    if lacks_columns or (has_gaps and width > layout[-1]):
         return np.array([place for place in layout if place < width])
     is_missed = any(name.isdigit() and len(filled) <= int(name) < width for name in expected)
     used = np.arange(width) if is_missed or len(filled) < len(layout) else filled

@@ -55,24 +55,33 @@ def find_separator(table: Table, column: str, labels: pd.Series) -> str:
                 f"several labels, set --label_separator '{separator}'"
             )
     are_lists = not any(re.search("[,;|]", cell) for cell in cells) and _has_spaced_lists(
-        table, cells
+        table, labels
     )
     return " " if are_lists else SINGLE
 
 
-def _has_spaced_lists(table: Table, cells: set[str]) -> bool:
+def _has_spaced_lists(table: Table, labels: pd.Series) -> bool:
     """A label may have several words, as "very good" does, so more is asked than of other signs."""
+    cells = set(labels) - {""}
     joined = sorted(cell for cell in cells if " " in cell)
-    words = {word for cell in joined for word in cell.split()}
-    if joined and words <= cells:
+    words = Counter(word for cell in joined for word in cell.split())
+    if not joined:
+        return False
+    are_all_alone, are_reused = words.keys() <= cells, max(words.values()) > 1
+    if are_all_alone and are_reused:
         return True
-    alone, are_of_one_length = len(words & cells), len({len(cell.split()) for cell in cells}) == 1
-    is_mostly_alone = alone > len(words) / 2 and alone > 2
-    if is_mostly_alone or (len(joined) > len(words) and not are_of_one_length):
+    is_in_doubt = (
+        (are_all_alone and not all(map(str.istitle, joined)))
+        or (len(joined) > len(words) and len({len(cell.split()) for cell in cells}) > 1)
+        or (len(joined) > max(20, len(labels) / 5) and are_reused)
+    )
+    if is_in_doubt:
         raise DataError(
             f'{table.source}: "{joined[0]:.40}" may be one label or several. Set --label_separator '
             "' ' or --label_separator none."
         )
+    if words.keys() & cells:
+        table.note(f'labels such as "{joined[0]:.40}" are one class each (--label_separator)')
     return False
 
 

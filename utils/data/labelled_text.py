@@ -22,52 +22,54 @@ UNKNOWN = -1
 
 _LABEL_NAMES = ("label", "labels", "class", "target", "sentiment")
 _TEXT_NAMES = re.compile(
-    r"(.* )?(text|title|headline|subject|body|premise|hypothesis|sentence|question|query|passage"
-    r"|abstract)( ?[12ab])?"
+    r"((first|second|review|product) ?)?(text|title|headline|subject|summary|body|premise"
+    r"|hypothesis|sentence|question|query|passage|abstract)( ?[12ab])?"
 )
 
 
-def find_text_column(table: Table, name: str | None, spared: str | None = None) -> str:
+def find_text_column(table: Table, name: str | None, among: Sequence[str] = ()) -> str:
     if table.frame.shape[1] == 1 and (name is None or table.find(name, "0", "text")):
         return table.frame.columns[0]
     if name:
         return table.column(name, "--text_column")
-    others = [column for column in table.frame if column != spared]
-    longest = max(others, key=lambda column: table.text(column).head(1000).str.len().mean())
+    longest = max(among or table.frame, key=lambda c: table.text(c).head(1000).str.len().mean())
     return table.find("text") or longest
 
 
 def find_text_columns(table: Table, names: str | None, label_name: str | None) -> list[str]:
     """One, or a pair, such as two sentences or a title and a text."""
-    if table.options.legacy_reading:
+    if table.options.legacy_reading or (names and "," not in names):
         return [find_text_column(table, names)]
-    if names and "," in names:
-        found = table.columns(names, "--text_column")
-    else:
-        label = table.find(*([label_name] if label_name else _LABEL_NAMES))
-        main = find_text_column(table, names, spared=label)
-        others = [] if names else [c for c in table.frame if c not in (main, label)]
-        prose = [column for column in others if _is_prose(table, column, main)]
-        found = [column for column in table.frame if column in (main, *prose)]
+    found = table.columns(names, "--text_column") or _columns_of_prose(table, label_name)
     if len(found) > 2:
         raise DataError(
             f"{table.source} has texts in {', '.join(found)}. Name one or two of them, as in "
-            f"--text_column {found[0]},{found[1]}."
+            f"--text_column {found[-2]},{found[-1]}."
         )
     return found
 
 
-def _is_prose(table: Table, column: str, main: str) -> bool:
-    """Beside a column that is called text, only a column with a text's name counts."""
-    cells = table.text(column).head(200)
-    cells = cells[cells != ""]
-    if cells.nunique() <= len(cells) / 10 or len(table.frame.columns) < 3:
-        return False
-    words = np.mean([len(re.findall(r"[\u3040-\u9fff]|[^\W\d]+", cell)) for cell in cells])
-    if _TEXT_NAMES.fullmatch(plain_name(column)):
-        return bool(words >= 1)
-    is_varied = cells.nunique() > len(cells) / 4 and " " in "".join(cells)
-    return bool(words >= 3 and is_varied and plain_name(main) != "text")
+def _columns_of_prose(table: Table, label_name: str | None) -> list[str]:
+    """A second text has a text's name, or is the only column besides the first and the label."""
+    label = table.find(*([label_name] if label_name else _LABEL_NAMES))
+    counts = {column: table.text(column).nunique() for column in table.frame}
+    others = [column for column in table.frame if column != label]
+    if not label and len(others) == 2:  # The label is the one that repeats, however long it is.
+        others = [column for column in others if counts[column] > max(counts.values()) / 2]
+    main = find_text_column(table, None, among=others)
+
+    def is_second_text(column: str) -> bool:
+        cells = table.text(column).head(200)
+        words = np.mean([len(re.findall(r"[\u3040-\u9fff]|[^\W\d]+", cell)) for cell in cells])
+        rest = [each for each in table.frame if each not in (main, column)]
+        if not rest or counts[column] <= counts[label or min(rest, key=counts.__getitem__)]:
+            return False  # It may be the label, or another spelling of it.
+        is_its_twin = re.sub("[12]", "", column) == re.sub("[12]", "", main) and not main.isdigit()
+        if is_its_twin or _TEXT_NAMES.fullmatch(plain_name(column)):
+            return bool(words > 0)
+        return bool(len(rest) == 1 and words >= 2 and plain_name(main) != "text")
+
+    return [c for c in table.frame if c == main or (c in others and is_second_text(c))]
 
 
 def find_label_column(table: Table, name: str | None, text_columns: list[str]) -> str:
@@ -112,7 +114,7 @@ def hold_out_label_sets(label_sets: list[list[str]], fraction: float) -> np.ndar
     order = sorted(np.random.RandomState(0).permutation(len(keys)), key=keys.__getitem__)
     held = np.zeros(len(keys), bool)
     held[order] = np.diff(np.floor(np.arange(len(keys) + 1) * fraction)) > 0
-    return held
+    return held & np.array([not key or key[0][0] > 1 for key in keys])  # A label's only row stays.
 
 
 def hash_pair(texts: Sequence[str], limit: int) -> list[int]:

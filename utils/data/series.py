@@ -49,10 +49,11 @@ def assign_roles(
     time = [] if order else named or recognised
     asks = not (order or table.options.legacy_reading)
     if time and not keys:
-        series = find_series(table, read_time(table, time), {target, *time, *tells_time})
+        times = read_time(table, time)
+        series = find_series(table, times, {target, *time, *tells_time})
         keys = table.columns(series, "--series_column")
         if asks:
-            refuse_keys_of_a_day(table, keys, time)
+            refuse_keys_of_a_day(table, keys, time, times)
     elif asks and not time:
         refuse_backward_columns(table, [c for c in table.frame if c not in (target, *keys)])
     roles = Roles(target, time, ",".join(keys) or None, [target], [], layout=table.layout)

@@ -2,11 +2,12 @@
 
 import difflib
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import pandas as pd
 
 from .delimited import read_aligned, read_cells
@@ -18,6 +19,8 @@ from .report import LeftOut
 from .sources import resolve, suffix_of
 from .text_files import is_compressed, open_bytes, open_text
 from .workbooks import read_workbook
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -35,8 +38,7 @@ class Table:
     """The decimal signs that its columns show, once a column has needed to ask."""
     formats: dict[str, str] = field(default_factory=dict)
     """How columns turned out to be written. A run's own settle what a later file leaves open."""
-    numbers: dict[tuple[str, int, bool], Any] = field(default_factory=dict)
-    """What `read_numbers` has returned, by the column and all else that it depends on."""
+    _results: dict[Hashable, Any] = field(default_factory=dict)
     layout: list[int] = field(default_factory=list)
     """Without a header: where in a line each of its columns stands."""
 
@@ -46,7 +48,7 @@ class Table:
 
     def scratch_copy(self) -> "Table":
         """For trying a reading that may not be kept."""
-        return replace(self, notes=[], formats=dict(self.formats), numbers={})
+        return replace(self, notes=[], formats=dict(self.formats), _results={})
 
     def find(self, *names: str) -> str | None:
         """The column that bears the first of these names, in any case and spacing."""
@@ -89,6 +91,18 @@ class Table:
             where = [value == error.object for value in values]
             raise self.error(column, where, "has half of a character. Mend it.") from None
 
+    def once(self, key: Hashable, work: Callable[[], T]) -> T:
+        """The result of `work`, which is kept while the table's rows and decimal sign stay."""
+        key = (key, len(self.frame), self.has_decimal_commas)
+        if key not in self._results:
+            self._results[key] = work()
+        return self._results[key]
+
+    def distinct(self, column: str) -> tuple[pd.Series, np.ndarray]:
+        """The column's different texts, which are often few, and each row's place among them."""
+        places, texts = self.once(("distinct", column), self.text(column).factorize)
+        return pd.Series(texts), places
+
     def keys(self, column: str) -> pd.Series:
         """The column as labels or categories. Look-alikes take their most common spelling."""
         text = self.text(column)
@@ -122,15 +136,8 @@ class Table:
             raise DataError(f"{self.source} has no usable rows: {'; '.join(self.notes)}.")
 
 
-def by_value(text: pd.Series, function: Callable[[pd.Series], pd.Series]) -> pd.Series:
-    """`function(text)`, which is computed once for each distinct value."""
-    codes, distinct = text.factorize()
-    return function(pd.Series(distinct)).take(codes).set_axis(text.index)
-
-
 def is_gap(table: Table, text: pd.Series) -> pd.Series:
-    missing = table.options.missing_values
-    return by_value(text, lambda each: each.str.lower().isin(GAPS) | each.isin(missing))
+    return text.str.lower().isin(GAPS) | text.isin(table.options.missing_values)
 
 
 def read_table(

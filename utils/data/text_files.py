@@ -11,7 +11,7 @@ from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 
-from charset_normalizer import from_bytes
+from charset_normalizer import CharsetMatch, from_bytes
 
 from .limits import MAX_DEPTH, MAX_LINE, require_within
 from .options import DataError
@@ -53,15 +53,31 @@ def _sample(path: Path) -> bytes:
         found = (before + each for before, each in pairs if not each.isascii() or b"\0" in each)
         sample = next(found, b"") + file.read(_BLOCK)
         is_whole = not file.read(1)
-    # It must not end inside a character.
-    ends = (end for end in range(len(sample), 0, -4) if is_whole or sample[end - 1] < 0x80)
+    if is_whole:
+        return sample
+    # It must end between two characters: after whole units, and before no continuation byte.
+    ends = (end for end in range(len(sample) - 4, 0, -4) if not 0x80 <= sample[end] < 0xC0)
     return sample[: next(ends, None)]
 
 
+def _rank(match: CharsetMatch) -> tuple[bool, bool, bool, bool, CharsetMatch]:
+    """By itself, the library takes some tables of prices for UTF-16, and some UTF-8 for cp1252."""
+    lines = str(match).count("\n")
+    has_nul_in_each_line = str(match).count("\0") >= max(1, lines)
+    return (
+        has_nul_in_each_line,
+        not lines,
+        match.encoding != "utf_8",
+        match.encoding != "cp1252",
+        match,
+    )
+
+
 def _encoding_of(path: Path, notes: list[str]) -> str:
-    matches = from_bytes(_sample(path), cp_isolation=_ENCODINGS, preemptive_behaviour=False)
-    # The library would rank the code page above UTF-8 for a short table with a euro sign.
-    match = min(matches, key=lambda each: (each.encoding != "utf_8", each), default=None)
+    matches = from_bytes(
+        _sample(path), threshold=1, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    )
+    match = min(matches, key=_rank, default=None)
     if match is None:
         raise DataError(
             f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Set --encoding, such as cp1251, "
@@ -69,7 +85,8 @@ def _encoding_of(path: Path, notes: list[str]) -> str:
         )
     if match.encoding == "utf_8":
         return "utf-8-sig"
-    notes.append(f"read {path.name} as {match.encoding} (--encoding)")
+    words = " ".join([word for word in str(match).split() if not word.isascii()][:3])
+    notes.append(f'read {path.name} as {match.encoding}, which gives "{words:.40}" (--encoding)')
     return match.encoding
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 from .dates import MONTH_NAME, MONTHS, count_turns, with_century
 from .grid import plain_name
 from .options import DataError
-from .tables import Table, by_value, is_gap
+from .tables import Table, is_gap
 from .times import (
     add_clock,
     compact_dates,
@@ -41,7 +41,9 @@ _PART_VALUES = {
 _TIME_NAMES = (
     r"(.* )?(date|datetime|timestamp|unix|unixtime)( .*)?|(unix )?time|ts|t|epoch|period|step"
 )
-_STAMP_NAMES = re.compile(r"time|date|stamp|epoch|unix|utc|created|updated|\b(at|ts|t|dt|when)\b")
+_STAMP_NAMES = re.compile(
+    r"stamp|epoch|unix|utc|created|updated|recorded|logged|\b(time|date|datetime|at|ts|t|dt|when)\b"
+)
 _CLOCK_NAMES = re.compile("(?i)time|hour|clock|zeit|hora|heure")
 _COUNTER_NAMES = r"no\.?|nr|#|id|row|row (id|number)|index|idx|unnamed:? \d+|index level 0"
 
@@ -123,14 +125,16 @@ def recognise_time(
         chosen = next(([*chosen, c] for c in finer if _tells_apart(table, chosen, c)), chosen)
     if "half" in parts and not table.options.legacy_reading:
         time = read_time(table.scratch_copy(), chosen)
-        if time.dtype.kind == "M" and time.dt.hour.max() <= 12:
+        is_of_12_hours = time.dtype.kind == "M" and time.dt.hour.max() <= 12
+        if is_of_12_hours and (time.dt.hour.any() or _tells_apart(table, chosen, parts["half"])):
             chosen = [*chosen, parts["half"]]
     return chosen, dates + clocks + certain + stamps + counters + chosen
 
 
 def _plain_numbers(table: Table, column: str) -> pd.Series:
-    to_numbers = partial(pd.to_numeric, errors="coerce")
-    return by_value(table.text(column), to_numbers).astype("float64")
+    texts, places = table.distinct(column)
+    numbers = pd.to_numeric(texts, errors="coerce").to_numpy(np.float64, na_value=np.nan)
+    return pd.Series(numbers[places], table.frame.index)
 
 
 def _kind_of(table: Table, column: str) -> str:
@@ -159,14 +163,18 @@ def _is_unix_time(table: Table, column: str, values: pd.Series) -> bool:
     units = [unit for unit in (1, 1e3) if 1e9 < values.min() / unit < 2.2e9]
     if not units or table.options.legacy_reading or _STAMP_NAMES.search(plain_name(column)):
         return bool(units)
-    steps = np.abs(np.diff(np.unique(values.dropna()))) / units[0]
+    steps = np.diff(np.unique(values.dropna())) / units[0]
     is_even = (steps == np.median(steps)).mean() > 0.6
-    return bool((steps % 60 == 0).mean() > 0.9 or (is_even and 60 % np.median(steps) == 0))
+    is_clocklike = (steps % 30 == 0).mean() > 0.9 or (is_even and 60 % np.median(steps) == 0)
+    is_shared_by_series = (values.value_counts() > 1).all() and len(steps) > len(values) / 20
+    if not (is_clocklike or is_shared_by_series):
+        table.note(f"{column} is taken for a measurement, and not for Unix time (--time_column)")
+    return bool(is_clocklike or is_shared_by_series)
 
 
 def _part_of(table: Table, column: str) -> str | None:
     """Which part of a date the column holds, by its values (Q1, M03, May) or its name and range."""
-    name, text = plain_name(column), pd.Series(table.text(column).unique())
+    name, text = plain_name(column), table.distinct(column)[0]
     text = text[~is_gap(table, text)]
     for part, spelling in _PART_VALUES.items():
         if len(text) and all(re.fullmatch(spelling, v, re.IGNORECASE) for v in text):
@@ -246,6 +254,10 @@ def _choose(table: Table, candidates: list[list[str]]) -> list[str]:
 
 def read_time(table: Table, columns: list[str]) -> pd.Series:
     """Timestamps, or plain numbers where the column only orders the rows."""
+    return table.once(("time", *columns), partial(_read_time, table, columns))
+
+
+def _read_time(table: Table, columns: list[str]) -> pd.Series:
     first, *others = columns
     if others and _part_of(table, others[-1]) == "half":
         return _in_half_of_day(table, others[-1], read_time(table, columns[:-1]))
@@ -315,7 +327,7 @@ def _part_numbers(table: Table, column: str, part: str) -> np.ndarray:
     text = table.text(column)
     if (
         part in _PART_VALUES
-        and text.drop_duplicates().str.lower().str.fullmatch(_PART_VALUES[part]).any()
+        and table.distinct(column)[0].str.lower().str.fullmatch(_PART_VALUES[part]).any()
     ):
         text = text.str.lower()
         names = text.str[:3].map(dict(zip(MONTHS, range(1, 13), strict=True))).astype("float64")
@@ -331,9 +343,9 @@ def _add_part(table: Table, column: str, part: str, time: pd.Series) -> pd.Serie
         return add_clock(table, column, time)
     numbers = pd.Series(_part_numbers(table, column, part), time.index)
     if part == "hour":
-        digits = _clock_digits(
-            table.text(column).drop_duplicates(), numbers.drop_duplicates()
-        ) or int(table.formats.get(column, 0))
+        digits = _clock_digits(table.distinct(column)[0], numbers.drop_duplicates()) or int(
+            table.formats.get(column, 0)
+        )
         if digits:
             table.formats[column] = str(digits)
             table.note(f"{column} is read as {'HHMMSS'[:digits]}")

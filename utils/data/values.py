@@ -1,5 +1,7 @@
 """Numbers from a table's text. What could be read in two ways is refused."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 
@@ -16,10 +18,8 @@ _STYLES = {
 
 def read_numbers(table: Table, column: str, required: bool = False) -> np.ndarray | None:
     """The column as floats, with NaN for gaps. None if it is text, and numbers are not required."""
-    key = (column, len(table.frame), table.has_decimal_commas)
-    if table.numbers.get(key) is None:
-        table.numbers[key] = _read_numbers(table, column, required)
-    return table.numbers[key]
+    numbers = table.once(("numbers", column), partial(_read_numbers, table, column, required))
+    return _read_numbers(table, column, required) if numbers is None and required else numbers
 
 
 def _read_numbers(table: Table, column: str, required: bool) -> np.ndarray | None:
@@ -51,8 +51,11 @@ def _stored_numbers(table: Table, column: str) -> np.ndarray:
 def _from_text(
     table: Table, column: str, is_stored: np.ndarray, required: bool
 ) -> np.ndarray | None:
-    codes, distinct = table.text(column).mask(is_stored, "").factorize()
-    gaps, text = is_gap(table, pd.Series(distinct)), _bare_digits(pd.Series(distinct))
+    distinct, codes = table.distinct(column)
+    if is_stored.any():  # Those cells count as gaps here.
+        codes, texts = table.text(column).mask(is_stored, "").factorize()
+        distinct = pd.Series(texts)
+    gaps, text = is_gap(table, distinct), _bare_digits(distinct)
     gaps |= text == "-"  # an accountant's "- €"
     fits = {
         style: (text.str.fullmatch(form) | gaps).to_numpy(bool)[codes]

@@ -300,6 +300,7 @@ def test_a_stream_of_datasets_is_shared_by_its_shards():
 
 
 @pytest.mark.oldest
+@pytest.mark.slow
 def test_a_stream_of_datasets_keeps_its_rows_and_is_known_by_its_files():
     datasets = pytest.importorskip("datasets")
 

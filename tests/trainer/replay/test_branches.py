@@ -91,6 +91,7 @@ def test_new_data_goes_on_where_the_order_still_holds(change, batches):
     fit("cpu", 1, "run", NotesItsBatches, max_epochs=3, **branch | {"seed": 3}).refused("seed was")
 
 
+@pytest.mark.slow
 def test_compare_names_the_setting_the_step_and_the_tensors():
     fit("cpu", 1, "a", **IN_ORDER).ok()
     fit("cpu", 1, "b", resume_from="a", rewind_to=3, learning_rate=0.2).ok()

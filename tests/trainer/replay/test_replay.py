@@ -86,6 +86,7 @@ def test_a_row_has_its_worst_step_also_across_a_resume():
         assert series("run", f"train/worst_{name}_step") == [each.index(w) + 1 for w in worst]
 
 
+@pytest.mark.slow
 def test_it_follows_a_run_that_was_resumed_with_other_settings_to_the_bit():
     settings = NOISY | dict(deterministic=True, keep_last=1, max_epochs=3)
     fit("cpu", 1, "run", stop_at_step=3, **settings).ok()
