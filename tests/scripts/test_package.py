@@ -173,7 +173,12 @@ def test_a_new_project_with_a_tasks_file_is_that_task(site, options):
 def test_each_tasks_file_runs_as_a_projects_program(site):
     for task in TASKS:
         samestep(site, "new", task, "--task", task).ok()
-    code = f"import runpy\nfor task in {[*TASKS]}: runpy.run_path(task + '/train.py')[task.title()]"
+    names = {task: trainer.__name__ for task, trainer in TASKS.items()}
+    for task, name in names.items():
+        assert Path(task, "train.py").read_text().endswith(f" {name}.main()\n")
+    code = (
+        f"import runpy\nfor task, name in {names}.items(): runpy.run_path(task + '/train.py')[name]"
+    )
     shell(sys.executable, "-c", code, PYTHONPATH=site).ok()
 
 

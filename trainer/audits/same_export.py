@@ -1,7 +1,7 @@
 """The audit that an export, loaded as its users will load it, gives the trained model's outputs."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -37,7 +37,12 @@ def audited_export(
 
     def probe() -> torch.Tensor | None:
         # Without autocast, rounding hides less. But weights of half the width need it.
-        with nullcontext() if config.half_weights else torch.autocast(device.type, enabled=False):
+        precision: AbstractContextManager[None] = nullcontext()
+        if not config.half_weights:
+            precision = torch.autocast(device.type, enabled=False)
+        # One pass is not worth compiling the model again for.
+        stance = torch.compiler.set_stance("force_eager") if config.compile else nullcontext()
+        with precision, stance:
             outputs = outputs_of(task.model, device)
         return None if outputs is None else outputs.float().cpu()
 

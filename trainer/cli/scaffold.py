@@ -84,7 +84,8 @@ class _Project:
         code = (PACKAGE / "tasks" / f"{self.task}.py").read_text("utf-8")
         code = re.sub(r"^( *from )\. ", r"\1samestep.tasks ", code, flags=re.M)
         code = re.sub(r"^( *from )\.(?=\w)", r"\1samestep.tasks.", code, flags=re.M)
-        return f'{code}\n\nif __name__ == "__main__":\n    {self.task.title()}.main()\n'
+        (name,) = re.findall(rf"^class ({self.task})\(", code, flags=re.M | re.I)
+        return f'{code}\n\nif __name__ == "__main__":\n    {name}.main()\n'
 
     def _debug_configurations(self) -> str:
         text = _read(".vscode/launch.json").replace("trainer.launch", f"{self.library}.launch")
