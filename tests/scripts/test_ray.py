@@ -45,7 +45,7 @@ def lose_a_node():
     os._exit(job.wait())  # which ends every process in the namespace
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_a_job_that_loses_a_node_comes_back_smaller_and_ends_on_the_same_weights():
     pytest.importorskip("ray")
     alone = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]

@@ -207,9 +207,9 @@ def test_a_stream_whose_state_is_incomplete_resumes_exactly(make_stream, size, c
     assert ids_seen(make_stream, stops, global_batch_size=size) == unbroken
     has_whole_state = make_stream in (ShufflesWithTheGlobalGenerator, AugmentsWithoutASeed)
     output = capsys.readouterr().out
-    assert (
-        "did not come back" in output
-    ) != has_whole_state or make_stream is CountsItsEpochsAtTheirEnd
+    # Whether a state of `datasets` is tried at all depends on that library's version.
+    if make_stream not in (CountsItsEpochsAtTheirEnd, shuffled_by_datasets):
+        assert ("did not come back" in output) != has_whole_state
     assert "Warning" not in output
 
 

@@ -49,10 +49,19 @@ class ReadsAStream:
             if isinstance(part, np.random.Generator):
                 described.append(str(part.bit_generator.state))
             for value in getattr(part, "kwargs", {}).values():
-                if isinstance(value, list) and all(isinstance(item, str) for item in value):
-                    # datasets writes a compressed file as "gzip://name::path".
-                    described += lasting_names([item.rpartition("::")[2] for item in value])
+                described += _file_names_in(value)
         return hashlib.sha256(repr(described).encode()).hexdigest()
+
+
+def _file_names_in(value: object) -> list[str]:
+    if not isinstance(value, list):
+        return []
+    # datasets keeps a path either as it is, or as the first argument of a lazy FilesIterable.
+    paths = [getattr(item, "args", [item])[0] for item in value]
+    if not all(isinstance(path, str) for path in paths):
+        return []
+    # It writes a compressed file as "gzip://name::path".
+    return lasting_names([path.rpartition("::")[2] for path in paths])
 
 
 def _selects_across_shards(part: object) -> str | None:
