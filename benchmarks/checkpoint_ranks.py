@@ -31,7 +31,7 @@ SLOW_DISK = 20 * 2**20
 """Bytes a second, for each rank."""
 
 
-def _library(folder: str | None) -> Any:
+def import_library(folder: str | None) -> Any:
     """This one, or the release that has been unpacked under the name `released`."""
     if folder:
         sys.path.insert(0, folder)
@@ -49,7 +49,7 @@ def _job(library: Any, output_dir: str, callbacks: list[Any], **settings: Any) -
 
 def _save(release: str | None, output_dir: str, environment: dict[str, str], slow: bool) -> float:
     os.environ.update(environment)
-    library, times = _library(release), []
+    library, times = import_library(release), []
     files = importlib.import_module(f"{library.__name__}.checkpoint.tensor_files")
     add = files.TensorFile.add
 
@@ -72,7 +72,7 @@ def _save(release: str | None, output_dir: str, environment: dict[str, str], slo
 def _resume(release: str | None, output_dir: str, environment: dict[str, str]) -> list[float]:
     """The seconds until the state is restored, and the bytes that this rank has read by then."""
     os.environ.update(environment, SAMESTEP_CACHE=f"machine-{os.environ.get('RANK')}")
-    library, figures = _library(release), []
+    library, figures = import_library(release), []
 
     class Notes(library.Callback):  # type: ignore[name-defined]
         def on_start(self, trainer: Any) -> None:
@@ -98,7 +98,7 @@ def _one_round(ranks: int, release: str | None, server: S3Server) -> list[float]
     return [saving, read / size, seconds, gateway.sent / size, max(from_store)[0]]
 
 
-def _unpack_release(folder: Path) -> str:
+def unpack_release(folder: Path) -> str:
     archive = folder / "release.tar"
     command = ["git", "archive", "--prefix=released/", "-o", str(archive), f"{RELEASE}:trainer"]
     subprocess.run(command, check=True, cwd=Path(__file__).parent.parent)
@@ -114,7 +114,7 @@ def measure(data: Path, rounds: int) -> list[Table]:
     names = ["Save on a slow disk, s", "Disk: a rank reads", "Disk: resume, s"]
     rows = [["Ranks", *names, "S3: all ranks fetch", "S3: resume, s"]]
     with tempfile.TemporaryDirectory() as folder, S3Server(Path(folder)) as server:
-        releases = (None, _unpack_release(Path(folder)))
+        releases = (None, unpack_release(Path(folder)))
         for ranks in (1, 2, 4):
             found = [[_one_round(ranks, each, server) for each in releases] for _ in range(rounds)]
             now, before = (

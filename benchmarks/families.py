@@ -29,6 +29,7 @@ COLUMNS = {
     "export": "transformers loads the export to the trained model's logits",
     "generation": "A batch of prompts goes on for three tokens as each does alone",
     "tensor_parallel": "The update on 2 ranks equals that of one process",
+    "context_parallel": "So does the update on 2 ranks that split each sequence",
 }
 REASONS = {
     "sees the one before": "examples mix",
@@ -39,7 +40,12 @@ REASONS = {
     "rewrites": "rewrites weights",
     "would not find": "needs `--merge_lora`",
     "no plan|Cannot split": "no plan",
-    "changes its update": "inexact plan",
+    "changes the gradient": "the plan omits a weight",
+    "changes the output": "combines split features",
+    "attends to only": "sliding window",
+    "balancing loss is on": "router's loss",
+    "and not sdpa|cannot be replaced": "its own attention",
+    "outside attention|depend on the rest": "tokens mix",
     "does not divide": "too few heads",
     "lacks most weights": "weights do not load",
     "fails on a short text": "the model raises",
@@ -60,20 +66,20 @@ def measure(data: Path, rounds: int) -> list[Table]:
     with tempfile.TemporaryDirectory() as scratch:
         kinds = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
         (outcomes,) = on_ranks(1, 1, _in_one_process, Path(scratch), kinds)
-        add_tensor_parallel(outcomes, Path(scratch))
+        add_splits(outcomes, Path(scratch))
     return write_page(outcomes)
 
 
-def add_tensor_parallel(outcomes: Outcomes, scratch: Path) -> None:
-    planned = []
-    for kind, own in outcomes.items():
-        if isinstance(own.get("step"), float):
-            own["tensor_parallel"] = outcome_of(Checks(scratch / kind).has_a_plan)
-            planned += [kind] * isinstance(own["tensor_parallel"], float)
-    for first in range(0, len(planned), TYPES_PER_LAUNCH):
-        kinds = planned[first : first + TYPES_PER_LAUNCH]
-        for kind, split in on_ranks(2, 1, _split_by_tensors, scratch, kinds)[0].items():
-            outcomes[kind]["tensor_parallel"] = split
+def add_splits(outcomes: Outcomes, scratch: Path) -> None:
+    trained = [kind for kind, own in outcomes.items() if isinstance(own.get("step"), float)]
+    for kind in trained:
+        outcomes[kind]["tensor_parallel"] = outcome_of(Checks(scratch / kind).has_a_plan)
+    planned = [kind for kind in trained if outcomes[kind]["tensor_parallel"] == 0]
+    for check, kinds in (("tensor_parallel", planned), ("context_parallel", trained)):
+        for first in range(0, len(kinds), TYPES_PER_LAUNCH):
+            some = kinds[first : first + TYPES_PER_LAUNCH]
+            for kind, outcome in on_ranks(2, 1, _on_two_ranks, scratch, some, check)[0].items():
+                outcomes[kind][check] = outcome
 
 
 def write_page(outcomes: Outcomes) -> list[Table]:
@@ -113,10 +119,10 @@ def _in_one_process(scratch: Path, kinds: list[str]) -> Outcomes:
     return outcomes
 
 
-def _split_by_tensors(scratch: Path, kinds: list[str]) -> dict[str, float | str]:
+def _on_two_ranks(scratch: Path, kinds: list[str], check: str) -> dict[str, float | str]:
     outcomes = {}
     for kind in kinds:
-        outcomes[kind] = outcome_of(Checks(scratch / kind).tensor_parallel)
+        outcomes[kind] = outcome_of(getattr(Checks(scratch / kind), check))
         if str(outcomes[kind]).startswith("crashed"):  # the other rank may be waiting for this one
             raise SystemExit(f"{kind} {outcomes[kind]}")
     return outcomes

@@ -15,6 +15,8 @@ BENCHMARKS = {
     "saving": "how long a checkpoint stalls training",
     "store": "the same with an S3 server, beside a local disk (needs SeaweedFS)",
     "checkpoint_ranks": "saving and resuming on 1, 2 and 4 ranks (needs SeaweedFS and git)",
+    "many_ranks": "a rank's messages, sockets and memory on 2, 4 and 8 ranks (needs git)",
+    "long_sequences": "a long sequence's activations, on one rank and split over two",
     "streams": "a decode-bound ShardedStream beside a DataLoader, and how well it mixes",
     "sampling": "the samplers on 10 million lengths",
     "shakespeare": "time to a held-out loss of 1.88 (needs tiny_shakespeare.txt)",

@@ -4,6 +4,7 @@ Left to itself, transformers reads the positions back from the device to choose 
 """
 
 import inspect
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from .sequence_parts import Parts
 from .token_batch import beside, on_host
 
 try:
@@ -33,6 +35,13 @@ class Edges(NamedTuple):
     from_grid: Tensor
 
 
+class Lengths(NamedTuple):
+    """The same for a long row, where a grid of examples by the longest could be far larger."""
+
+    offsets: Tensor
+    on_host: np.ndarray
+
+
 def use_attention(model: Any, name: str) -> None:
     """A call that brings a real mask, as generation does, still gets transformers' own sdpa."""
     from transformers import AttentionInterface, AttentionMaskInterface
@@ -48,10 +57,15 @@ def no_mask(like: Tensor) -> Tensor:
     return like.new_empty((1, 1, 0, 0), dtype=torch.bool)
 
 
-def without_padding(batch: dict[str, Tensor]) -> tuple[dict[str, Any], Tensor]:
+def without_padding(
+    batch: dict[str, Tensor], is_long: bool = False
+) -> tuple[dict[str, Any], Tensor]:
     """The model's arguments for the batch as one row, and its targets' places in that row."""
     if "attention_mask" in batch:
-        raise ValueError("--padding_free cannot apply a batch's attention_mask. Leave out either.")
+        raise ValueError(
+            "--padding_free and --context_parallel cannot apply a batch's attention_mask. Leave "
+            "out either the flag or the mask."
+        )
     targets = batch["targets"]
     has_target = on_host(targets) >= 0
     is_text = has_target[:, ::-1].cumsum(1)[:, ::-1] > 0  # padding follows the last target
@@ -60,20 +74,28 @@ def without_padding(batch: dict[str, Tensor]) -> tuple[dict[str, Any], Tensor]:
     positions = (on_host(batch["position_ids"]) if "position_ids" in batch else columns)[is_text]
 
     offsets = np.append(np.flatnonzero((positions == 0) | (columns[is_text] == 0)), len(positions))
-    lengths = np.diff(offsets)
-    if len(lengths) == 1:  # torch.compile would make another graph for a size of 1
-        lengths = np.append(lengths, 0)
-    steps = np.arange(lengths.max())
-    grid = np.minimum(offsets[: len(lengths), None] + steps, len(positions) - 1)
-    parts = (offsets.astype(np.int32), grid, np.flatnonzero(steps < lengths[:, None]))
     kept = beside(targets, np.flatnonzero(is_text))
     arguments = {
         "input_ids": batch["input_ids"].flatten().index_select(0, kept)[None],
         "position_ids": beside(targets, positions[None]),
         "attention_mask": no_mask(targets),
-        "edges": Edges(*(beside(targets, part) for part in parts)),
+        "edges": (_lengths_of if is_long else _edges_of)(offsets.astype(np.int32), targets),
     }
     return arguments, beside(targets, np.flatnonzero(has_target[is_text]))
+
+
+def _edges_of(offsets: np.ndarray, like: Tensor) -> Edges:
+    lengths = np.diff(offsets)
+    if len(lengths) == 1:  # torch.compile would make another graph for a size of 1
+        lengths = np.append(lengths, 0)
+    steps = np.arange(lengths.max())
+    grid = np.minimum(offsets[: len(lengths), None] + steps, offsets[-1] - 1)
+    parts = (offsets, grid, np.flatnonzero(steps < lengths[:, None]))
+    return Edges(*(beside(like, part) for part in parts))
+
+
+def _lengths_of(offsets: np.ndarray, like: Tensor) -> Lengths:
+    return Lengths(beside(like, offsets), np.diff(offsets))
 
 
 def _attend(
@@ -82,7 +104,8 @@ def _attend(
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
-    edges: Edges | None = None,
+    edges: Edges | Lengths | None = None,
+    parts: Parts | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     """(rows, heads, tokens, width) -> (rows, tokens, heads, width)"""
@@ -102,28 +125,45 @@ def _attend(
     if special := [name for name in ("softcap", "s_aux") if options.get(name) is not None]:
         raise ValueError(f"its attention has a {special[0]}")
 
-    scale, dropout = options.get("scaling"), options.get("dropout", 0.0)
-    parts = [part[0].transpose(0, 1) for part in (query, key, value)]
+    attention = partial(
+        _within_examples, edges, options.get("scaling"), options.get("dropout", 0.0)
+    )
+    heads = (query, key, value)
+    mixed = attention(*heads) if parts is None else parts.attend(attention, *heads)
+    return mixed.transpose(1, 2), None
+
+
+def _within_examples(
+    edges: Edges | Lengths,
+    scale: float | None,
+    dropout: float,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+) -> Tensor:
+    """Causal attention in each example of a single row. All are (1, heads, tokens, width)."""
     groups = query.shape[1] // key.shape[1]
     if groups > 1:
-        parts[1:] = [part.repeat_interleave(groups, 1) for part in parts[1:]]
+        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+    by_token = [part[0].transpose(0, 1) for part in (query, key, value)]
+    causal = partial(F.scaled_dot_product_attention, dropout_p=dropout, is_causal=True, scale=scale)
+
     if has_varlen_kernel(query, value) and not dropout:
-        query, key, value = (part.to(value.dtype) for part in parts)  # rotary angles are in fp32
-        offsets, longest = edges.offsets, edges.grid.shape[1]
+        query, key, value = (part.to(value.dtype) for part in by_token)  # rotary angles are in fp32
+        offsets = edges.offsets
+        longest = edges.grid.shape[1] if isinstance(edges, Edges) else int(edges.on_host.max())
         mixed: Any = varlen_attn(
             query, key, value, offsets, offsets, longest, longest, scale=scale, window_size=(-1, 0)
         )
-        return mixed[None], None
-
-    # Padded again, for attention alone.
-    places, shape = edges.grid.flatten(), edges.grid.shape
-    query, key, value = (
-        p.index_select(0, places).unflatten(0, shape).transpose(1, 2) for p in parts
-    )
-    mixed = F.scaled_dot_product_attention(
-        query, key, value, dropout_p=dropout, is_causal=True, scale=scale
-    )
-    return mixed.transpose(1, 2).flatten(0, 1).index_select(0, edges.from_grid)[None], None
+    elif isinstance(edges, Lengths):
+        examples = (part.split(edges.on_host.tolist(), 2) for part in (query, key, value))
+        return torch.cat([causal(*example) for example in zip(*examples, strict=True)], 2)
+    else:
+        # Padded again, for attention alone.
+        places, shape = edges.grid.flatten(), edges.grid.shape
+        padded = (p.index_select(0, places).unflatten(0, shape).transpose(1, 2) for p in by_token)
+        mixed = causal(*padded).transpose(1, 2).flatten(0, 1).index_select(0, edges.from_grid)
+    return mixed.transpose(0, 1)[None]
 
 
 def has_varlen_kernel(query: Tensor, value: Tensor) -> bool:

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -12,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from .attention import PADDED, PADDING_FREE, no_mask, without_padding
 from .decoder import Decoder
 from .output_loss import OutputLoss
+from .sequence_parts import Parts, Split
 from .token_batch import present_targets, target_places
 
 LLAMA_FAMILY = ("llama", "mistral", "qwen2", "qwen3")
@@ -21,8 +23,6 @@ TENSOR_STYLES = {
     "replicated_with_grad_allreduce": "headwise",
 }
 """Hugging Face's ways to split a layer, each with its name here."""
-WRONG_TENSOR_PLANS = ("apertus", "apertus1p5_text", "gemma3n_text", "param2moe", "sarvam_moe")
-"""Split by their own plans, these take another step than one process. See benchmarks/families."""
 _INPUTS = ("input_ids", "position_ids", "attention_mask")
 FOR_MODEL = "for_model/"
 """It begins the keys of a batch's further inputs to the model, such as its pictures."""
@@ -41,20 +41,20 @@ def target_logits(model: Any, batch: Batch) -> torch.Tensor:
 
 def logits_and_router_loss(model: Any, batch: Batch) -> tuple[torch.Tensor, torch.Tensor | None]:
     """`target_logits`, and the weighted balancing loss if the model's config asks for one."""
-    run, shape, places = _prepare_call(model, batch)
+    run, shape, at_targets = _prepare_call(model, batch)
     head, selected = output_layer(model), []
 
     def select(_: nn.Module, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor | None:
         if inputs[0].shape[:-1] != shape:
             return None
         selected.append(True)
-        return _at(places, inputs[0])[None]
+        return at_targets(inputs[0])[None]
 
     # A hook, so that whatever the model does after its output layer still happens.
     with nullcontext() if head is None else head.register_forward_pre_hook(select):
         output = run()
     logits = getattr(output, "logits", output)
-    logits = logits.squeeze(0) if selected else _at(places, logits)  # [0] would copy the gradient
+    logits = logits.squeeze(0) if selected else at_targets(logits)  # [0] would copy the gradient
     return logits, _router_loss(model, output)
 
 
@@ -62,17 +62,28 @@ def losses_and_router_loss(
     model: Any, batch: Batch, loss: OutputLoss
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Each target's loss, without the logits. For a model that `has_plain_output_layer`."""
-    run, _, places = _prepare_call(model, batch)
+    run, _, at_targets = _prepare_call(model, batch)
     head, hidden = output_layer(model), []
 
     def take(_: nn.Module, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
-        hidden.append(_at(places, inputs[0]))
+        hidden.append(at_targets(inputs[0]))
         return inputs[0][:1, :1].detach()
 
     with head.register_forward_pre_hook(take):
         output = run()
-    losses = loss(hidden[0], head.weight, head.bias, present_targets(batch["targets"]))
+    targets = present_targets(batch["targets"])
+    if split := sequence_split_of(model):
+        # Each rank takes as many targets, wherever they lie. The sum comes only after the join.
+        own_hidden, own_targets = split.own_part(hidden[0], 0), split.own_part(targets, 0)
+        own = replace(loss, is_summed=False)(own_hidden, head.weight, head.bias, own_targets)
+        losses = split.join(own, len(targets), 0)
+    else:
+        losses = loss(hidden[0], head.weight, head.bias, targets)
     return losses, _router_loss(model, output)
+
+
+def sequence_split_of(model: Any) -> Split | None:
+    return vars(model).get("sequence_split")
 
 
 def output_layer(model: Any) -> Any:
@@ -106,11 +117,21 @@ def _without_adapters(model: Any) -> Any:
     return model.get_base_model() if hasattr(type(model), "get_base_model") else model
 
 
-def _prepare_call(model: Any, batch: Batch) -> tuple[Callable[[], Any], torch.Size, torch.Tensor]:
-    """The forward pass, the shape of the tokens that it takes, and the targets' places in them."""
+class _Call(NamedTuple):
+    run: Callable[[], Any]
+    """The forward pass."""
+    shape: torch.Size
+    """Of the tokens that reach its output layer."""
+    at_targets: Callable[[torch.Tensor], torch.Tensor]
+    """From a row for each of those tokens to a row for each target."""
+
+
+def _prepare_call(model: Any, batch: Batch) -> _Call:
     if isinstance(model, Decoder):
-        tokens = batch["input_ids"]
-        return partial(model, tokens), tokens.shape, target_places(batch["targets"])
+        tokens, places = batch["input_ids"], target_places(batch["targets"])
+        return _Call(partial(model, tokens), tokens.shape, partial(_at, places))
+    if split := sequence_split_of(model):
+        return _call_on_own_part(model, batch, split)
     if model.config.get_text_config()._attn_implementation == PADDING_FREE:
         inputs, places = without_padding(batch)
     else:
@@ -118,7 +139,22 @@ def _prepare_call(model: Any, batch: Batch) -> tuple[Callable[[], Any], torch.Si
         inputs = {name: batch[name] for name in _INPUTS if name in batch}
         inputs |= {k.removeprefix(FOR_MODEL): v for k, v in batch.items() if FOR_MODEL in k}
         places = target_places(batch["targets"])
-    return partial(model, **inputs, use_cache=False), inputs["input_ids"].shape, places
+    run = partial(model, **inputs, use_cache=False)
+    return _Call(run, inputs["input_ids"].shape, partial(_at, places))
+
+
+def _call_on_own_part(model: Any, batch: Batch, split: Split) -> _Call:
+    """The examples are joined into one row, so that no rank is left with a part of the padding."""
+    inputs, places = without_padding(batch, is_long=True)
+    length = inputs["input_ids"].shape[1]
+    for name in ("input_ids", "position_ids"):
+        inputs[name] = split.own_part(inputs[name])
+
+    def run() -> Any:
+        with split.own_random_numbers(places.device):
+            return model(**inputs, parts=Parts(split, length), use_cache=False)
+
+    return _Call(run, inputs["input_ids"].shape, lambda own: _at(places, split.join(own, length)))
 
 
 def _at(places: torch.Tensor, by_token: torch.Tensor) -> torch.Tensor:
@@ -275,6 +311,10 @@ def split_of_linear_layers(model: Any) -> dict[str, str]:
             **{f"blocks.*.{name}": "colwise" for name in widening},
             **{f"blocks.*.{name}": "rowwise" for name in ("attention.out", "down")},
         }
-    plan = model.config.base_model_tp_plan
-    prefix = model.base_model_prefix
-    return {f"{prefix}.{path}": TENSOR_STYLES[style] for path, style in plan.items()}
+    base = _without_adapters(model)
+    plan = {}
+    for path, module in model.named_modules():
+        if module is base.base_model:
+            patterns = base.config.base_model_tp_plan.items()
+            plan = {f"{path}.{pattern}": TENSOR_STYLES[style] for pattern, style in patterns}
+    return plan

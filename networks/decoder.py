@@ -1,10 +1,13 @@
 """A compact decoder: rotary positions, RMSNorm, SDPA, a gated MLP and tied embeddings."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import nn
 from torch.nn import functional as F
+
+from .sequence_parts import Parts, Split
 
 
 class Attention(nn.Module):
@@ -16,18 +19,19 @@ class Attention(nn.Module):
             nn.Linear(width, width, bias=False) for _ in range(4)
         )
 
-    def forward(self, hidden: torch.Tensor, turns: torch.Tensor) -> torch.Tensor:
+    def forward(
+        self, hidden: torch.Tensor, turns: torch.Tensor, parts: Parts | None = None
+    ) -> torch.Tensor:
         query, key, value = (
             layer(hidden).unflatten(-1, (-1, self.head_width))
             for layer in (self.query, self.key, self.value)
         )
-        mixed = F.scaled_dot_product_attention(
-            _rotate(query, turns).transpose(1, 2),
-            _rotate(key, turns).transpose(1, 2),
-            value.transpose(1, 2),
-            dropout_p=self.dropout if self.training else 0.0,
-            is_causal=True,
-        )
+        heads = [
+            each.transpose(1, 2) for each in (_rotate(query, turns), _rotate(key, turns), value)
+        ]
+        dropout = self.dropout if self.training else 0.0
+        attention = partial(F.scaled_dot_product_attention, dropout_p=dropout, is_causal=True)
+        mixed = attention(*heads) if parts is None else parts.attend(attention, *heads)
         return self.out(mixed.transpose(1, 2).flatten(2))
 
 
@@ -55,14 +59,17 @@ class Block(nn.Module):
         self.down = nn.Linear(inner, width, bias=False)
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, hidden: torch.Tensor, turns: torch.Tensor) -> torch.Tensor:
-        hidden = hidden + self.dropout(self.attention(self.attention_norm(hidden), turns))
+    def forward(
+        self, hidden: torch.Tensor, turns: torch.Tensor, parts: Parts | None = None
+    ) -> torch.Tensor:
+        hidden = hidden + self.dropout(self.attention(self.attention_norm(hidden), turns, parts))
         normed = self.mlp_norm(hidden)
         return hidden + self.dropout(self.down(F.silu(self.gate(normed)) * self.up(normed)))
 
 
 class Decoder(nn.Module):
     turns: torch.Tensor
+    sequence_split: Split | None = None
 
     def __init__(
         self,
@@ -90,10 +97,19 @@ class Decoder(nn.Module):
 
     def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
         """(batch, length) -> logits, (batch, length, vocabulary)"""
-        hidden = self.embed(input_ids)
-        for block in self.blocks:
-            hidden = block(hidden, self.turns[: hidden.shape[1]])
-        return self.head(self.norm(hidden))
+        length = input_ids.shape[1]
+        turns = self.turns[:length]
+        if (split := self.sequence_split) is None:
+            hidden = self.embed(input_ids)
+            for block in self.blocks:
+                hidden = block(hidden, turns)
+            return self.head(self.norm(hidden))
+
+        with split.own_random_numbers(input_ids.device):
+            hidden, turns = self.embed(split.own_part(input_ids)), split.own_part(turns, dim=0)
+            for block in self.blocks:
+                hidden = block(hidden, turns, Parts(split, length))
+        return self.head(split.join(self.norm(hidden), length))
 
     def generate(
         self,

@@ -47,7 +47,11 @@ count_gpus() {
 launch() {
     backend=$1
     shift
-    if [ "$backend" = deepspeed ]; then set_up deepspeed; else set_up; fi
+    case $backend in
+    deepspeed) set_up deepspeed ;;
+    xla) python=${PYTHON:-python3} ;; # torch_xla needs an older torch than .venv has
+    *) set_up ;;
+    esac
     entry=$root/${backend}_train.py
     [ -f "$entry" ] || entry=$root/train.py
     entry=${ENTRY:-$entry}
@@ -58,7 +62,7 @@ launch() {
     case " $* " in
     *" --help "* | *" -h "* | *" --mode check "* | *" --mode=check "*) exec "$python" "$entry" "$@" ;;
     esac
-    if [ "$backend" = cpu ]; then
+    if [ "$backend" = cpu ] || [ "$backend" = xla ]; then
         ranks=${NPROC:-1}
     elif [ -n "${NPROC:-}" ]; then
         ranks=$NPROC

@@ -83,7 +83,7 @@ class GRPOConfig(FinetuneConfig):
                 raise TrainerError(f"--{flag} is for fine-tuning, and not for GRPO. Leave it out.")
         if self.lora_dropout:
             raise TrainerError("GRPO trains without dropout, as it samples. Drop --lora_dropout.")
-        if self.tensor_parallel > 1 or self.pipeline_parallel > 1:
+        if max(self.tensor_parallel, self.context_parallel, self.pipeline_parallel) > 1:
             raise TrainerError("Each rank samples with the whole model, so GRPO cannot split it.")
         if not self.reward or len(self.reward_weights or self.reward) != len(self.reward):
             raise TrainerError("Give a --reward, and as many --reward_weights as rewards, or none.")

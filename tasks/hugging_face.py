@@ -300,7 +300,8 @@ class PretrainedModel:
             )
 
     def _check_layout(self, world_size: int) -> None:
-        if self.config.tensor_parallel == 1 and self.config.pipeline_parallel == 1:
+        config = self.config
+        if config.tensor_parallel == config.context_parallel == config.pipeline_parallel == 1:
             return
         described = self.files.config.get_text_config()
         heads = getattr(described, "num_attention_heads", 1)

@@ -13,7 +13,6 @@ from networks.attention import PADDED, PADDING_FREE, use_attention
 from networks.causal_lm import (
     LLAMA_FAMILY,
     TENSOR_STYLES,
-    WRONG_TENSOR_PLANS,
     Batch,
     attention_span,
     balances_experts,
@@ -33,6 +32,7 @@ from networks.token_batch import as_token_batch, by_position, on_host, present_t
 from trainer import (
     Callback,
     PipelineLayer,
+    SequenceSplit,
     TrainerError,
     compiled,
     notice,
@@ -47,6 +47,7 @@ from .file_task import FileTask
 from .generation import Prompt, TextGenerator
 from .hugging_face import PROBE_TEXT, HuggingFaceConfig, ModelFiles
 from .inspection import InspectionFlags, callbacks_for
+from .lora import with_adapters_split
 
 LARGE_VOCABULARY = 10_000
 
@@ -314,29 +315,31 @@ class LanguageModel(FileTask):
             self.logit_transform = probes.find_logit_transform(model)
         described = model.config.get_text_config()
         is_plain = described.model_type in LLAMA_FAMILY and not attention_span(described)
-        if getattr(self.config, "padding_free", False):
-            self.leave_out_padding(model)
+        if self.config.context_parallel > 1:
+            self.leave_out_padding(model, "--context_parallel", probes.WITHOUT_CONTEXT_PARALLEL)
+            if self.world.is_main:
+                probes.check_sequence_split(model, self.longest_input())
+        elif getattr(self.config, "padding_free", False):
+            self.leave_out_padding(model, "--padding_free", probes.INSTEAD_OF_PACKING)
         elif is_plain and described._attn_implementation == "sdpa":
             use_attention(model, PADDED)
 
-    def leave_out_padding(self, model: Any) -> None:
+    def leave_out_padding(self, model: Any, flag: str, advice: str) -> None:
         config, described = self.config, model.config.get_text_config()
         span, attention = attention_span(described), described._attn_implementation
         problems = {
             f"it uses {attention} attention, and not sdpa": attention != "sdpa",
-            f"it attends to only {span} tokens, which is below --max_length": (
-                span and span < config.max_length
+            f"it attends to only {span} tokens, which is fewer than a sequence may have": (
+                span and span < self.longest_input()
             ),
             "its router's balancing loss is on": balances_experts(described),
             "a pipeline sends padded rows between its stages": config.pipeline_parallel > 1,
         }
+        refusal = f"{flag} does not work with this {described.model_type} model"
         if problem := next((message for message, found in problems.items() if found), None):
-            raise TrainerError(
-                f"--padding_free does not work with this {described.model_type} model: {problem}. "
-                f"{probes.INSTEAD_OF_PACKING}"
-            )
+            raise TrainerError(f"{refusal}: {problem}. {advice}")
         if self.world.is_main:
-            probes.check_padding_free(model)
+            probes.check_padding_free(model, refusal, advice)
         use_attention(model, PADDING_FREE)
 
     def check_fits(self, tokens: int, flag: str) -> None:
@@ -355,11 +358,6 @@ class LanguageModel(FileTask):
 
     def check_can_split(self) -> None:
         kind = self.model_files.config.model_type
-        if self.config.tensor_parallel > 1 and kind in WRONG_TENSOR_PLANS:
-            raise TrainerError(
-                f"Splitting a {kind} model by its own plan changes its update. The nearest layout "
-                "that works is --tensor_parallel 1."
-            )
         styles = set((self.model_files.config.base_model_tp_plan or {}).values())
         can_split = {
             "pipeline_parallel": kind in LLAMA_FAMILY,
@@ -373,7 +371,11 @@ class LanguageModel(FileTask):
                 )
 
     def tensor_parallel_plan(self, model: Any) -> dict[str, str]:
-        return split_of_linear_layers(model)
+        return with_adapters_split(split_of_linear_layers(model), model)
+
+    def split_sequences(self, model: Any, split: SequenceSplit) -> None:
+        if isinstance(model, Decoder) or self.config.mode != "predict":
+            model.sequence_split = split
 
     def pipeline_layers(self, model: Any) -> list[PipelineLayer]:
         return [PipelineLayer(function, *modules) for function, modules in split_into_layers(model)]

@@ -25,6 +25,7 @@ from trainer import (
     setting,
     warn,
 )
+from trainer.model.blocks import path_matches
 from utils.data.options import DataError
 
 from . import generation
@@ -67,11 +68,6 @@ class LoraFlags:
         others = (self.lora_alpha, self.lora_dropout, self.lora_targets, self.lora_options)
         if not self.lora_rank and (any(others) or self.merge_lora):
             raise TrainerError("The LoRA settings have no effect without a --lora_rank.")
-        if self.lora_rank and self.tensor_parallel > 1:
-            raise TrainerError(
-                "A model's tensor-parallel plan does not cover LoRA's adapters. The nearest layout "
-                "that works is --tensor_parallel 1, where FSDP shards the base."
-            )
 
 
 @dataclass
@@ -109,7 +105,8 @@ class Lora:
                     f"an adapter cannot hold --model_config. If {', '.join(changes)} changes the "
                     "model's outputs, the export will be refused: add --merge_lora."
                 )
-        make_lora_lean(model)
+        if self.config.tensor_parallel == 1:  # A split layer works only if it is called.
+            make_lora_lean(model)
         return model
 
     def base_parameters(self, model: nn.Module) -> list[str]:
@@ -168,6 +165,29 @@ class Lora:
         model.config.name_or_path = model.get_base_model().name_or_path = base_name
         _save_adapter(model, folder, _trains_embeddings(self.config))
         generation.save(model.generation_config, folder)
+
+
+def with_adapters_split(plan: dict[str, str], model: nn.Module) -> dict[str, str]:
+    """A tensor-parallel plan for the layers' own paths, where some of them have adapters.
+
+    Of an adapter's two matrices, the one on the split side is split as its layer is.
+    """
+    if not hasattr(model, "peft_config"):
+        return plan
+    adapted = {}
+    for path, layer in model.named_modules():
+        style = next((style for pattern, style in plan.items() if path_matches(path, pattern)), "")
+        if style and not hasattr(layer, "lora_A"):
+            adapted[path] = style
+        elif style:
+            if getattr(layer, "lora_variant", None):
+                raise TrainerError(
+                    "Only plain LoRA can be split, and no variant such as DoRA. The nearest layout "
+                    "that works is --tensor_parallel 1, where FSDP shards the base."
+                )
+            matrix = "lora_B" if style == "colwise" else "lora_A"
+            adapted[f"{path}.base_layer"] = adapted[f"{path}.{matrix}.default"] = style
+    return adapted
 
 
 def read_adapter(name: str | None) -> dict[str, Any] | None:

@@ -13,10 +13,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from networks.attention import PADDING_FREE, use_attention
+from networks.attention import PADDING_FREE, use_attention, without_padding
 from networks.causal_lm import Batch, logits_and_router_loss, output_layer, target_logits
 from networks.lean import token_cross_entropy
 from networks.output_loss import LogitTransform
+from networks.sequence_parts import Attention
 from trainer import TrainerError, notice, warn
 from utils.data.groups import PadGroups, row_of
 from utils.data.packing import PadExamples
@@ -26,6 +27,7 @@ from .generation import call_generate
 _TOLERANCE = 1e-3
 """Relative. Far above fp32's rounding in a deep model, and far below a wrong mask or position."""
 INSTEAD_OF_PACKING = "Leave it out: --micro_batch_tokens also saves padding."
+WITHOUT_CONTEXT_PARALLEL = "The nearest layout that works is --context_parallel 1."
 _CPU_ONLY_ADVICE = "It is probed on the CPU, which its kernels may not support."
 
 
@@ -54,12 +56,59 @@ def check_training(model: Any, is_packed: bool) -> None:
             _check_one_row(model, expected)
 
 
-def check_padding_free(model: Any) -> None:
-    refusal = f"--padding_free does not work with this {model.config.model_type} model"
-    with _probing(model, refusal, INSTEAD_OF_PACKING):
+def check_padding_free(model: Any, refusal: str, advice: str) -> None:
+    with _probing(model, refusal, advice):
         expected = target_logits(model, _batch([_texts(model)[1]]))
         use_attention(model, PADDING_FREE)
         _check_one_row(model, expected)
+
+
+def check_sequence_split(model: Any, longest: int) -> None:
+    """Each half of a text, given the whole text's attention, must come out as it does in the whole.
+
+    The second half lies at the highest positions, as some rotary embeddings go by the highest.
+    """
+    refusal = f"--context_parallel does not work with this {model.config.model_type} model"
+    text = _texts(model)[0][: longest + 1]
+    inputs, _ = without_padding(_batch([text]), is_long=True)
+    length = len(text) - 1
+    halves = (slice(0, length // 2), slice(length // 2, length))
+    inputs["position_ids"][:, halves[1]] += longest - length
+
+    def logits_of(tokens: slice, parts: Any) -> torch.Tensor:
+        own = {name: inputs[name][:, tokens] for name in ("input_ids", "position_ids")}
+        return model(**inputs | own, parts=parts, use_cache=False).logits
+
+    with _probing(model, refusal, WITHOUT_CONTEXT_PARALLEL):
+        use_attention(model, PADDING_FREE)
+        recorded = _RecordedAttention()
+        expected = logits_of(slice(None), recorded)
+        if not recorded.calls:
+            raise _Failed("its attention cannot be replaced")
+        for half in halves:
+            if not _close(logits_of(half, recorded.replay(half)), expected[:, half]):
+                raise _Failed("its tokens depend on each other outside attention")
+
+
+class _RecordedAttention:
+    """Stands in for the other ranks. It first notes each call, and then answers for some tokens."""
+
+    def __init__(self) -> None:
+        self.calls: list[list[torch.Tensor]] = []
+        self._answers: Iterator[list[torch.Tensor]] | None = None
+
+    def replay(self, tokens: slice) -> "_RecordedAttention":
+        self._answers = ([each[:, :, tokens] for each in call] for call in self.calls)
+        return self
+
+    def attend(self, attention: Attention, *heads: torch.Tensor) -> torch.Tensor:
+        if self._answers is None:
+            self.calls.append([*heads, attention(*heads)])
+            return self.calls[-1][-1].clone()
+        *expected, answer = next(self._answers)
+        if not all(map(_close, heads, expected)):
+            raise _Failed("a token's queries or keys depend on the rest of its sequence")
+        return answer.clone()
 
 
 def _check_one_row(model: Any, expected: torch.Tensor) -> None:

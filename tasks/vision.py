@@ -64,6 +64,7 @@ class Vision:
         unsupported = {
             "packing": config.packing,
             "padding_free": config.padding_free,
+            "context_parallel": config.context_parallel > 1,
             "pipeline_parallel": config.pipeline_parallel > 1,
             "tensor_parallel": config.tensor_parallel > 1,
         }

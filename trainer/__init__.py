@@ -14,6 +14,7 @@ from .data.samplers import (
 )
 from .data.sharded.formats import open_shard, read_shard
 from .data.sharded.stream import ShardedStream
+from .distributed.sequence_split import SequenceSplit
 from .errors import Interrupted, TrainerError, require_extra
 from .messages import notice, notify, warn
 from .metrics.loggers import Logger
@@ -26,7 +27,7 @@ from .step import Step
 from .store.atomic import replacing
 from .store.downloads import local_copy
 from .trainer import Trainer
-from .trainers import CPUTrainer, DDPTrainer, DeepSpeedTrainer, FSDPTrainer
+from .trainers import CPUTrainer, DDPTrainer, DeepSpeedTrainer, FSDPTrainer, XLATrainer
 from .version import __version__ as __version__
 
 __all__ = [
@@ -46,11 +47,13 @@ __all__ = [
     "MovingAverage",
     "PipelineLayer",
     "Ratio",
+    "SequenceSplit",
     "ShardedStream",
     "Step",
     "TrainConfig",
     "Trainer",
     "TrainerError",
+    "XLATrainer",
     "already_collated",
     "check_layout",
     "compiled",

@@ -9,7 +9,7 @@ from .errors import TrainerError
 
 
 def engine_class_of(backend: str) -> type[Engine]:
-    """Each is imported only when it is used, as DeepSpeed may not be installed."""
+    """Each is imported only when it is used, as DeepSpeed or torch_xla may not be installed."""
     if backend == "cpu":
         from .engines.single import SingleProcessEngine
 
@@ -26,7 +26,11 @@ def engine_class_of(backend: str) -> type[Engine]:
         from .engines.deepspeed.engine import DeepSpeedEngine
 
         return DeepSpeedEngine
-    raise TrainerError(f"There is no backend {backend}. Use cpu, ddp, fsdp or deepspeed.")
+    if backend == "xla":
+        from .engines.xla.engine import XLAEngine
+
+        return XLAEngine
+    raise TrainerError(f"There is no backend {backend}. Use cpu, ddp, fsdp, deepspeed or xla.")
 
 
 class BackendOfTheLaunch:

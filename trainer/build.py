@@ -31,7 +31,7 @@ from .model.layout import Splitting
 from .model.modes import start_training_mode
 from .model.precision import allow_tf32, prepare_precision
 from .model.structure import check_model
-from .optim.optimizers import by_name, check_optimizers
+from .optim.optimizers import by_name, check_optimizers, unfuse
 from .optim.schedulers import Schedule
 from .run.find_weights import Weights
 from .run.folder import RunFolder
@@ -81,7 +81,7 @@ def start_engine(task: Task, engine_class: type[Engine], device: torch.device) -
 
 
 def _splitting_of(task: Task) -> Splitting:
-    ways = ("tensor_parallel_plan", "pipeline_layers", "pipeline_loss")
+    ways = ("tensor_parallel_plan", "split_sequences", "pipeline_layers", "pipeline_loss")
     return Splitting(
         type(task).__name__,
         **{name: getattr(task, name) for name in ways if overrides(task, name)},
@@ -215,9 +215,7 @@ def place_model(task: Task, engine: Engine, weights: Weights | None, trains: boo
     else:
         # An `eval_loop` that looks at the optimizer during training must also run without one.
         task.optimizer = torch.optim.SGD(model.parameters())
-    if engine.reducer.is_ordered:
-        from .run.deterministic import unfuse
-
+    if not engine.allows_fused_optimizers:
         unfuse(by_name(task.optimizer).values())
 
     blocks = find_blocks(model, config.blocks or task.default_blocks(model))
@@ -226,7 +224,7 @@ def place_model(task: Task, engine: Engine, weights: Weights | None, trains: boo
     task.parameter_shards = engine.start(model, blocks)
     task.model_buffers.synchronize()
     state = ModelState(model, names, task.parameter_shards, task.model_buffers)
-    return PlacedModel(state, ModelAudits(model, engine, engine.reducer.is_ordered), len(blocks))
+    return PlacedModel(state, ModelAudits(task, model, engine), len(blocks))
 
 
 def _apply_model_settings(
@@ -246,7 +244,7 @@ def _apply_model_settings(
         dynamic = True if trains and task.training_data.is_ragged else None
         compile_blocks(model, blocks, config.compile_backend, config.compile_mode, dynamic)
     if config.activation_checkpointing and trains:
-        checkpoint_activations(model, blocks)
+        checkpoint_activations(model, blocks, share=float(config.activation_checkpointing))
     # Statistics that are synchronised over the ranks leave padding out by themselves.
     if not (config.sync_batch_norm and world.size > 1):
         spare_batch_norm_statistics(model, lambda: engine.is_padding)

@@ -245,6 +245,7 @@ class Evaluator:
             config,
             world,
             split,
+            place_batch=self.engine.place_batch,
             before_batch=self._stop_if_signalled,
             after_batch=self.engine.check_same_calls,
             around_padding=lambda: keeping_totals(metrics_held_by(self.task)),

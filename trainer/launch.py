@@ -5,6 +5,7 @@ Run as a file, with torchrun's arguments.
 
 import logging
 import os
+import resource
 import signal
 import sys
 import time
@@ -29,6 +30,10 @@ def main(arguments: list[str]) -> int:
     is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     signals = [number for number in SIGNALS if not (number == signal.SIGHUP and is_under_nohup)]
     os.environ["SAMESTEP_LAUNCHER_PID"] = str(os.getpid())
+    if sys.platform == "linux":
+        # Node 0's launcher hosts the job's store, to which every rank has two sockets.
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     try:
         if sys.platform == "linux":
             _forwarding_signals(lambda: run(parser.parse_args(arguments)), signals, float(patience))

@@ -226,7 +226,8 @@ class Loop:
         if self.world.size == 1:
             return status
         status = status._replace(buffers_were_resized=self.buffers.were_resized())
-        return Status(*map(bool, self.world.max(status)))
+        # The step has just waited for the device, so this message finds it idle.
+        return Status(*self.world.any_on_device(status))
 
     def _is_complete(self) -> bool:
         if self.position.is_finishing:

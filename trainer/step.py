@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from .config import TrainConfig
-from .data.batching import WHOLE_BATCH, LoadedBatch, MicroBatch, to_device
+from .data.batching import WHOLE_BATCH, LoadedBatch, MicroBatch
 from .data.outputs import gather_outputs, in_samplers_order
 from .data.seeding import seed_generators
 from .engines.base import Engine
@@ -223,7 +223,7 @@ class Step:
             observer.before_micro_batch(micro)
         self._seed("step", micro.index, count=self.result.pass_count)
         with tools.autocast():
-            return function(tools.model, to_device(micro.batch, tools.engine.world.device))
+            return function(tools.model, tools.engine.place_batch(micro.batch))
 
     def _begin_pass(
         self,
@@ -346,8 +346,9 @@ class _Losses:
         return loss * self.factor_of(micro).to(loss.dtype)
 
     def factor_of(self, micro: MicroBatch) -> torch.Tensor:
-        """Its share of the batch's loss, times the loss scale. Padding has a real one's index."""
+        """Its share of the batch's loss, times the loss scale."""
         factor = micro.share * self.tools.loss_scaler.scale
+        # A padding micro-batch may have the index of a real one, and needs a tensor of its own.
         return self.tools.numbers.of(("share", micro.index, micro.weight > 0), factor)
 
     def _weigh_by(

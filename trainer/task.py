@@ -21,6 +21,7 @@ from .data.batching import Collator, Fetcher
 from .data.evaluation import mean_of_each
 from .data.outputs import Outputs
 from .data.sources import TrainingData, sampler_from_flags
+from .distributed.sequence_split import SequenceSplit
 from .distributed.world import World
 from .errors import TrainerError
 from .metrics.loggers import Logger
@@ -229,6 +230,10 @@ class Task(ABC):
 
     def tensor_parallel_plan(self, model: Any) -> Mapping[str, str]:
         """Patterns of paths: "colwise" or "rowwise" linear layers, and "headwise" norms."""
+        raise NotImplementedError
+
+    def split_sequences(self, model: Any, split: SequenceSplit) -> None:
+        """For --context_parallel: hand `split` to the model, which must then use it."""
         raise NotImplementedError
 
     def pipeline_layers(self, model: Any) -> list[PipelineLayer]:

@@ -167,3 +167,10 @@ def shut_down_workers(loader_iterator: Any) -> None:
 def new_shared_bytes(size: int) -> torch.Tensor:
     """As the default collator makes its batches. `share_memory_` would fill and copy them first."""
     return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(size))
+
+
+def register_gradient_hooks_again(parameter: Any) -> None:
+    """After `swap_tensors`, a parameter lists its hooks, but autograd no longer calls them."""
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if hooks := getattr(parameter, name):
+            setattr(parameter, name, hooks)

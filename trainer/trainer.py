@@ -19,7 +19,6 @@ from .checkpoint.checkpointer import Checkpointer
 from .config import TrainConfig, fill_in, with_setting
 from .data.outputs import Outputs
 from .data.sources import check_dataset
-from .distributed.devices import CPU, pick_device
 from .engines.base import Engine
 from .errors import TrainerError
 from .evaluate import Evaluator, SampleFunction
@@ -234,7 +233,7 @@ class Trainer(Task):
         ):
             self.__check_classes()
             engine_class = self.engine_class()
-            device = CPU if engine_class.is_single_process else pick_device()
+            device = engine_class.pick_device()
             self.config = merge_settings(
                 self.config, mode, self.backend, device, self.__has_trained
             )
@@ -328,6 +327,9 @@ class Trainer(Task):
             model.state.load_weights(weights)
         if weights and self.config.use_ema:
             model.state.load_average(weights)
+        if audit := model.audits.split_layers:
+            probe = partial(self.export_probe, self.model, self.device)
+            audit.check_outputs(partial(self.__evaluator.call, probe))
         return model
 
     def __use_model(self, model: build.PlacedModel) -> None:

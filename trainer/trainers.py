@@ -25,3 +25,9 @@ class DeepSpeedTrainer(Trainer):
     """ZeRO stages 0 to 3, offload, and pipelines."""
 
     backend = "deepspeed"
+
+
+class XLATrainer(Trainer):
+    """One process shards the model and each batch over all of its XLA devices, such as TPUs."""
+
+    backend = "xla"

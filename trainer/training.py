@@ -364,13 +364,8 @@ class Training:
         if self.config.deterministic:
             from .run.deterministic import Conditions
 
-            parts["deterministic"] = Conditions(
-                self.config,
-                task.parameter_shards,
-                task.model_buffers,
-                task.progress,
-                self.model.block_count,
-            )
+            blocks = self.model.block_count
+            parts["deterministic"] = Conditions(self.config, self.world.device, blocks)
         return parts
 
     @contextmanager
@@ -486,7 +481,7 @@ class Training:
         if self.checkpoint:
             for correction in self.checkpoint.state["corrections"]:
                 notice(correction)
-        if self.world.device.type != "cpu":
+        if self.world.device.type == "cuda":
             from .run.speed_advice import report_unused_speed
 
             shards, data, window = task.parameter_shards, task.training_data, task.metric_window

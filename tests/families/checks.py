@@ -102,11 +102,15 @@ class Checks:
 
     def tensor_parallel(self) -> float:
         """On each of 2 ranks, after `step`: the update, beside that of one process."""
-        self._tuner("split", SplitTuner, tensor_parallel=2).fit()
-        return self.split_beside_whole()
+        return self._split_beside_whole("split", tensor_parallel=2)
 
-    def split_beside_whole(self) -> float:
-        folders = (self.folder / "split" / "export", self.folder / "whole" / "export", self.model)
+    def context_parallel(self) -> float:
+        """The same, with each sequence split."""
+        return self._split_beside_whole("parts", context_parallel=2, max_length=40)
+
+    def _split_beside_whole(self, name: str, **layout: int) -> float:
+        self._tuner(name, SplitTuner, **layout).fit()
+        folders = (self.folder / name / "export", self.folder / "whole" / "export", self.model)
         split, whole, start = (parameters_to_vector(_load(f).parameters()) for f in folders)
         return _difference(split - start, whole - start)
 

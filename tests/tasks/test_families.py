@@ -10,11 +10,11 @@ from transformers.modeling_flash_attention_utils import _is_packed_sequence
 
 from families.checks import TOLERANCE, Checks, outcome_of
 from families.tiny import save_tiny_model
-from harness import difference, series
+from harness import difference, on_ranks, series
 from networks.causal_lm import target_logits
 from tasks.finetune import Finetune
 from tiny_models import write_sums
-from toy import fit
+from toy import call, fit
 from utils.data.packing import PadExamples
 
 MIXES = {"packing": "sees the one before it"}
@@ -95,9 +95,18 @@ def test_packed_rows_stay_apart_under_flash_attention(tmp_path):
     assert torch.allclose(target_logits(model, batch), alone.repeat(2, 1), atol=1e-5)
 
 
-def test_a_plan_that_changes_the_update_is_refused(tmp_path):
-    save_tiny_model("apertus", tmp_path / "model")
-    assert "changes its update" in str(outcome_of(Checks(tmp_path).has_a_plan))
+@pytest.mark.slow
+def test_a_plan_that_changes_the_update_is_refused_with_its_cause():
+    settings = dict(train_data=write_sums(), tensor_parallel=2, **SGD)
+    causes = {"apertus": "gradient of model.layers.1.mlp.act_fn", "gemma3n_text": "mlp.down_proj"}
+    for kind, cause in causes.items():
+        save_tiny_model(kind, Path(kind))
+        fit("fsdp", 2, f"{kind}-run", Finetune, pretrained_model=kind, **settings).refused(cause)
+
+    # A wrong output matters in inference too.
+    settings |= dict(pretrained_model="gemma3n_text", output_dir="whole", eval_data=write_sums())
+    on_ranks(1, call, "fit", "cpu", Finetune, **settings | {"tensor_parallel": 1}).ok()
+    on_ranks(2, call, "evaluate", "fsdp", Finetune, **settings).refused("mlp.down_proj")
 
 
 @pytest.mark.slow

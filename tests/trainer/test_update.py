@@ -33,6 +33,7 @@ class Counted(Toy):
 
     def build_model(self):
         model = Net()
+        del model.rare, model.unused, model.temperature  # A rank must ask about unused ones.
         model.blocks = torch.nn.ModuleList(
             torch.nn.Sequential(torch.nn.Linear(7, 7), torch.nn.Tanh()) for _ in range(2)
         )
@@ -63,7 +64,8 @@ class CountsAStep(trainer.Callback):
     def on_step_end(self, trainer, updated):
         if trainer.step == 12:
             self.stack = ExitStack()
-            self.events = self.stack.enter_context(noting_waits(is_on_device=is_from_the_model))
+            waits = noting_waits(is_on_device=is_from_the_model, notes_forward=True)
+            self.events = self.stack.enter_context(waits)
         if trainer.step == 13:
             self.stack.close()
             print("events:", *self.events, ".")
@@ -82,8 +84,11 @@ def test_a_step_waits_once_and_after_its_update(task, backend, ranks, more):
     settings = dict(SETTINGS, output_dir="run", max_steps=15, save_every=0, **more)
     outcome = on_ranks(ranks, call, "fit", backend, task, **settings).ok()
     for output in outcome.outputs:
-        *updates, last = output.split("events:")[1].split(" .")[0].split()
-        assert set(updates) == {"update"} and last == "tolist"
+        # Ranks also read small messages, but only before the step's work and after its one wait.
+        messages = "" if ranks == 1 else "(message ){0,2}"
+        assert re.search(rf"events: {messages}forward (update )+tolist {messages}\.", output), (
+            output
+        )
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
@@ -12,12 +12,21 @@ from ..model.passes import PassObserver
 from .buffer_writes import BufferWriteAudit
 from .forward_writes import ForwardWriteAudit
 
+if TYPE_CHECKING:
+    from .split_layers import SplitLayersAudit
+
 
 class ModelAudits:
-    def __init__(self, model: nn.Module, engine: Engine, is_deterministic: bool) -> None:
+    def __init__(self, task: object, model: nn.Module, engine: Engine) -> None:
         self._engine = engine
         self._weights = ForwardWriteAudit(engine)
-        self._buffers = BufferWriteAudit(model, engine.world, is_deterministic)
+        self._buffers = BufferWriteAudit(model, engine.world, engine.reducer.is_ordered)
+        self.split_layers: SplitLayersAudit | None = None
+        if engine.tensor_split:
+            from . import split_layers
+
+            audit = split_layers.SplitLayersAudit(task, model, engine, engine.tensor_split)
+            self.split_layers = audit
         self._last_audited_step: int | None = None
         """It stays None in a run that splits no batch, where an unaudited write does no harm."""
         self.standing_observers: list[PassObserver] = []
@@ -30,7 +39,8 @@ class ModelAudits:
         self._engine.needs_structure_check = True
         last = self._last_audited_step
         self._weights.follows_unaudited_steps = last is not None and step > last + 1
-        yield [self._weights, self._buffers]
+        observers: list[PassObserver] = [self._weights, self._buffers]
+        yield [self.split_layers, *observers] if self.split_layers else observers
         self._last_audited_step = step if self._weights.has_seen_a_split_pass else None
         self._choose_standing_observers()
 

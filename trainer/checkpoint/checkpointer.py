@@ -21,6 +21,7 @@ from .manifest import Files
 from .model_state import ModelState
 from .tensor_files import Layout, TensorFile
 from .tensors import Collection, HostCopies, TensorState, assign_files, own_tensors, write_behind
+from .weights_hash import digest_of, with_weights_hash
 
 
 class Stateful(Protocol):
@@ -123,8 +124,9 @@ class Checkpointer:
     ) -> None:
         directory = self._directory
         names = {label: f"{label}-{self.world.rank:05d}.safetensors" for label in layouts}
+        digests: dict[str, bytes] = {}
 
-        def write_own_files(earlier: Files) -> Files:
+        def write_own_files(earlier: Files) -> tuple[Files, dict[str, bytes]]:
             folder = directory.staging(step)
             files = {label: TensorFile(folder / names[label], layouts[label]) for label in names}
             weight_names, not_finite = iter(layouts.get("model", ())), []
@@ -134,6 +136,8 @@ class Checkpointer:
                 name = next(weight_names) if label == "model" else None
                 if name in trained_names and not tensor.sum().isfinite():
                     not_finite.append(name)
+                if name and self.config.deterministic:
+                    digests[name] = digest_of(tensor)
 
             write_behind(tensors, write)
             written = {names[label]: file.finish() for label, file in files.items()}
@@ -141,12 +145,15 @@ class Checkpointer:
                 raise TrainerError(
                     f"the weight {not_finite[0]} is not finite; lower --learning_rate"
                 )
-            return directory.send(step, written, earlier)
+            return directory.send(step, written, earlier), digests
 
-        def finish(written: list[Files], earlier: Files) -> None:
-            directory.commit(
-                step, state, {k: v for part in written for k, v in part.items()}, earlier
-            )
+        def finish(written: list[tuple[Files, dict[str, bytes]]], earlier: Files) -> None:
+            files: Files = {}
+            for ranks_files, ranks_digests in written:
+                files |= ranks_files
+                digests.update(ranks_digests)
+            text = with_weights_hash(state, digests) if self.config.deterministic else state
+            directory.commit(step, text, files, earlier)
             for old in directory.steps()[: -self.config.keep_last or 0]:
                 if old not in spared:
                     directory.remove(old)

@@ -143,7 +143,7 @@ class OptimizerState(TensorState):
             for name, value in checkpoint.read_all(collection):
                 shard = self.shards[name]
                 tensor = self.masters.tensor_for(shard)
-                value = shard.select(value) if self._is_sharded(name) else value
+                value = value if self.masters.steps_whole_tensors else shard.select(value)
                 self.optimizer.state[shard.parameter][kind] = value.to(tensor.device, copy=True)
         for shard in self.shards.values():
             rebuild(self.optimizer.state.get(shard.parameter, {}))

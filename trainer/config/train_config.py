@@ -215,8 +215,8 @@ class TrainConfig(KnowsOrigins):
     # Scale
     blocks: list[str] = setting(default_factory=list, changes_result=False, is_published=True)
     """Class names or paths (layers.*) of the model's blocks, or none. Unset: repeated modules."""
-    activation_checkpointing: bool = setting(False, changes_result=False)
-    """Recompute each block in the backward pass, to save memory."""
+    activation_checkpointing: bool | float = setting(False, changes_result=False)
+    """Recompute each block in the backward pass, to save memory, or only a share such as 0.5."""
     compile: bool = setting(False, changes_result=False)
     """Run each block, and a language model's loss, through torch.compile."""
     compile_backend: str = setting("inductor", changes_result=False)
@@ -235,6 +235,8 @@ class TrainConfig(KnowsOrigins):
     """DeepSpeed: the number of pipeline stages."""
     tensor_parallel: int = setting(1, backends=("fsdp",))
     """FSDP: the number of ranks that split each layer."""
+    context_parallel: int = setting(1, backends=("fsdp",), kw_only=True)
+    """FSDP: the number of ranks that split each sequence."""
     shard_size: int | Literal["node"] | None = setting(None, backends=("fsdp",))
     """FSDP: shard within groups of this many ranks, or each node, and replicate across them."""
     reshard_after_forward: bool = setting(True, backends=("fsdp",))

@@ -32,7 +32,7 @@ def _check_ranges(config: TrainConfig) -> None:
         "max_epochs max_steps stop_at_step timeout global_batch_size micro_batch_size log_every "
         "global_batch_tokens micro_batch_tokens eval_batch_size max_eval_batches max_bad_steps "
         "keep_every early_stopping_patience pipeline_parallel tensor_parallel skip_loss_spikes "
-        "overfit_batches peak_flops histogram_every",
+        "overfit_batches peak_flops histogram_every context_parallel",
     )
     require_at_least(
         config,
@@ -47,6 +47,11 @@ def _check_ranges(config: TrainConfig) -> None:
         raise TrainerError("--eval_every_epochs and --stop_after_minutes must be above 0.")
     if config.ema_decay is not None and not 0 < config.ema_decay < 1:
         raise TrainerError(f"--ema_decay must lie between 0 and 1, not {config.ema_decay}.")
+    if not 0 <= config.activation_checkpointing <= 1:
+        raise TrainerError(
+            "--activation_checkpointing takes true, false or a share of the blocks from 0 to 1, "
+            f"not {config.activation_checkpointing}."
+        )
     if config.warmup >= 1 and config.warmup != int(config.warmup):
         raise TrainerError(
             f"--warmup {config.warmup} is neither a whole number of steps nor a fraction below 1."
@@ -67,10 +72,11 @@ def _check_backend(config: TrainConfig, backend: str) -> None:
             raise TrainerError(f"--{name} has no effect on the {backend} backend. Use {scripts}.")
     if config.fp8 and config.tensor_parallel > 1:
         raise TrainerError("--fp8 cannot go with --tensor_parallel, which splits the same layers.")
-    if config.sync_batch_norm and max(config.tensor_parallel, config.pipeline_parallel) > 1:
+    splits = (config.tensor_parallel, config.context_parallel, config.pipeline_parallel)
+    if config.sync_batch_norm and max(splits) > 1:
         raise TrainerError(
             "--sync_batch_norm needs each rank to run the whole model on samples of its own, so it "
-            "cannot go with --tensor_parallel or --pipeline_parallel."
+            "cannot go with --tensor_parallel, --context_parallel or --pipeline_parallel."
         )
 
 

@@ -151,7 +151,7 @@ def load(
             wanted = {batch.first_index + i: parts[i] for i in mine if i < len(parts)}
             yield batch.step, batch.epoch, wanted
 
-    pin_memory = world.device.type != "cpu"
+    pin_memory = world.device.type != "cpu" and torch.accelerator.is_available()
     if workers == 0 and not pin_memory:
         loaded = (fetcher[request] for request in requests())
     else:

@@ -33,6 +33,7 @@ class EvalBatches:
         config: TrainConfig,
         world: World,
         split: str,
+        place_batch: Callable[[Any], Any],
         before_batch: Callable[[], None],
         after_batch: Callable[[], None],
         around_padding: Callable[[], AbstractContextManager],
@@ -41,7 +42,7 @@ class EvalBatches:
     ) -> None:
         self.dataset, self.config, self.world, self.split = dataset, config, world, split
         self.before_batch, self.after_batch = before_batch, after_batch
-        self.around_padding = around_padding
+        self.place_batch, self.around_padding = place_batch, around_padding
         self.checking: Callable[[Iterator[GlobalBatch]], Iterator[GlobalBatch]] = iter
         """An audit may set this, to see all ranks' batches before they are loaded."""
         self.fetcher = Fetcher(dataset, collate, config.seed, split)
@@ -102,7 +103,7 @@ class EvalBatches:
                 self.rows.append(None)
             seed_generators(self.config.seed, self.split, "step", number, device=world.device)
             with nullcontext() if number in batches else self.around_padding():
-                yield to_device(batch, world.device)
+                yield self.place_batch(batch)
             self.after_batch()
         self.is_finished = True
         if not self.rows:

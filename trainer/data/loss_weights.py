@@ -27,7 +27,7 @@ def exchange_weights(
     given = {index: loss_weight(batch) for index, batch in loaded.items()}
     has_terms = any(isinstance(weight, Mapping) for weight in given.values())
     own = [0.0 if has_terms else float(given.get(index, 0)) for index in range(count)]
-    *sums, ranks_with_terms = world.sum([*own, has_terms])
+    *sums, ranks_with_terms = world.sum_on_device([*own, has_terms])
     if ranks_with_terms:
         return _exchange_terms(count, given, world)
     # Ranks that split one model have each counted the same micro-batches.
@@ -38,17 +38,13 @@ def exchange_weights(
 def _exchange_terms(
     count: int, given: dict[int, Any], world: World
 ) -> tuple[list[float], list[Terms]]:
-    def as_numbers() -> dict[int, dict[str, float]]:
-        if not all(isinstance(weights, Mapping) for weights in given.values()):
-            raise TrainerError("loss_weight must return a dict for every batch, or for none.")
-        return {
-            index: {name: float(weight) for name, weight in weights.items()}
-            for index, weights in given.items()
-        }
-
+    own = {index: _as_numbers(weights) for index, weights in given.items()}
     by_index: dict[int, dict[str, float]] = {}
-    for share in world.on_every_rank(as_numbers):
-        by_index |= share
+    for share in world.all_gather_on_device(own):
+        for index, weights in share.items():
+            if weights is None:
+                raise TrainerError("loss_weight must return a dict for every batch, or for none.")
+            by_index[index] = weights
     counted = [by_index[index] for index in range(count)]
 
     terms: list[Terms] = [{} for _ in counted]
@@ -57,6 +53,12 @@ def _exchange_terms(
         for micro_batchs_terms, weight in zip(terms, column, strict=True):
             micro_batchs_terms[name] = Term(weight, sum(column))
     return [sum(weights.values()) for weights in counted], terms
+
+
+def _as_numbers(weights: Any) -> dict[str, float] | None:
+    if not isinstance(weights, Mapping):
+        return None
+    return {name: float(weight) for name, weight in weights.items()}
 
 
 def _checked(weights: list[float]) -> list[float]:

@@ -14,7 +14,7 @@ from ..errors import TrainerError
 from ..torch_internals import default_store
 from . import rendezvous
 from .devices import pick_device
-from .groups import forget_host_groups, launched_ranks, loopback_if_alone
+from .groups import allow_many_sockets, forget_groups, launched_ranks, loopback_if_alone
 from .mesh import Mesh
 from .signals import end_with_launcher
 from .world import World
@@ -74,7 +74,7 @@ def announce_failure() -> None:
 
 def leave() -> None:
     if dist.is_initialized():
-        forget_host_groups()
+        forget_groups()
         dist.destroy_process_group()
 
 
@@ -99,6 +99,7 @@ def _start_process_group(device: torch.device, timeout: timedelta) -> None:
     rank, size = 0, 1
     any_node_restarted = False
     if launched_ranks() > 1:
+        allow_many_sockets()
         store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
     if _uses_torchruns_store():
         store, any_node_restarted = rendezvous.join_attempt(

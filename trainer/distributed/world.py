@@ -25,7 +25,11 @@ _A_WEEK = 7 * 24 * 3600
 
 @dataclass(frozen=True)
 class World:
-    """All ranks must make the same calls on it. Its messages go over the host, not a GPU."""
+    """All ranks must make the same calls on it.
+
+    Its messages go over the hosts, in a ring, unless a method's name says otherwise. A ring takes
+    a hop for each rank, so whatever is sent in every step must use the devices' own collectives.
+    """
 
     device: torch.device
     rank: int = 0
@@ -51,7 +55,7 @@ class World:
     @cached_property
     def repeats_another_rank(self) -> bool:
         """Whether an earlier rank computes the same outputs, so that this one's must not count."""
-        return self.mesh.index("tensor") > 0
+        return self.mesh.index("context", "tensor") > 0
 
     @cached_property
     def group(self) -> Group:
@@ -88,6 +92,26 @@ class World:
     def max(self, values: Sequence[float], group: Group = None) -> list[float]:
         """The element-wise maximum over all ranks."""
         return self._reduce(values, dist.ReduceOp.MAX, group or self.group)
+
+    def sum_on_device(self, values: Sequence[float]) -> list[float]:
+        """Like `sum`. It waits for the device, so send it when that has nothing else queued."""
+        if self.size == 1:
+            return list(values)
+        return self._reduce_on_device(values, dist.ReduceOp.SUM).tolist()
+
+    def max_on_device(self, values: Sequence[float]) -> torch.Tensor:
+        """Like `max`. The message is only queued, and reading the result waits for the device."""
+        return self._reduce_on_device(values, dist.ReduceOp.MAX)
+
+    def any_on_device(self, flags: Sequence[bool]) -> list[bool]:
+        """Whether each flag is set on any rank. A rank that has set them all does not wait."""
+        if self.size == 1:
+            return list(flags)
+        on_any_rank = self.max_on_device(flags)
+        return list(flags) if all(flags) else list(map(bool, on_any_rank.tolist()))
+
+    def all_gather_on_device(self, value: T) -> list[T]:
+        return self.all_gather(value, dist.group.WORLD)
 
     def any(self, flag: bool) -> bool:
         """Whether the flag is set on any rank."""
@@ -158,6 +182,15 @@ class World:
         results = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(results, operation, group=group)
         return results.tolist()
+
+    def _reduce_on_device(
+        self, values: Sequence[float], operation: dist.ReduceOp.RedOpType
+    ) -> torch.Tensor:
+        results = torch.tensor(values, dtype=torch.float64)
+        if self.size > 1:
+            results = results.to(self.device, non_blocking=True)
+            dist.all_reduce(results, operation)
+        return results
 
     def _gather_without_timeout(self, value: T, group: Group, channel: str) -> list[T]:
         if self.size == 1:

@@ -7,13 +7,14 @@ An engine places the model, runs the backward passes, and says where each parame
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import torch
 from torch import nn
 
 from ..config import TrainConfig
-from ..data.batching import WHOLE_BATCH, MicroBatch
+from ..data.batching import WHOLE_BATCH, MicroBatch, to_device
+from ..distributed.devices import pick_device
 from ..distributed.world import World
 from ..model.layout import Splitting
 from ..model.passes import Objective
@@ -22,6 +23,9 @@ from ..model.structure import Structure, refuse_separated, sharing_memory
 from ..model.whole import WholeWeights
 from .gradient_hooks import GradientHooks
 from .usage import GradientUsage
+
+if TYPE_CHECKING:
+    from .tensor_parallel import TensorSplit
 
 T = TypeVar("T")
 AroundWeights = Callable[[Mapping[str, torch.Tensor]], AbstractContextManager]
@@ -60,10 +64,12 @@ class Reducer:
 
 class Engine:
     is_single_process: ClassVar[bool] = False
-    """Whether it runs alone and on the CPU, without a process group."""
+    """Whether it runs alone, without a process group."""
     usual_reducer: ClassVar[type[Reducer]] = Reducer
     shards_model = False
     """Whether a rank holds only a part of the weights."""
+    tensor_split: "TensorSplit | None" = None
+    """The layers that it has split over the mesh's tensor axis."""
 
     def __init__(
         self, config: TrainConfig, world: World, reducer: Reducer, splitting: Splitting
@@ -87,12 +93,24 @@ class Engine:
     # What a backend overrides
 
     @classmethod
+    def pick_device(cls) -> torch.device:
+        return pick_device()
+
+    @classmethod
     def check_settings(cls, config: TrainConfig, splitting: Splitting) -> None:
         """Refuse what this backend cannot do, before the ranks meet."""
 
     def place_model(self, model: nn.Module, blocks: list[nn.Module]) -> dict[str, Shard]:
         """Put the model on the device with rank 0's weights, and say where each one now lives."""
         return replicate(model, self.config, self.world)
+
+    def place_batch(self, batch: Any) -> Any:
+        return to_device(batch, self.world.device)
+
+    @property
+    def allows_fused_optimizers(self) -> bool:
+        """A fused kernel rounds a tensor's end otherwise, so its bits depend on the sharding."""
+        return not self.reducer.is_ordered
 
     def backward_micro_batches(self, objective: Objective, micro_batches: list[MicroBatch]) -> None:
         for micro in micro_batches:

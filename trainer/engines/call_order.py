@@ -1,6 +1,6 @@
 """Refuse ranks that call different sharded blocks, which would mix up their weights."""
 
-from collections.abc import Sequence
+import torch
 
 from ..distributed.world import World
 from ..errors import TrainerError
@@ -23,30 +23,37 @@ class CallOrder:
         self._calls: list[int] = []
         self._pattern: list[int] = []
         self._repeats = 0
+        self._unread: torch.Tensor | None = None
+        """The comparison of the last pass, which is still on the device."""
 
     def note(self, number: int) -> None:
         self._digest = (self._digest * 31 + number + 1) % 1_000_003
         self._calls.append(number)
         if self._checks_each_call:
-            self._compare([])
+            self._refuse_difference(*self.world.max([self._digest, -self._digest]))
 
     def end_micro_batch(self) -> None:
         self.note(0)
         self._repeats = self._repeats + 1 if self._calls == self._pattern else 1
         self._pattern, self._calls = self._calls, []
 
-    def end_pass(self, flags: Sequence[bool]) -> list[bool]:
-        """Compare the pass's calls. The same message tells whether any rank has set each flag."""
-        answers = self._compare(flags)
+    def end_pass(self) -> None:
+        """Queue the comparison of the pass's calls. `check_passes` reads it."""
+        if self.world.size > 1:
+            self._unread = self.world.max_on_device([self._digest, -self._digest])
         self._checks_each_call = self._has_blocks and self._repeats < self.STEADY_AFTER
-        return answers
+
+    def check_passes(self) -> None:
+        """This waits for the device. The digest covers all passes so far."""
+        unread, self._unread = self._unread, None
+        if unread is not None:
+            self._refuse_difference(*unread.tolist())
 
     def forget_pattern(self) -> None:
         self._repeats = 0
         self._checks_each_call = self._has_blocks
 
-    def _compare(self, flags: Sequence[bool]) -> list[bool]:
-        *maxima, highest, negated_lowest = self.world.max([*flags, self._digest, -self._digest])
+    def _refuse_difference(self, highest: float, negated_lowest: float) -> None:
         if highest != -negated_lowest:
             self._checks_each_call = False  # The ranks are out of step, so no message may follow.
             raise TrainerError(
@@ -55,4 +62,3 @@ class CallOrder:
                 "at once. Let all ranks make the same calls, name larger units with --blocks, or "
                 "use --blocks none."
             )
-        return list(map(bool, maxima))

@@ -67,7 +67,7 @@ class BucketReducer(Reducer):
             self._can_overlap = True
 
         # DDP has reduced zeros for a parameter that no rank used, and those must not be applied.
-        used = self.world.max([name in self._usage.used for name in self._wrapped])
+        used = self.world.any_on_device([name in self._usage.used for name in self._wrapped])
         for parameter, is_used in zip(self._wrapped.values(), used, strict=True):
             if not is_used:
                 parameter.grad = None

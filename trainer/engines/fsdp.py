@@ -11,20 +11,13 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
-from torch.distributed.tensor.parallel import (
-    ColwiseParallel,
-    RowwiseParallel,
-    SequenceParallel,
-    parallelize_module,
-)
 
 from ..config import TrainConfig
-from ..distributed.groups import new_groups_with
-from ..distributed.mesh import require_divisor
+from ..distributed.groups import new_groups_with, own_subgroup
+from ..distributed.sequence_split import SequenceSplit
 from ..distributed.world import World
 from ..errors import TrainerError
 from ..model.attached import Hook, replace_forward, wrapper_of
-from ..model.blocks import path_matches
 from ..model.containers import tensors_in
 from ..model.layout import Splitting
 from ..model.precision import DTYPES
@@ -39,11 +32,7 @@ from .allocator import release_large_tensors
 from .base import Reducer, T
 from .ordered import OrderedReducer, OrderedReduceScatter
 from .sharded import ShardedEngine, Unit
-
-_AXES = ("replicate", "shard", "tensor")
-_STYLES: dict[str, Any] = {"colwise": ColwiseParallel, "rowwise": RowwiseParallel}
-# For a norm that every head shares: each rank applies it to its own, and the gradients are added.
-_HEADWISE = partial(SequenceParallel, use_local_output=True)
+from .tensor_parallel import TensorSplit
 
 
 class FSDPEngine(ShardedEngine):
@@ -60,23 +49,32 @@ class FSDPEngine(ShardedEngine):
                 f"{splitting.task_name} defines no tensor_parallel_plan, so its layers cannot be "
                 "split. The nearest layout that works is --tensor_parallel 1."
             )
+        if config.context_parallel > 1 and not splitting.split_sequences:
+            raise TrainerError(
+                f"{splitting.task_name} defines no split_sequences, so its sequences cannot be "
+                "split. The nearest layout that works is --context_parallel 1."
+            )
 
     def __init__(
         self, config: TrainConfig, world: World, reducer: Reducer, splitting: Splitting
     ) -> None:
         super().__init__(config, world, reducer, splitting)
         release_large_tensors(world.device)
-        shape = tuple(world.mesh.size(axis) for axis in _AXES)
+        # To FSDP, ranks that split a sequence are like any others whose gradients it averages.
+        mesh = world.mesh
+        shape = (mesh.size("replicate"), mesh.size("shard", "context"), mesh.size("tensor"))
         with new_groups_with(config.timeout):
             self._mesh = _device_mesh(world.device.type, shape, config.timeout, dist.group.WORLD)
         self._ordered_sums: list[OrderedReduceScatter] = []
+        self._sequence_split: SequenceSplit | None = None
 
     def place_model(self, model: nn.Module, blocks: list[nn.Module]) -> dict[str, Shard]:
         built = dict(model.named_parameters())
         # FSDP can shard neither a scalar, such as a temperature, nor nothing, nor a mix of types.
         unshardable = {name for name, p in built.items() if p.ndim == 0 or p.numel() == 0}
         self.unmanaged = odd_types(model) | unshardable
-        units, styles = self.make_units(model, blocks, self.unmanaged), self._tensor_styles(model)
+        units = self.make_units(model, blocks, self.unmanaged)
+        self._split_model(model)
         ignored = [parameter for name, parameter in built.items() if name in self.unmanaged]
         take_initial_weights(ignored, self.world)
         self._root = cast(Any, StepModule(model))
@@ -91,9 +89,8 @@ class FSDPEngine(ShardedEngine):
         self._modules: list[Any] = [*blocks, self._root]
         for module, unit in zip(self._modules, units, strict=True):
             take_initial_weights(unit.parameters().values(), self.world)
-            for part in module.modules():
-                if style := styles.pop(part, None):
-                    parallelize_module(part, self._mesh["tensor"], style(), src_data_rank=None)
+            if self.tensor_split:
+                self.tensor_split.apply_inside(module)
             if module is self._root:
                 # The root's parameters are needed again as soon as the backward pass begins.
                 fully_shard(module, ignored_params=set(ignored), **self._options(reshards=False))
@@ -134,6 +131,12 @@ class FSDPEngine(ShardedEngine):
         self._reshard()
 
     def take_reduced_gradients(self) -> None:
+        if self._sequence_split and not self._sequence_split.was_used:
+            raise TrainerError(
+                "The step has split no sequence, so every rank of --context_parallel would do all "
+                "of the work. A language model's step must go through target_logits or "
+                "self.target_losses, and a model of your own must call split.own_part."
+            )
         if not self.reducer.is_ordered:
             unmanaged = [s.parameter for name, s in self.shards.items() if name in self.unmanaged]
             average_gradients(parameter for parameter in unmanaged if parameter.requires_grad)
@@ -255,27 +258,17 @@ class FSDPEngine(ShardedEngine):
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=self.world.device.type != "cpu")
         return options
 
-    def _tensor_styles(self, model: nn.Module) -> dict[nn.Module, Any]:
-        split, plan = self.config.tensor_parallel, self.splitting.tensor_parallel_plan
-        styles: dict[nn.Module, Any] = {}
-        if plan is None or split == 1:
-            return styles
-        for pattern, style in plan(model).items():
-            layers = [m for path, m in model.named_modules() if path_matches(path, pattern)]
-            if style == "headwise" and layers:
-                styles.update(dict.fromkeys(layers, _HEADWISE))
-                continue
-            if style not in _STYLES or not layers or not all(type(m) is nn.Linear for m in layers):
-                raise TrainerError(
-                    f'Cannot split {pattern} as "{style}": a plan names nn.Linear layers, as '
-                    "colwise or rowwise. The nearest layout that works is --tensor_parallel 1."
-                )
-            for layer in layers:
-                features = layer.weight.shape[0 if style == "colwise" else 1]
-                counts = {f"features of {pattern}": features, "ranks": self.world.size}
-                require_divisor("tensor_parallel", split, counts)
-                styles[layer] = _STYLES[style]
-        return styles
+    def _split_model(self, model: nn.Module) -> None:
+        """Along the mesh's axes whose ranks run the same micro-batches."""
+        mesh, splitting = self.world.mesh, self.splitting
+        if splitting.tensor_parallel_plan and mesh.size("tensor") > 1:
+            plan = splitting.tensor_parallel_plan(model)
+            self.tensor_split = TensorSplit(model, plan, self._mesh["tensor"])
+        if splitting.split_sequences and mesh.size("context") > 1:
+            with new_groups_with(self.config.timeout):
+                group = own_subgroup(mesh.lanes("context"), dist.group.WORLD)
+            self._sequence_split = SequenceSplit(group)
+            splitting.split_sequences(model, self._sequence_split)
 
 
 def _plain_copy(block: nn.Module, plain_class: Any, added: set[str], memo: dict[int, Any]) -> Any:
@@ -356,4 +349,4 @@ def _device_mesh(
     device_type: str, shape: tuple[int, ...], timeout: float, default_group: object
 ) -> DeviceMesh:
     """A sweep's runs share one, as each new mesh would leave threads and sockets behind."""
-    return init_device_mesh(device_type, shape, mesh_dim_names=_AXES)
+    return init_device_mesh(device_type, shape, mesh_dim_names=("replicate", "shard", "tensor"))

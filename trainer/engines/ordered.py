@@ -81,7 +81,7 @@ class OrderedReducer(Reducer):
                 whole = own.new_empty(self.world.size, len(own))
                 dist.all_gather(list(map(_as_real, whole)), _as_real(own))
             gradients = unflatten_tensors(whole.view(-1), group)
-            used = self.world.max([parameter in self._used for parameter in group])
+            used = self.world.any_on_device([parameter in self._used for parameter in group])
             for parameter, gradient, is_used in zip(group, gradients, used, strict=True):
                 parameter.grad = gradient if is_used else None
         self._groups, self._totals, self._used = None, {}, set()

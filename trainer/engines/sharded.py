@@ -353,7 +353,8 @@ class ShardedEngine(Engine):
             if self.shards[name].parameter.grad is not None:
                 self.usage.used.add(name)
 
-        used = self.call_order.end_pass([name in self.usage.used for name in self.shards])
+        self.call_order.end_pass()
+        used = self.world.any_on_device([self._keeps_gradient(name) for name in self.shards])
         self.take_reduced_gradients()
         for shard, copy in copies.items():
             if copy.requires_grad:
@@ -361,6 +362,17 @@ class ShardedEngine(Engine):
         for shard, is_used in zip(self.shards.values(), used, strict=True):
             if not is_used:
                 shard.clear_gradient()
+
+    def _keeps_gradient(self, name: str) -> bool:
+        """A weight that has always been frozen has none to drop, so no rank need ask about it."""
+        shard = self.shards[name]
+        may_have_one = shard.was_trainable or shard.parameter.requires_grad
+        return name in self.usage.used or not may_have_one
+
+    def clear_gradients(self) -> None:
+        # An update has just waited for the device, and nothing has been saved or logged since.
+        self.call_order.check_passes()
+        super().clear_gradients()
 
     def discard_trial(self) -> None:
         super().discard_trial()

@@ -1,5 +1,6 @@
 """A model's repeated blocks: the units that are sharded, recomputed and compiled one by one."""
 
+import math
 import re
 from collections import Counter
 from contextlib import nullcontext
@@ -82,10 +83,13 @@ def compile_blocks(
         replace_forward(module, compile_function(module.forward, backend, mode, dynamic))
 
 
-def checkpoint_activations(model: nn.Module, blocks: list[nn.Module]) -> None:
+def checkpoint_activations(model: nn.Module, blocks: list[nn.Module], share: float) -> None:
+    """The first blocks are recomputed, as the backward pass frees the last ones' memory first."""
     if not blocks:
         notice("the model has no repeated blocks, so it is recomputed whole. See --blocks.")
-    for module in blocks or [model]:
+    # Rounding comes first, or 0.28 of 25 blocks would be a little more than 7.
+    count = max(1, math.ceil(round(share * len(blocks), 6)))
+    for module in blocks[:count] or [model]:
         replace_forward(module, partial(_recomputed, module, module.forward))
 
 

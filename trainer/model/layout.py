@@ -7,6 +7,7 @@ from torch import nn
 
 from ..config import TrainConfig
 from ..distributed.mesh import require_divisor
+from ..distributed.sequence_split import SequenceSplit
 
 
 class PipelineLayer(nn.Module):
@@ -29,6 +30,7 @@ class Splitting(NamedTuple):
 
     task_name: str
     tensor_parallel_plan: Callable[[Any], Any] | None = None
+    split_sequences: Callable[[Any, SequenceSplit], None] | None = None
     pipeline_layers: Callable[[Any], list[PipelineLayer]] | None = None
     pipeline_loss: Callable[[Any, Any], Any] | None = None
     has_own_train_batch: bool = False
@@ -41,3 +43,8 @@ def check_layout(config: TrainConfig, ranks: int, layers: int, heads: list[int])
     )
     counts = dict(zip(("attention heads", "key-value heads"), heads, strict=False))
     require_divisor("tensor_parallel", config.tensor_parallel, {**counts, "ranks": ranks})
+    # Key-value heads need not divide, as they can be repeated.
+    split = config.tensor_parallel
+    on_a_rank = "attention heads" if split == 1 else "attention heads that --tensor_parallel leaves"
+    left = {on_a_rank: heads[0] // split, "ranks": ranks // split} if heads else {}
+    require_divisor("context_parallel", config.context_parallel, left)

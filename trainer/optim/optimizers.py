@@ -3,7 +3,7 @@
 import inspect
 import pkgutil
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -158,6 +158,13 @@ def check_optimizer(optimizer: Any, model: nn.Module, may_be_frozen: bool = Fals
     if not (may_be_frozen or any(parameter.requires_grad for parameter in held)):
         raise TrainerError("The model has no parameters to train: all are frozen.")
     return optimizer
+
+
+def unfuse(optimizers: Iterable[Optimizer]) -> None:
+    for optimizer in optimizers:
+        for group in (optimizer.defaults, *optimizer.param_groups):
+            if group.get("fused"):
+                group["fused"] = None
 
 
 def step_optimizer(optimizer: Optimizer) -> None:

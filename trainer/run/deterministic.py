@@ -1,25 +1,20 @@
 """What --deterministic needs beside its reducer: the right kernels, and the same conditions."""
 
-import hashlib
 import os
-from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
 from ..config import TrainConfig
 from ..distributed.devices import device_name
 from ..engines.ordered import cannot_be_deterministic
-from ..messages import notice, notify, warn
-from ..model.buffers import Buffers
-from ..model.shards import Shard
-from ..progress import Progress
+from ..messages import notice, warn
 
 _REFUSED = {
     "half_weights": "the backends hold gradients in different types. --precision alone works",
     "offload": "the update would run on another device",
     "tensor_parallel": "a split layer adds up its products in another order",
+    "context_parallel": "each rank adds up the gradients of its own part of a sequence",
     "pipeline_parallel": "DeepSpeed adds up a pipeline's gradients by itself",
     "shard_size": "FSDP adds up the groups' gradients by itself",
     "sync_batch_norm": "its statistics depend on the number of ranks",
@@ -46,36 +41,14 @@ def use_deterministic_kernels(config: TrainConfig) -> None:
     torch.backends.mha.set_fastpath_enabled(False)
 
 
-def unfuse(optimizers: Iterable[torch.optim.Optimizer]) -> None:
-    """A fused kernel rounds a tensor's last elements otherwise, and so depends on the sharding."""
-    for optimizer in optimizers:
-        for group in (optimizer.defaults, *optimizer.param_groups):
-            if group.get("fused"):
-                group["fused"] = None
-
-
 class Conditions:
-    """A checkpoint's record of what else the bits depend on, and of its weights' hash."""
+    """A checkpoint's record of what else the bits depend on. The save adds its weights' hash."""
 
-    def __init__(
-        self,
-        config: TrainConfig,
-        shards: Mapping[str, Shard],
-        buffers: Buffers,
-        progress: Progress,
-        block_count: int,
-    ) -> None:
-        self.config, self.shards, self.buffers = config, shards, buffers
-        self.progress, self.block_count = progress, block_count
+    def __init__(self, config: TrainConfig, device: torch.device, block_count: int) -> None:
+        self.config, self.device, self.block_count = config, device, block_count
 
     def state_dict(self) -> dict[str, Any]:
-        digest = hashlib.sha256()
-        for _, shard in sorted(self.shards.items()):
-            digest.update(_bytes_of(shard.assemble(shard.weight())).data)
-        for _, buffer in sorted(self.buffers.named().items()):
-            digest.update(_bytes_of(buffer.detach().to_dense()).data)
-        notify(f"Weights at step {self.progress.step}: {digest.hexdigest()[:12]}")
-        return {"weights": digest.hexdigest()[:12], **self._now()}
+        return self._now()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["threads"] != torch.get_num_threads():
@@ -91,12 +64,8 @@ class Conditions:
     def _now(self) -> dict[str, Any]:
         return {
             "threads": torch.get_num_threads(),
-            "the device": device_name(self.buffers.world.device),
+            "the device": device_name(self.device),
             "torch": str(torch.__version__),
             "the number of blocks": self.block_count,
             **{f"--{name}": getattr(self.config, name) for name in _SETTINGS_THAT_CHANGE_BITS},
         }
-
-
-def _bytes_of(tensor: torch.Tensor) -> np.ndarray:
-    return tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy()

@@ -3,12 +3,14 @@
 from pathlib import Path
 
 import pytest
+import torch
+from torch import nn
 
 from harness import difference, on_ranks, series, with_marks
 from tasks.finetune import Finetune
 from tasks.pretrain import Pretrain
 from tiny_models import make_model, write_sums, write_text
-from toy import call, fit
+from toy import Toy, call, fit
 
 LAYOUTS = {
     "pipeline 2": ("zero0", 2, {"pipeline_parallel": 2}),
@@ -86,6 +88,61 @@ def test_a_pipeline_with_adapters_or_packing(options):
     fit("cpu", 1, "one", task, **options, **settings).ok()
     fit("zero1", 2, "split", task, pipeline_parallel=2, **options, **settings).ok()
     assert difference("one", "split") < 1e-5
+
+
+@pytest.mark.slow
+def test_tensor_parallelism_with_adapters():
+    task, settings = llama()
+    settings |= dict(lora_rank=2, lora_targets=["q_proj", "o_proj", "down_proj"], max_epochs=2)
+    fit("cpu", 1, "one", task, **settings).ok()
+    fit("fsdp", 2, "split", task, tensor_parallel=2, **settings).ok()
+    assert difference("one", "split") < 1e-5
+    dora = dict(tensor_parallel=2, lora_options={"use_dora": True})
+    fit("fsdp", 2, "dora", task, **dora, **settings).refused("DoRA")
+
+
+class Gated(nn.Module):
+    def __init__(self, between):
+        super().__init__()
+        self.up, self.down, self.between = nn.Linear(4, 8), nn.Linear(8, 4), between
+        self.scale, self.act = nn.Parameter(torch.tensor(0.7)), nn.PReLU()
+
+    def forward(self, inputs):
+        wide = self.up(inputs)
+        ways = {
+            "nothing": torch.tanh,
+            "softmax": lambda wide: wide.softmax(-1),
+            "scalar": lambda wide: (wide * self.scale).tanh(),
+            "slope": self.act,
+        }
+        return self.down(nn.functional.dropout(ways[self.between](wide), 0.1, self.training))
+
+
+class OwnPlan(Toy):
+    def build_model(self):
+        return Gated(Path(self.config.output_dir).name)
+
+    def build_dataset(self, split):
+        return list(torch.randn(16, 4)) if split == "train" else None
+
+    def build_collator(self):
+        return torch.stack
+
+    def loss_weight(self, batch):
+        return len(batch)
+
+    def training_step(self, model, batch):
+        return (model(batch) - batch).square().mean()
+
+    def tensor_parallel_plan(self, model):
+        return {"up": "colwise", "down": "rowwise"}
+
+
+def test_a_plan_of_ones_own_is_audited():
+    assert "unchecked" not in fit("fsdp", 2, "nothing", OwnPlan, tensor_parallel=2).ok().output
+    causes = {"softmax": "output of down", "scalar": "gradient of scale", "slope": "of act.weight"}
+    for between, cause in causes.items():
+        fit("fsdp", 2, between, OwnPlan, tensor_parallel=2).refused(cause)
 
 
 def test_split_models_generate_what_one_process_does():

@@ -1,0 +1,170 @@
+"""Ranks that split each sequence take the same step as one process."""
+
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from test_model_parallel import UPDATE, decoder, llama
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from families.tiny import save_tiny_model
+from harness import Job, difference, on_ranks, series, with_marks
+from tasks.finetune import Finetune
+from tasks.preference import Preference
+from tasks.pretrain import Pretrain
+from tiny_models import make_model, write_records, write_sums, write_text
+from toy import call, fit
+
+
+class WholeLogits(Finetune):
+    def token_losses(self, logits, batch):
+        return super().token_losses(logits, batch).sqrt()
+
+
+def programs(heads=4):
+    """Their lengths are ragged or odd, so that the ranks seldom divide them."""
+    _, tuning = llama(num_attention_heads=heads, hidden_size=4 * heads)
+    _, small = decoder()
+    pairs = [{"prompt": f"{n}?", "chosen": "yes" * n, "rejected": "no"} for n in range(1, 7)]
+    pairs = dict(train_data=write_records("pairs.jsonl", pairs), eval_data="pairs.jsonl")
+    pretraining = dict(pretrained_model=tuning["pretrained_model"], context=7, max_steps=2)
+    return {
+        "decoder": (Pretrain, small | dict(context=7, heads=heads, width=4 * heads)),
+        "padded": (Finetune, tuning),
+        "packed lora": (Finetune, tuning | dict(packing=True, max_length=90, lora_rank=2)),
+        "recomputed": (WholeLogits, tuning | dict(activation_checkpointing=0.5)),
+        "preference": (Preference, tuning | pairs),
+        "pretraining": (Pretrain, dict(train_data=write_text(), **pretraining, **UPDATE)),
+    }
+
+
+def train_each(backend, folder, chosen, **layout):
+    for name, (task, settings) in chosen.items():
+        call("fit", backend, task, output_dir=f"{folder}/{name}", **settings, **layout)
+
+
+LAYOUTS = {
+    "2": (2, dict(context_parallel=2), ["decoder", "packed lora"]),
+    "2, more tasks": (2, dict(context_parallel=2), ["recomputed", "preference", "pretraining"]),
+    "3, which does not divide the key heads": (3, dict(context_parallel=3), ["decoder", "padded"]),
+    "2 x data 2": (4, dict(context_parallel=2), ["padded"]),
+    "2 x replicas 2": (4, dict(context_parallel=2, shard_size=1), ["decoder"]),
+    "2 x tensor 2": (4, dict(context_parallel=2, tensor_parallel=2), ["decoder", "packed lora"]),
+}
+
+
+@pytest.mark.parametrize("layout", with_marks(LAYOUTS, slow=list(LAYOUTS)[1:], gpu=["2"]))
+def test_the_step_is_that_of_one_process(layout):
+    ranks, split, names = LAYOUTS[layout]
+    chosen = {n: each for n, each in programs(6 if ranks == 3 else 4).items() if n in names}
+    on_ranks(1, train_each, "cpu", "one", chosen).ok()
+    Job(ranks, train_each, "fsdp", "split", chosen, **split).wait(200).ok()
+    for name in names:
+        one, other = f"one/{name}", f"split/{name}"
+        assert difference(one, other) < 1e-5, name
+        for metric in ("train/loss", "train/grad_norm", "eval/loss"):
+            assert series(other, metric) == pytest.approx(series(one, metric), abs=1e-5), name
+
+
+@pytest.mark.slow
+def test_checkpoints_cross_to_and_from_other_layouts_and_predictions_agree():
+    task, settings = llama()
+    settings |= dict(max_epochs=3, max_new_tokens=3)
+    split = ("fsdp", 2, dict(context_parallel=2))
+    others = [("zero3", 2, {}), ("fsdp", 2, dict(tensor_parallel=2))]
+    others += [("zero1", 2, dict(pipeline_parallel=2)), ("ddp", 2, {})]
+    fit("cpu", 1, "one", task, **settings).ok()
+    visits = [each for other in others for each in (split, other)] + [split]
+    for step, (backend, ranks, layout) in enumerate(visits, 1):
+        fit(backend, ranks, "many", task, stop_at_step=step, **layout, **settings).ok()
+    assert difference("one", "many") < 1e-5
+
+    settings |= dict(output_dir="many", predict_data="eval.jsonl")
+    expected = on_ranks(1, call, "predict", "cpu", task, **settings).ok().results[0]
+    found = on_ranks(2, call, "predict", "fsdp", task, **split[2], **settings).ok().results[0]
+    assert found == expected
+
+
+class LargestSquare(TorchDispatchMode):
+    side = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if type(result) is torch.Tensor and result.ndim >= 2 and len(set(result.shape[-2:])) == 1:
+            self.side = max(self.side, result.shape[-1])
+        return result
+
+
+def largest_square_in_a_step(backend, task, settings):
+    mode, forward = LargestSquare(), task.training_step
+
+    def watched(*args, **kwargs):
+        with mode:
+            return forward(*args, **kwargs)
+
+    with mock.patch.object(task, "training_step", watched):
+        call("fit", backend, task, output_dir=backend, **settings)
+    return mode.side
+
+
+@pytest.mark.slow
+def test_packing_makes_no_mask_of_tokens_by_tokens():
+    task, settings = llama()
+    settings |= dict(packing=True, max_length=150, max_steps=1, eval_every=0)
+    split = settings | dict(context_parallel=2)
+    assert on_ranks(1, largest_square_in_a_step, "cpu", task, settings).ok().results[0] > 100
+    assert max(on_ranks(2, largest_square_in_a_step, "fsdp", task, split).ok().results) < 30
+
+
+class KeepsMasks(Pretrain):
+    def training_step(self, model, batch):
+        masks = []
+        with model.blocks[0].dropout.register_forward_hook(lambda *a: masks.append(a[2] == 0)):
+            loss = super().training_step(model, batch)
+        if not (file := Path(f"mask-{self.world.rank}.pt")).exists():
+            torch.save(masks[0], file)
+        return loss
+
+
+@pytest.mark.slow
+def test_each_part_has_its_own_dropout_which_recomputing_repeats():
+    _, settings = decoder()
+    settings |= dict(dropout=0.3, context_parallel=2)
+    fit("fsdp", 2, "kept", KeepsMasks, **settings).ok()
+    assert not torch.equal(*(torch.load(f"mask-{rank}.pt") for rank in range(2)))
+    fit("fsdp", 2, "recomputed", Pretrain, activation_checkpointing=True, **settings).ok()
+    assert difference("kept", "recomputed") < 1e-6
+
+
+class NeverSplits(Finetune):
+    def training_step(self, model, batch):
+        return model(input_ids=batch["input_ids"]).logits.square().mean()
+
+    def build_dataset(self, split):
+        return super().build_dataset(split) if split == "train" else None
+
+
+LONG_ROPE = dict(
+    rope_type="longrope",
+    rope_theta=10000.0,
+    factor=2.0,
+    short_factor=[1.0, 1.0],
+    long_factor=[3.0, 3.0],
+    original_max_position_embeddings=80,
+)
+
+
+@pytest.mark.slow
+def test_what_cannot_be_split_is_refused():
+    fit("fsdp", 2, "toy", context_parallel=2).refused("defines no split_sequences")
+    fit("ddp", 2, "ddp", context_parallel=2).refused("fsdp_train.py")
+    task, settings = llama()
+    fit("fsdp", 3, "heads", task, context_parallel=3, **settings).refused("4 attention heads")
+    fit("fsdp", 2, "own", NeverSplits, context_parallel=2, **settings).refused("split no sequence")
+
+    save_tiny_model("lfm2", Path("convolves"))
+    make_model("llama", "stretches", rope_parameters=LONG_ROPE, initializer_range=0.5)
+    for model, words in (("convolves", "sees the one before"), ("stretches", "queries or keys")):
+        data = dict(pretrained_model=model, train_data=write_sums(), max_length=120)
+        fit("fsdp", 2, f"{model}-run", task, context_parallel=2, **data).refused(words)

@@ -1,0 +1,105 @@
+"""Context parallelism: several ranks run the same sequences, and each takes a part of the tokens.
+
+Every one of them ends with the same loss. Each exchange here has its exact transpose as its
+backward pass, so the mean of the ranks' gradients is the gradient of that loss.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..errors import TrainerError
+
+Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""Of queries, keys and values. They and the result are (rows, heads, tokens, width)."""
+
+
+class SequenceSplit:
+    """All ranks of the group must make the same calls on it, with tensors of the same shapes."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group = group
+        self.size, self.index = group.size(), group.rank()
+        self.was_used = False
+        # As a decorator, this would import the compiler along with the library.
+        self._attend_uncompiled = torch.compiler.disable(self._attend)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "SequenceSplit":
+        """A copy of the model, such as a teacher, splits its sequences over the same ranks."""
+        return self
+
+    def own_part(self, whole: Tensor, dim: int = 1) -> Tensor:
+        """This rank's tokens. Zeros fill up a length that the ranks do not divide."""
+        self.was_used = True
+        # A view would keep all of the tokens in memory.
+        return self._filled_up(whole, dim).tensor_split(self.size, dim)[self.index].clone()
+
+    def join(self, part: Tensor, length: int, dim: int = 1) -> Tensor:
+        """The `length` tokens of the whole sequence, from every rank's part."""
+        parts = _Exchange.apply(part.expand(self.size, *part.shape), self._group)
+        return torch.cat(parts.unbind(), dim).narrow(dim, 0, length)
+
+    def attend(
+        self, attention: Attention, query: Tensor, key: Tensor, value: Tensor, length: int
+    ) -> Tensor:
+        """Run `attention` on all `length` tokens, for some of the heads on each rank.
+
+        It takes and returns this rank's tokens for all heads, as (rows, heads, tokens, width).
+        """
+        return self._attend_uncompiled(attention, query, key, value, length)
+
+    @contextmanager
+    def own_random_numbers(self, device: torch.device) -> Iterator[None]:
+        """Around the work on a part. Otherwise, dropout would repeat its mask in every part."""
+        seed = int(torch.randint(2**31, (), device="cpu")) + self.index
+        others = [] if device.type == "cpu" else [device]
+        with torch.random.fork_rng(others, device_type=device.type):
+            torch.default_generator.manual_seed(seed)
+            if others:
+                torch.get_device_module(device).manual_seed(seed)
+            yield
+
+    def _attend(
+        self, attention: Attention, query: Tensor, key: Tensor, value: Tensor, length: int
+    ) -> Tensor:
+        if query.shape[1] % self.size:
+            raise TrainerError(
+                f"--context_parallel {self.size} does not divide the {query.shape[1]} attention "
+                "heads. Use a number that does."
+            )
+        repeats = self.size // math.gcd(self.size, key.shape[1])
+        if repeats > 1:
+            key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+
+        whole = [self._swap(each, cut=1, join=2)[:, :, :length] for each in (query, key, value)]
+        return self._swap(self._filled_up(attention(*whole), 2), cut=2, join=1)
+
+    def _swap(self, tensor: Tensor, cut: int, join: int) -> Tensor:
+        """Send each rank its slice along `cut`, and put what arrives together along `join`."""
+        slices = torch.stack(tensor.tensor_split(self.size, cut))
+        return torch.cat(_Exchange.apply(slices, self._group).unbind(), join)
+
+    def _filled_up(self, tensor: Tensor, dim: int) -> Tensor:
+        shape = list(tensor.shape)
+        shape[dim] = -shape[dim] % self.size
+        return torch.cat([tensor, tensor.new_zeros(shape)], dim) if shape[dim] else tensor
+
+
+class _Exchange(torch.autograd.Function):
+    """Rank r gets row r of every rank's tensor. That is its own transpose."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group = group
+        received = rows.new_empty(rows.shape)
+        dist.all_to_all_single(received, rows.contiguous(), group=group)
+        return received
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _Exchange.apply(gradient, ctx.group), None
