@@ -43,7 +43,7 @@ class BufferWriteAudit:
     def after_pass(self, this_pass: Pass) -> None:
         self._compare()
         changed, self._changed = self._changed, set()
-        if self.is_deterministic and self.world.any(bool(changed)):
+        if self.is_deterministic and self.world.any_on_device([bool(changed)])[0]:
             raise TrainerError(
                 f"--deterministic cannot keep its promise with the buffer "
                 f"{min(self.world.union(changed))}: each rank changes it by its own micro-batches. "
