@@ -327,9 +327,8 @@ class Trainer(Task):
             model.state.load_weights(weights)
         if weights and self.config.use_ema:
             model.state.load_average(weights)
-        if audit := model.audits.split_layers:
-            probe = partial(self.export_probe, self.model, self.device)
-            audit.check_outputs(partial(self.__evaluator.call, probe))
+        probe = partial(self.export_probe, self.model, self.device)
+        model.audits.check_split_outputs(partial(self.__evaluator.call, probe))
         return model
 
     def __use_model(self, model: build.PlacedModel) -> None:

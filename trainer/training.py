@@ -44,7 +44,7 @@ from .optim.optimizers import by_name
 from .progress import Progress
 from .run import branches
 from .run.final_weights import check_was_trained, choose_result, write_result
-from .run.find_weights import REWOUND, Weights, find_resume_point, open_weights
+from .run.find_weights import Weights, find_resume_point, open_weights
 from .run.guarded_evaluation import GuardedEvaluation
 from .run.history import Phase
 from .run.idle_settings import report_idle_settings
@@ -57,7 +57,6 @@ from .run.settings import check_settings
 from .run.summary import print_summary
 from .run.task_files import TaskFiles
 from .step import Step, StepTools
-from .store import tree
 from .store.path import locate
 from .task import Task, overrides
 from .update import DeviceNumbers, Updater, global_norm
@@ -101,11 +100,11 @@ class Training:
         task = self.task
         dataset, self.fingerprints = build.build_datasets(task, self.weights, self.checkpoint)
         self.has_new_data = branches.takes_new_data(self.config, self.checkpoint)
-        if self.checkpoint and not self.has_new_data:
-            branches.refuse_changed_dataset(self.checkpoint, self.fingerprints.train)
+        branches.refuse_changed_dataset(self.checkpoint, self.config, self.fingerprints.train)
         build.build_batching(task, dataset)
-        if self.checkpoint:
-            self._follow_the_data(self.checkpoint)
+        branches.follow_data(
+            self.checkpoint, self.config, task.training_data, self.fingerprints.train
+        )
         self.data_audit = SameDataAudit(dataset, "train", self.world, task)
         if self.micro_batches.needs_search:
             from .micro_batch_search import refuse_if_unsearchable
@@ -391,13 +390,6 @@ class Training:
             "run_id": task.run_folder.info["id"],
         }
 
-    def _follow_the_data(self, checkpoint: Checkpoint) -> None:
-        data = self.task.training_data
-        if self.has_new_data:
-            branches.find_place_in_new_data(checkpoint, self.config, data, self.fingerprints.train)
-        if offset := checkpoint.state["progress"].get("step_offset"):
-            data.total_steps = data.count_steps(offset)
-
     def _restore(self, checkpoint: Checkpoint) -> None:
         task = self.task
         check_same_optimizers(checkpoint, by_name(task.optimizer))
@@ -424,12 +416,7 @@ class Training:
         elif self.is_complete and not self.config.resume_from:
             self.world.on_main(partial(folder.forget_unsaved_extension, step))
             self.world.on_main(partial(forget_after, folder, step))
-        is_rewound = self.config.rewind_to is not None
-        if is_branch and (is_rewound or task.progress.best_step or not has_work):
-            # A branch's folder must hold a whole run of its own.
-            task.checkpoints.save(wait=True)
-        if is_rewound:
-            self.world.on_main(partial(tree.remove, folder.location / REWOUND))
+        branches.part_from_parent(task.checkpoints, folder, is_branch, has_work)
 
     def _record_launch(self) -> None:
         phase = Phase(

@@ -1,8 +1,8 @@
 """The audits of what a program does to its model, as the loop and the checkpoints see them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 
@@ -11,9 +11,7 @@ from ..model.checksums import refuse_different_weights
 from ..model.passes import PassObserver
 from .buffer_writes import BufferWriteAudit
 from .forward_writes import ForwardWriteAudit
-
-if TYPE_CHECKING:
-    from .split_layers import SplitLayersAudit
+from .split_outputs import SplitOutputsAudit
 
 
 class ModelAudits:
@@ -21,12 +19,12 @@ class ModelAudits:
         self._engine = engine
         self._weights = ForwardWriteAudit(engine)
         self._buffers = BufferWriteAudit(model, engine.world, engine.reducer.is_ordered)
-        self.split_layers: SplitLayersAudit | None = None
+        self._of_outputs = [SplitOutputsAudit(task, model, engine, each) for each in engine.splits]
+        self._of_splits: list[PassObserver] = [*self._of_outputs]
         if engine.tensor_split:
-            from . import split_layers
+            from .split_gradients import SplitGradientsAudit
 
-            audit = split_layers.SplitLayersAudit(task, model, engine, engine.tensor_split)
-            self.split_layers = audit
+            self._of_splits.append(SplitGradientsAudit(engine, engine.tensor_split))
         self._last_audited_step: int | None = None
         """It stays None in a run that splits no batch, where an unaudited write does no harm."""
         self.standing_observers: list[PassObserver] = []
@@ -39,10 +37,14 @@ class ModelAudits:
         self._engine.needs_structure_check = True
         last = self._last_audited_step
         self._weights.follows_unaudited_steps = last is not None and step > last + 1
-        observers: list[PassObserver] = [self._weights, self._buffers]
-        yield [self.split_layers, *observers] if self.split_layers else observers
+        yield [*self._of_splits, self._weights, self._buffers]
         self._last_audited_step = step if self._weights.has_seen_a_split_pass else None
         self._choose_standing_observers()
+
+    def check_split_outputs(self, run_model: Callable[[], object]) -> None:
+        """For a launch that takes no step."""
+        for audit in self._of_outputs:
+            audit.check(run_model)
 
     def around_evaluation(self) -> AbstractContextManager:
         merger = self._weights.merger

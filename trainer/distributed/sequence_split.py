@@ -22,10 +22,17 @@ Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 class SequenceSplit:
     """All ranks of the group must make the same calls on it, with tensors of the same shapes."""
 
+    flag = "--context_parallel"
+    rule = (
+        "Between split.own_part and split.join, tokens may depend on each other only inside "
+        "split.attend, and their positions must be those in the whole sequence."
+    )
+
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group = group
         self.size, self.index = group.size(), group.rank()
-        self.was_used = False
+        self._has_cut = self._has_joined = False
+        self._show: Callable[[str, Tensor], None] | None = None
         # As a decorator, this would import the compiler along with the library.
         self._attend_uncompiled = torch.compiler.disable(self._attend)
 
@@ -35,14 +42,18 @@ class SequenceSplit:
 
     def own_part(self, whole: Tensor, dim: int = 1) -> Tensor:
         """This rank's tokens. Zeros fill up a length that the ranks do not divide."""
-        self.was_used = True
+        self._has_cut = True
         # A view would keep all of the tokens in memory.
         return self._filled_up(whole, dim).tensor_split(self.size, dim)[self.index].clone()
 
     def join(self, part: Tensor, length: int, dim: int = 1) -> Tensor:
         """The `length` tokens of the whole sequence, from every rank's part."""
-        parts = _Exchange.apply(part.expand(self.size, *part.shape), self._group)
-        return torch.cat(parts.unbind(), dim).narrow(dim, 0, length)
+        self._has_joined = True
+        parts = self._exchange(part.expand(self.size, *part.shape))
+        whole = torch.cat(parts.unbind(), dim).narrow(dim, 0, length)
+        if self._show:
+            self._show("split.join", whole)
+        return whole
 
     def attend(
         self, attention: Attention, query: Tensor, key: Tensor, value: Tensor, length: int
@@ -64,6 +75,29 @@ class SequenceSplit:
                 torch.get_device_module(device).manual_seed(seed)
             yield
 
+    # For the engine and the audit
+
+    @property
+    def was_used(self) -> bool:
+        return self._has_cut and self._has_joined
+
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        """Inside, each rank acts as the only one, and so takes all of the tokens."""
+        self.size, self.index = 1, 0
+        try:
+            yield
+        finally:
+            self.size, self.index = self._group.size(), self._group.rank()
+
+    @contextmanager
+    def showing_outputs(self, show: Callable[[str, Tensor], None]) -> Iterator[None]:
+        self._show = show
+        try:
+            yield
+        finally:
+            self._show = None
+
     def _attend(
         self, attention: Attention, query: Tensor, key: Tensor, value: Tensor, length: int
     ) -> Tensor:
@@ -82,7 +116,10 @@ class SequenceSplit:
     def _swap(self, tensor: Tensor, cut: int, join: int) -> Tensor:
         """Send each rank its slice along `cut`, and put what arrives together along `join`."""
         slices = torch.stack(tensor.tensor_split(self.size, cut))
-        return torch.cat(_Exchange.apply(slices, self._group).unbind(), join)
+        return torch.cat(self._exchange(slices).unbind(), join)
+
+    def _exchange(self, rows: Tensor) -> Tensor:
+        return rows if self.size == 1 else _Exchange.apply(rows, self._group)
 
     def _filled_up(self, tensor: Tensor, dim: int) -> Tensor:
         shape = list(tensor.shape)

@@ -16,7 +16,7 @@ from ..config import TrainConfig
 from ..data.batching import WHOLE_BATCH, MicroBatch, to_device
 from ..distributed.devices import pick_device
 from ..distributed.world import World
-from ..model.layout import Splitting
+from ..model.layout import ModelSplit, Splitting
 from ..model.passes import Objective
 from ..model.shards import Shard, note_owners, replicate
 from ..model.structure import Structure, refuse_separated, sharing_memory
@@ -76,6 +76,8 @@ class Engine:
     ) -> None:
         self.config, self.world, self.reducer, self.splitting = config, world, reducer, splitting
         self.shards: dict[str, Shard] = {}
+        self.splits: list[ModelSplit] = []
+        """The ways in which ranks share the work on one micro-batch."""
         self.whole = WholeWeights({})
         self.usage = GradientUsage(lambda: self.is_padding)
         self.micro_batch: MicroBatch | None = None

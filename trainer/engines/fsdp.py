@@ -135,7 +135,7 @@ class FSDPEngine(ShardedEngine):
             raise TrainerError(
                 "The step has split no sequence, so every rank of --context_parallel would do all "
                 "of the work. A language model's step must go through target_logits or "
-                "self.target_losses, and a model of your own must call split.own_part."
+                "self.target_losses. A model of your own must call split.own_part and split.join."
             )
         if not self.reducer.is_ordered:
             unmanaged = [s.parameter for name, s in self.shards.items() if name in self.unmanaged]
@@ -264,10 +264,12 @@ class FSDPEngine(ShardedEngine):
         if splitting.tensor_parallel_plan and mesh.size("tensor") > 1:
             plan = splitting.tensor_parallel_plan(model)
             self.tensor_split = TensorSplit(model, plan, self._mesh["tensor"])
+            self.splits.append(self.tensor_split)
         if splitting.split_sequences and mesh.size("context") > 1:
             with new_groups_with(self.config.timeout):
                 group = own_subgroup(mesh.lanes("context"), dist.group.WORLD)
             self._sequence_split = SequenceSplit(group)
+            self.splits.append(self._sequence_split)
             splitting.split_sequences(model, self._sequence_split)
 
 

@@ -1,6 +1,6 @@
 """Tensor parallelism: split the layers that a task's plan names over a group of ranks."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -29,6 +29,12 @@ _STYLES: dict[str, Any] = {
 
 
 class TensorSplit:
+    flag = "--tensor_parallel"
+    rule = (
+        "The code before that layer must treat each feature or head by itself, and take their "
+        "number from the tensor's shape. A mean or a norm over all of them cannot be split."
+    )
+
     def __init__(self, model: nn.Module, plan: Mapping[str, str], mesh: DeviceMesh) -> None:
         self._mesh, self.group = mesh, mesh.get_group()
         self._styles: dict[nn.Module, str] = {}
@@ -53,16 +59,23 @@ class TensorSplit:
         return {self._paths[layer]: layer for layer, own in self._styles.items() if own == style}
 
     @contextmanager
-    def whole_between_layers(self) -> Iterator[None]:
-        """Inside, the model's own code sees all features, and so computes what one process would.
-
-        This is for an audit, and works only without gradients.
-        """
+    def lifted(self) -> Iterator[None]:
+        """Inside, the code between the layers sees all features. It works without gradients."""
         with ExitStack() as hooks:
             for layer in self.layers("colwise").values():
                 hooks.enter_context(layer.register_forward_hook(self._join_output))
             for layer in self.layers("rowwise").values():
                 hooks.enter_context(layer.register_forward_pre_hook(self._cut_input, prepend=True))
+            yield
+
+    @contextmanager
+    def showing_outputs(self, show: Callable[[str, torch.Tensor], None]) -> Iterator[None]:
+        def hook(path: str, layer: nn.Module, inputs: object, output: torch.Tensor) -> None:
+            show(path, output)
+
+        with ExitStack() as hooks:
+            for path, layer in self.layers("rowwise").items():
+                hooks.enter_context(layer.register_forward_hook(partial(hook, path)))
             yield
 
     def _join_output(self, layer: nn.Module, inputs: object, output: torch.Tensor) -> torch.Tensor:

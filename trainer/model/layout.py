@@ -1,9 +1,10 @@
 """How ranks split a model, and the refusal of a split that cannot work."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..config import TrainConfig
 from ..distributed.mesh import require_divisor
@@ -34,6 +35,20 @@ class Splitting(NamedTuple):
     pipeline_layers: Callable[[Any], list[PipelineLayer]] | None = None
     pipeline_loss: Callable[[Any, Any], Any] | None = None
     has_own_train_batch: bool = False
+
+
+class ModelSplit(Protocol):
+    """What an audit needs of the split of a model's layers, or of its sequences."""
+
+    flag: str
+    rule: str
+    """What a model must keep to, in whole sentences."""
+
+    def lifted(self) -> AbstractContextManager:
+        """Inside, and without gradients, every rank computes what one process would."""
+
+    def showing_outputs(self, show: Callable[[str, Tensor], None]) -> AbstractContextManager:
+        """Inside, `show` gets each result that the ranks put together, with a name."""
 
 
 def check_layout(config: TrainConfig, ranks: int, layers: int, heads: list[int]) -> None:

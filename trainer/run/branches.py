@@ -1,8 +1,10 @@
 """A branch goes on from another run's step in a folder of its own, and inherits that run's past."""
 
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
+from ..checkpoint.checkpointer import Checkpointer
 from ..checkpoint.fingerprints import change_of_dataset, refuse
 from ..checkpoint.format import Checkpoint
 from ..config import TrainConfig
@@ -10,6 +12,7 @@ from ..data.sources import TrainingData
 from ..errors import TrainerError
 from ..messages import notice, warn
 from ..redaction import hide_secrets
+from ..store import tree
 from ..store.client import AccessDenied
 from ..store.path import Location, locate
 from . import history, metrics_file
@@ -82,12 +85,39 @@ def refuse_late_skips(config: TrainConfig, checkpoint: Checkpoint) -> None:
         )
 
 
-def refuse_changed_dataset(checkpoint: Checkpoint, dataset: dict[str, Any]) -> None:
+def part_from_parent(
+    checkpointer: Checkpointer, folder: RunFolder, is_branch: bool, has_work: bool
+) -> None:
+    """Save now, where a branch's folder would otherwise not hold a whole run of its own."""
+    is_rewound = checkpointer.config.rewind_to is not None
+    if is_branch and (is_rewound or checkpointer.progress.best_step or not has_work):
+        checkpointer.save(wait=True)
+    if is_rewound:
+        checkpointer.world.on_main(partial(tree.remove, folder.location / REWOUND))
+
+
+def refuse_changed_dataset(
+    checkpoint: Checkpoint | None, config: TrainConfig, dataset: dict[str, Any]
+) -> None:
+    if checkpoint is None or takes_new_data(config, checkpoint):
+        return
     if change := change_of_dataset(checkpoint.state["dataset"], dataset):
         raise refuse(checkpoint, f"the train dataset {change}", FOR_NEW_DATA)
 
 
-def find_place_in_new_data(
+def follow_data(
+    checkpoint: Checkpoint | None, config: TrainConfig, data: TrainingData, dataset: dict[str, Any]
+) -> None:
+    """After --new_data, in this launch or an earlier one, the data no longer imply the step."""
+    if checkpoint is None:
+        return
+    if takes_new_data(config, checkpoint):
+        _find_place_in_new_data(checkpoint, config, data, dataset)
+    if offset := checkpoint.state["progress"].get("step_offset"):
+        data.total_steps = data.count_steps(offset)
+
+
+def _find_place_in_new_data(
     checkpoint: Checkpoint, config: TrainConfig, data: TrainingData, dataset: dict[str, Any]
 ) -> None:
     """Change the checkpoint's progress in memory, before it is restored.

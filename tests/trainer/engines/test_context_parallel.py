@@ -1,11 +1,13 @@
 """Ranks that split each sequence take the same step as one process."""
 
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 from test_model_parallel import UPDATE, decoder, llama
+from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from families.tiny import save_tiny_model
@@ -14,7 +16,7 @@ from tasks.finetune import Finetune
 from tasks.preference import Preference
 from tasks.pretrain import Pretrain
 from tiny_models import make_model, write_records, write_sums, write_text
-from toy import call, fit
+from toy import Toy, call, fit
 
 
 class WholeLogits(Finetune):
@@ -135,6 +137,47 @@ def test_each_part_has_its_own_dropout_which_recomputing_repeats():
     assert not torch.equal(*(torch.load(f"mask-{rank}.pt") for rank in range(2)))
     fit("fsdp", 2, "recomputed", Pretrain, activation_checkpointing=True, **settings).ok()
     assert difference("kept", "recomputed") < 1e-6
+
+
+class Mixer(nn.Module):
+    """The manual's model, with a slip if `slip` names one."""
+
+    def __init__(self, slip):
+        super().__init__()
+        self.embed, self.position = nn.Embedding(11, 8), nn.Embedding(9, 8)
+        self.head, self.slip, self.split = nn.Linear(8, 11), slip, None
+
+    def forward(self, batch):
+        tokens, split = batch["x"], self.split
+        length = tokens.shape[1]
+        positions = torch.arange(length, device=tokens.device)
+        attention = partial(nn.functional.scaled_dot_product_attention, is_causal=True)
+        if split:
+            tokens = split.own_part(tokens)
+            is_local = self.slip == "positions"
+            positions = positions[: tokens.shape[1]] if is_local else split.own_part(positions, 0)
+        if split and self.slip != "attention":
+            attention = partial(split.attend, attention, length=length)
+        heads = (self.embed(tokens) + self.position(positions)).unflatten(2, (2, 4)).transpose(1, 2)
+        hidden = attention(heads, heads, heads).transpose(1, 2).flatten(2)
+        return self.head(split.join(hidden, length) if split else hidden)
+
+
+class OwnModel(Toy):
+    def build_model(self):
+        return Mixer(self.config.output_dir)
+
+    def split_sequences(self, model, split):
+        model.split = split
+
+
+@pytest.mark.slow
+def test_a_model_of_ones_own_takes_the_same_step_or_is_refused_by_the_audit():
+    fit("cpu", 1, "one", OwnModel).ok()
+    assert "unchecked" not in fit("fsdp", 2, "split", OwnModel, context_parallel=2).ok().output
+    assert difference("one", "split") < 1e-5
+    for slip in ("positions", "attention"):
+        fit("fsdp", 2, slip, OwnModel, context_parallel=2).refused("changes the output")
 
 
 class NeverSplits(Finetune):
