@@ -89,5 +89,5 @@ def measure(data: Path, rounds: int) -> list[Table]:
             for name in now:
                 pairs = zip(now[name], before[name], strict=True)
                 rows.append([name, str(ranks), *(f"{new:.0f} ({old:.0f})" for new, old in pairs)])
-    rows[1:] = sorted(rows[1:], key=lambda row: row[0], reverse=True)
+    rows[1:] = sorted(rows[1:], key=lambda row: row[0])
     return [{"title": "One rank of many, under FSDP (release 1.1 in brackets)", "rows": rows}]

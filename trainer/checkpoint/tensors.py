@@ -17,6 +17,7 @@ from .format import Checkpoint
 from .tensor_files import Layout, widest_first
 
 _MOST_BYTES_AHEAD = 2**28
+"""For each rank, since they all write at the same time."""
 _MOST_BYTES_WAITING = 2**24
 """Beyond this, a rank lets its writer catch up before it hands over another tensor."""
 
@@ -81,7 +82,7 @@ def assembled(
             bytes_ahead += tensor.nbytes
             # A GPU's gathers are only queued. A rank that has nothing to write would queue them
             # all at once, and the last would then wait for longer than NCCL's watchdog allows.
-            if bytes_ahead >= _MOST_BYTES_AHEAD:
+            if bytes_ahead >= _MOST_BYTES_AHEAD * world.size:
                 world.wait_for_all()
                 bytes_ahead = 0
 
