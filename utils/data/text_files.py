@@ -7,18 +7,18 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain, islice, pairwise
+from itertools import dropwhile, islice
 from pathlib import Path
 from typing import Any
 
-from charset_normalizer import CharsetMatch, from_bytes
+import bytesense
 
 from .limits import MAX_DEPTH, MAX_LINE, require_within
 from .options import DataError
 
 _ENCODINGS = [
-    *("utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"),
-    "cp1252",  # The library cannot tell code pages apart by a name or two, so it is offered one.
+    *("utf_8", "utf_8_sig", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"),
+    "cp1252",  # A name or two cannot tell code pages apart, so the library is offered only one.
 ]
 _BLOCK = 2**13
 _GZIP, _ZSTANDARD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
@@ -45,49 +45,37 @@ def is_compressed(path: Path) -> bool:
         return file.read(4).startswith((_GZIP, _ZSTANDARD))
 
 
-def _sample(path: Path) -> bytes:
-    """A corpus is too large to decode twice, so this is where it first leaves plain ASCII."""
+def _excerpt(path: Path) -> bytes:
+    """A corpus is too large to hold, so this is its start and where it first leaves ASCII."""
     with open_bytes(path) as file:
         blocks = islice(iter(partial(file.read, _BLOCK), b""), 2**15)
-        pairs = pairwise(chain([b""], blocks))
-        found = (before + each for before, each in pairs if not each.isascii() or b"\0" in each)
-        sample = next(found, b"") + file.read(_BLOCK)
-        is_whole = not file.read(1)
-    if is_whole:
-        return sample
+        excerpt = next(blocks, b"\n")  # The library names no encoding for an empty file.
+        if excerpt.isascii():
+            excerpt += next(dropwhile(bytes.isascii, blocks), b"")
+        excerpt += file.read(_BLOCK)
+        if not file.read(1):
+            return excerpt
     # It must end between two characters: after whole units, and before no continuation byte.
-    ends = (end for end in range(len(sample) - 4, 0, -4) if not 0x80 <= sample[end] < 0xC0)
-    return sample[: next(ends, None)]
-
-
-def _rank(match: CharsetMatch) -> tuple[bool, bool, bool, bool, CharsetMatch]:
-    """By itself, the library takes some tables of prices for UTF-16, and some UTF-8 for cp1252."""
-    lines = str(match).count("\n")
-    has_nul_in_each_line = str(match).count("\0") >= max(1, lines)
-    return (
-        has_nul_in_each_line,
-        not lines,
-        match.encoding != "utf_8",
-        match.encoding != "cp1252",
-        match,
-    )
+    ends = (end for end in range(len(excerpt) - 4, 0, -4) if not 0x80 <= excerpt[end] < 0xC0)
+    return excerpt[: next(ends, None)]
 
 
 def _encoding_of(path: Path, notes: list[str]) -> str:
-    matches = from_bytes(
-        _sample(path), threshold=1, cp_isolation=_ENCODINGS, preemptive_behaviour=False
-    )
-    match = min(matches, key=_rank, default=None)
-    if match is None:
+    excerpt = _excerpt(path)
+    # Russian or Greek bytes are valid Windows-1252 too, but give words below this confidence.
+    encoding = bytesense.from_bytes(
+        excerpt, cp_isolation=_ENCODINGS, min_confidence=0.25, use_hints=False
+    ).encoding
+    if encoding is None:
         raise DataError(
-            f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Set --encoding, such as cp1251, "
-            "koi8-r, cp932 or gb18030, or save it as CSV, JSON Lines, Parquet or xlsx."
+            f"{path} is not text that is clearly in UTF-8, UTF-16 or Windows-1252. Set --encoding, "
+            "such as cp1252, cp1251, cp932 or gb18030, or save it as UTF-8, Parquet or xlsx."
         )
-    if match.encoding == "utf_8":
-        return "utf-8-sig"
-    words = " ".join([word for word in str(match).split() if not word.isascii()][:3])
-    notes.append(f'read {path.name} as {match.encoding}, which gives "{words:.40}" (--encoding)')
-    return match.encoding
+    if not encoding.startswith("utf_8"):
+        words = [word for word in excerpt.decode(encoding).split() if not word.isascii()]
+        shown = " ".join(words[:3])
+        notes.append(f'read {path.name} as {encoding}, which gives "{shown:.40}" (--encoding)')
+    return encoding
 
 
 @contextmanager
@@ -103,8 +91,7 @@ def open_text(
             lines = enumerate(lines_of(path, io.TextIOWrapper(file, encoding, "replace")), 1)
             line = next((number for number, text in lines if "\ufffd" in text), 1)
         raise DataError(
-            f"{path}, line {line}, is not text in {encoding.removesuffix('-sig')}. "
-            "Mend that line, or set --encoding."
+            f"{path}, line {line}, is not text in {encoding}. Mend that line, or set --encoding."
         ) from None
     except LookupError as error:
         if type(error) is not LookupError:
