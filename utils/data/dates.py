@@ -2,7 +2,6 @@
 
 import datetime
 import re
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -37,7 +36,8 @@ _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?"
 _CLOCK = (
     r"(?P<hour>\d\d?)(?:[:.h]?(?P<minute>\d\d)(?:[:.]?(?P<second>\d\d(?:[.,]\d+)?))?)?"
     r" ?(?:(?P<half>[ap])\.?m\b\.?|h\b)? ?(?P<zone>z|[a-z]{1,4}t|utc|ut|msk|[a-z]+/[a-z_/]+)?"
-    r" ?(?P<offset>[+−-]\d\d?(?::?\d\d)?)?(?: ?[(\[].*[)\]]|(?<=[+-]\d{4}) [a-z]{3,4})?"
+    r" ?(?:(?P<sign>[+−-])(?P<hours>\d\d?)(?::?(?P<minutes>\d\d))?)?"
+    r"(?: ?[(\[].*[)\]]|(?<=[+-]\d{4}) [a-z]{3,4})?"
 )
 
 
@@ -46,9 +46,8 @@ def _compile(template: str, ending: str = "") -> re.Pattern[str]:
     return re.compile(_WEEKDAY + pattern + ending, re.IGNORECASE)
 
 
-_FORMATS = [_compile(day, rf"\.?(?:(?:[ ,t_-]+| at |(?<=\d{{4}}):){_CLOCK})?") for day in _DAYS]
-_FORMATS += map(_compile, _PERIODS)
-_CLOCK_FORMAT = re.compile(_CLOCK, re.IGNORECASE)
+_THEN_CLOCK = rf"\.?(?:(?:[ ,t_-]+| at |(?<=\d{{4}}):)(?P<clock>{_CLOCK}))?"
+_FORMATS = [_compile(day, _THEN_CLOCK) for day in _DAYS] + [_compile(each) for each in _PERIODS]
 
 
 class Fields(NamedTuple):
@@ -57,9 +56,7 @@ class Fields(NamedTuple):
     year: int = 2000
     month: int = 0
     day: int = 1
-    microseconds: int = 0
-    """Since midnight, less the offset from UTC."""
-    zone: str = ""
+    clock: str = "0"
     is_unordered: bool = False
     """Three numbers that are taken day first here, but may be in another order."""
     has_short_year: bool = False
@@ -68,72 +65,57 @@ class Fields(NamedTuple):
     """Jan-15 is a month of 2015, or a day of no year."""
 
 
-def match_date(value: str, likeliest: Iterable[re.Pattern[str]] = ()) -> re.Match[str] | None:
+def match_date(value: str) -> re.Match[str] | None:
     if len(value) > 80:
         return None
     value = " ".join(value.split())
     if ":" in value:  # the clock goes last: "Jan 5 10:00:00 2024", "10:00 5/1/2024"
         value = re.sub(r"^(.*\D \d\d?) (\d\d?:\d\d.*) (\d{4})$", r"\1 \3 \2", value)
         value = re.sub(r"(?i)^(\d\d?:[\d:]+(?: ?[ap]m)?),? (.*)", r"\2 \1", value)
-    return next(filter(None, (each.fullmatch(value) for each in (*likeliest, *_FORMATS))), None)
+    return next(filter(None, (each.fullmatch(value) for each in _FORMATS)), None)
 
 
 def parse_dates(text: pd.Series) -> pd.DataFrame:
     """A row of `Fields` for each value."""
     codes, values = pd.factorize(text)
-    rows = []
-    likeliest: list[re.Pattern[str]] = []  # the format of the value before
-    for value in values.tolist():
-        match = match_date(value, likeliest)
-        likeliest = [match.re] if match else likeliest
+    return pd.DataFrame(map(_fields_of, values.tolist())).take(codes)
+
+
+def _fields_of(value: str) -> Fields:
+    if not (found := match_date(value)):
+        return Fields()
+    parts = found.groupdict()
+    year, day, name = int(parts["year"]), int(parts.get("day", 1)), parts.get("name")
+    if "week" in parts:
         try:
-            rows.append(_date_fields(match.groupdict()) if match else Fields())
+            monday = datetime.date.fromisocalendar(year, int(parts["week"]), 1)
         except ValueError:
-            rows.append(Fields())
-    return pd.DataFrame(rows).take(codes)
-
-
-def _date_fields(found: dict[str, str]) -> Fields:
-    year, day, name = int(found["year"]), int(found.get("day", 1)), found.get("name")
-    if "week" in found:
-        monday = datetime.date.fromisocalendar(year, int(found["week"]), 1)
-        year, month, day = monday.year, monday.month, monday.day
-    elif "quarter" in found:
-        month = 3 * int(found["quarter"]) - 2
+            return Fields()
+        return Fields(monday.year, monday.month, monday.day)
+    if "quarter" in parts:
+        month = 3 * int(parts["quarter"]) - 2
     else:
-        month = MONTHS.index(name[:3].lower()) + 1 if name else int(found["month"])
-    clock = _clock_fields(found) if found.get("hour") else (0, "")
-    is_short = len(found["year"]) == 2
-    may_lack_year = is_short and not {"day", "quarter"} & found.keys()
-    return Fields(
-        year, month, day, *clock, "unordered" in found, is_short, bool(name), may_lack_year
-    )
+        month = MONTHS.index(name[:3].lower()) + 1 if name else int(parts["month"])
+    clock, is_short = parts.get("clock") or "0", len(parts["year"]) == 2
+    may_lack_year = is_short and not {"day", "quarter"} & parts.keys()
+    is_unordered = "unordered" in parts
+    return Fields(year, month, day, clock, is_unordered, is_short, bool(name), may_lack_year)
 
 
 def parse_clock(value: str) -> tuple[int, str] | None:
     """Microseconds since midnight, less the offset from UTC, and the zone's name."""
-    match = _CLOCK_FORMAT.fullmatch(" ".join(value.split()))
-    try:
-        return _clock_fields(match.groupdict()) if match else None
-    except ValueError:
+    if not (found := re.fullmatch(_CLOCK, " ".join(value.split()), re.IGNORECASE)):
         return None
-
-
-def _clock_fields(found: dict[str, str]) -> tuple[int, str]:
     hour, minute = int(found["hour"]), int(found["minute"] or 0)
     second = float((found["second"] or "0").replace(",", "."))
     if found["half"] and hour <= 12:
         hour = hour % 12 + 12 * (found["half"] in "pP")
     seconds = 3600 * hour + 60 * minute + second
-    if minute > 59 or second >= 61 or seconds > 86400:
-        raise ValueError("no such time of day")
-    if offset := found["offset"]:
-        digits = int(offset[1:].replace(":", ""))
-        hours, minutes = divmod(digits, 100) if len(offset) > 3 else (digits, 0)
-        if hours > 14:
-            raise ValueError("no such offset")
-        seconds -= (3600 * hours + 60 * minutes) * (1 if offset[0] == "+" else -1)
-    return round(seconds * 1e6), "" if offset else found["zone"] or ""
+    offset_hours, offset_minutes = int(found["hours"] or 0), int(found["minutes"] or 0)
+    if minute > 59 or second >= 61 or seconds > 86400 or offset_hours > 14:
+        return None
+    seconds -= (3600 * offset_hours + 60 * offset_minutes) * (1 if found["sign"] == "+" else -1)
+    return round(seconds * 1e6), "" if found["sign"] else found["zone"] or ""
 
 
 def days_in_order(fields: pd.DataFrame, order: str) -> np.ndarray:

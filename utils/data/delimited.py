@@ -22,14 +22,10 @@ Rows = dict[int, tuple[str, ...]]
 
 
 def read_cells(
-    path: Path,
-    text: str,
-    delimiter: str | None,
-    multiline: bool | None = None,
-    notes: list[str] | None = None,
+    path: Path, text: str, options: ReadOptions, notes: list[str]
 ) -> tuple[pd.DataFrame, str]:
     """Every cell as text, indexed by line number, and the delimiter. An absent cell is None."""
-    notes = [] if notes is None else notes
+    delimiter, multiline = options.delimiter, options.multiline
     if declared := re.match(r'"?sep=(.)"?\n', text):  # Excel's own hint
         delimiter, text = delimiter or declared[1], text[declared.end() - 1 :]
     delimiter = "\t" if delimiter in ("tab", "\\t") else delimiter
@@ -80,18 +76,15 @@ def _read_plain(path: Path, text: str, delimiter: str) -> pd.DataFrame | None:
     require_shape(path, text.count("\n"), width)
     names = list(map(str, range(width)))
     try:
-        return (
-            pyarrow.csv.read_csv(
-                io.BytesIO(text.encode()),
-                pyarrow.csv.ReadOptions(column_names=names),
-                pyarrow.csv.ParseOptions(delimiter=delimiter),
-                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, "string")),
-            )
-            .to_pandas()
-            .pipe(lambda cells: cells.set_axis(cells.index + 1))
-        )
+        cells = pyarrow.csv.read_csv(
+            io.BytesIO(text.encode()),
+            pyarrow.csv.ReadOptions(column_names=names),
+            pyarrow.csv.ParseOptions(delimiter=delimiter),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, "large_string")),
+        ).to_pandas()
     except pyarrow.ArrowInvalid:
         return None
+    return _stripped(cells.set_axis(cells.index + 1))
 
 
 def _with_row_names(rows: Rows, is_quoted: bool) -> Rows:
@@ -251,4 +244,10 @@ def _as_grid(path: Path, rows: Rows) -> pd.DataFrame:
     width = max(map(len, rows.values()), default=0)
     require_shape(path, len(rows), width)
     padded = [row + (None,) * (width - len(row)) for row in rows.values()]
-    return pd.DataFrame(padded, list(rows), dtype=object)
+    return _stripped(pd.DataFrame(padded, list(rows), dtype=str))
+
+
+def _stripped(cells: pd.DataFrame) -> pd.DataFrame:
+    cells = cells.apply(lambda column: column.str.strip())
+    cells.attrs["is_stripped"] = True  # This saves `Table.text` its work.
+    return cells

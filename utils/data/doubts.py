@@ -14,19 +14,7 @@ from .time_columns import names_a_time
 
 _WEEKDAYS = ["mon", "tue", "wed", "thu", "fri", "sat", "sun"]
 _NAMED = {name: number for names in (MONTHS, _WEEKDAYS) for number, name in enumerate(names)}
-_TIMES_OF_DAY = {
-    "morning",
-    "noon",
-    "midday",
-    "afternoon",
-    "evening",
-    "night",
-    "day",
-    "am",
-    "pm",
-    "a",
-    "p",
-}
+_TIMES_OF_DAY = "(?:morning|noon|midday|afternoon|evening|night|day|[ap]m?)"
 _KEY_NAMES = re.compile(
     r"\b(id|no|nr|code)\b|store|shop|item|product|sku|dept|station|site|sensor|meter|machine|device"
     "|unit|series|region|zone|area|city|customer|user|client|group|channel|line|route|room|plant"
@@ -96,7 +84,7 @@ def refuse_keys_of_a_day(table: Table, keys: list[str], names: list[str], time: 
 
 
 def _divide_a_day(values: pd.Series) -> bool:
-    if values.isin(_TIMES_OF_DAY).all():
+    if values.str.fullmatch(_TIMES_OF_DAY).all():
         return True
     digits = values.str.extract(r"^\D{0,5}(\d+(?:\.\d+)?)(?:\D{0,5}|\D{1,3}\d+h?)$")[0]
     numbers = np.sort(digits.astype("float64").to_numpy())

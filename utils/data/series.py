@@ -52,7 +52,7 @@ def assign_roles(
         times = read_time(table, time)
         series = find_series(table, times, {target, *time, *tells_time})
         keys = table.columns(series, "--series_column")
-        if asks:
+        if asks and keys:
             refuse_keys_of_a_day(table, keys, time, times)
     elif asks and not time:
         refuse_backward_columns(table, [c for c in table.frame if c not in (target, *keys)])
@@ -98,13 +98,13 @@ def tidy(table: Table, roles: Roles) -> pd.DataFrame:
     keys = [table.keys(column) for column in table.columns(roles.series, flag)]
     columns: dict[str, Any] = {
         "row": np.arange(1, len(table.frame) + 1),
-        "series": reduce(lambda left, right: left + " / " + right, keys).to_numpy() if keys else "",
+        "series": reduce(lambda left, right: left + " / " + right, keys).array if keys else "",
     }
     for number, name in enumerate(roles.numbers):
         columns[f"n{number}"] = read_numbers(table, table.column(name, flag), required=True)
     for number, name in enumerate(roles.categories):
         text = table.keys(table.column(name, flag))
-        columns[f"c{number}"] = text.mask(text.isin(table.options.missing_values), "").to_numpy()
+        columns[f"c{number}"] = text.mask(text.isin(table.options.missing_values), "").array
     target = columns["n0"]
     if len(target) > 9 and target[-1] and np.isclose(target[-1], np.nansum(target[:-1]), 1e-6, 0):
         table.note("the last row is kept, though it is the sum of those above it (--skip_footer)")

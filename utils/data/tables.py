@@ -17,7 +17,7 @@ from .options import DataError, ReadOptions
 from .records import read_json, read_parquet
 from .report import LeftOut
 from .sources import resolve, suffix_of
-from .text_files import is_compressed, open_bytes, open_text
+from .text_files import open_bytes, open_text, unpacked_size
 from .workbooks import read_workbook
 
 T = TypeVar("T")
@@ -34,8 +34,6 @@ class Table:
     delimiter: str | None = None
     has_decimal_commas: bool = False
     """Whether it, or the table that a run was trained on, has shown that it uses them."""
-    decimal_styles: set[str] | None = None
-    """The decimal signs that its columns show, once a column has needed to ask."""
     formats: dict[str, str] = field(default_factory=dict)
     """How columns turned out to be written. A run's own settle what a later file leaves open."""
     _results: dict[Hashable, Any] = field(default_factory=dict)
@@ -107,9 +105,8 @@ class Table:
         """The column as labels or categories. Look-alikes take their most common spelling."""
         text = self.text(column)
         text = text if all(map(str.isascii, text.unique())) else text.str.normalize("NFKC")
-        spellings = (
-            text.value_counts().sort_index().sort_values(ascending=False, kind="stable").index
-        )
+        counts = text.value_counts().sort_index()
+        spellings = counts.sort_values(ascending=False, kind="stable").index
         usual = {key.casefold(): key for key in reversed(spellings)}
         merged = {key: usual[key.casefold()] for key in spellings if usual[key.casefold()] != key}
         if not merged:
@@ -153,7 +150,7 @@ def read_table(
     of the table which a run was trained on.
     """
     paths = resolve(source, options)
-    require_within(source, sum(map(_unpacked_size, paths)), MAX_BYTES, "bytes when unpacked")
+    require_within(source, sum(map(unpacked_size, paths)), MAX_BYTES, "bytes when unpacked")
     table = Table(source, pd.DataFrame(), options, layout=list(layout))
     names, rows = {plain_name(name) for name in expected if name}, 0
     frames: dict[str, pd.DataFrame] = {}
@@ -167,23 +164,12 @@ def read_table(
             raise DataError(
                 f"{path} has the columns {', '.join(frame)}, but {paths[0]} has {', '.join(first)}."
             )
-        frames[source if len(paths) == 1 else str(path)] = frame.rename(
-            columns=lambda column, spelling=spelling: spelling[plain_name(column)]
-        )
+        frame.columns = [spelling[plain_name(column)] for column in frame]
+        frames[source if len(paths) == 1 else str(path)] = frame
     table.frame, table.notes = pd.concat(frames), list(dict.fromkeys(table.notes))
     if table.frame.empty:
         raise DataError(f"{source} is empty: it has no rows of data.")
     return table
-
-
-def _unpacked_size(path: Path) -> int:
-    if not is_compressed(path):
-        return path.stat().st_size
-    with open_bytes(path) as file:
-        size = 0
-        while size <= MAX_BYTES and (chunk := file.read(2**24)):
-            size += len(chunk)
-        return size
 
 
 def _read_file(path: Path, table: Table, expected: set[str], keep_empty_rows: bool) -> pd.DataFrame:
@@ -206,12 +192,10 @@ def _read_file(path: Path, table: Table, expected: set[str], keep_empty_rows: bo
     is_lines = suffix == ".txt" and not options.delimiter and not _is_a_table(text, expected)
     cells = read_aligned(path, text, options, notes) if may_be_aligned else None
     if cells is None and is_lines:
-        lines = pd.Series(text.split("\n"))
-        return pd.DataFrame(
-            {"text": lines.set_axis(lines.index + 1)[lambda line: line.str.strip() != ""]}
-        )
+        lines = pd.Series(text.split("\n"), name="text")
+        return lines.set_axis(lines.index + 1)[lambda line: line.str.strip() != ""].to_frame()
     if cells is None:
-        cells, table.delimiter = read_cells(path, text, options.delimiter, options.multiline, notes)
+        cells, table.delimiter = read_cells(path, text, options, notes)
     return find_table(path, cells, expected, options, notes, keep_empty_rows, table.layout)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import bytesense
 
-from .limits import MAX_DEPTH, MAX_LINE, require_within
+from .limits import MAX_BYTES, MAX_DEPTH, MAX_LINE, require_within
 from .options import DataError
 
 _ENCODINGS = [
@@ -40,9 +40,13 @@ def open_bytes(path: Path) -> Iterator[Any]:
         raise DataError(f"{path} cannot be read: {error}") from None
 
 
-def is_compressed(path: Path) -> bool:
-    with open_bytes(path), path.open("rb") as file:
-        return file.read(4).startswith((_GZIP, _ZSTANDARD))
+def unpacked_size(path: Path) -> int:
+    """It is exact only up to the limit, where the unpacking stops."""
+    with open_bytes(path) as file:
+        if isinstance(getattr(file, "raw", None), io.FileIO):  # It is not compressed.
+            return path.stat().st_size
+        blocks = iter(partial(file.read, 2**24), b"")
+        return sum(map(len, islice(blocks, MAX_BYTES // 2**24 + 1)))
 
 
 def _excerpt(path: Path) -> bytes:

@@ -10,14 +10,7 @@ from .dates import MONTH_NAME, MONTHS, count_turns, with_century
 from .grid import plain_name
 from .options import DataError
 from .tables import Table, is_gap
-from .times import (
-    add_clock,
-    compact_dates,
-    date_text,
-    looks_like,
-    read_times,
-    times_from_numbers,
-)
+from .times import at_clock, compact_dates, date_text, looks_like, read_times, times_from_numbers
 from .values import read_numbers
 
 _PARTS = ("year", "month", "day", "hour", "minute", "second")
@@ -45,6 +38,7 @@ _STAMP_NAMES = re.compile(
     r"stamp|epoch|unix|utc|created|updated|recorded|logged|\b(time|date|datetime|at|ts|t|dt|when)\b"
 )
 _CLOCK_NAMES = re.compile("(?i)time|hour|clock|zeit|hora|heure")
+_WITH_CLOCK = r"(?i)[1-9]\d?:\d\d|\d ?[ap]m|T0*[1-9]\d\d"
 _COUNTER_NAMES = r"no\.?|nr|#|id|row|row (id|number)|index|idx|unnamed:? \d+|index level 0"
 
 
@@ -97,9 +91,7 @@ def recognise_time(
 
     candidates = []
     for column in dates:
-        has_clock = (
-            table.text(column).str.contains(r"(?i)[1-9]\d?:\d\d|\d ?[ap]m|T0*[1-9]\d\d").any()
-        )
+        has_clock = table.text(column).str.contains(_WITH_CLOCK).any()
         candidates.append([column] if has_clock else refined([column], *_PARTS[3:]))
     if year := parts.get("year"):
         ways = [refined([year], *units) for units in (_PARTS[1:], ["week"], ["quarter"])]
@@ -109,9 +101,8 @@ def recognise_time(
             numbers = _plain_numbers(table, column)
             is_day = numbers.max() < 1e8 and compact_dates(numbers) is not None
             is_coarse = is_day and numbers.duplicated().any()
-            candidates.append(
-                refined([column], *_PARTS[3:]) if is_coarse else [column, *clocks[:1]]
-            )
+            columns = refined([column], *_PARTS[3:]) if is_coarse else [column, *clocks[:1]]
+            candidates.append(columns)
     if not candidates:  # an hour or a month by itself is an ordinary feature
         return [], clocks + counters
     if not choose:
@@ -133,8 +124,7 @@ def recognise_time(
 
 def _plain_numbers(table: Table, column: str) -> pd.Series:
     texts, places = table.distinct(column)
-    numbers = pd.to_numeric(texts, errors="coerce").to_numpy(np.float64, na_value=np.nan)
-    return pd.Series(numbers[places], table.frame.index)
+    return pd.to_numeric(texts, errors="coerce").astype("float64").take(places)
 
 
 def _kind_of(table: Table, column: str) -> str:
@@ -270,9 +260,8 @@ def _read_time(table: Table, columns: list[str]) -> pd.Series:
     else:
         time = times_from_numbers(table, first, pd.Series(numbers, table.frame.index))
     if others and time.dtype.kind != "M":
-        raise DataError(
-            f'{table.source}: "{first}" is not a date, so no time of day can follow it.'
-        )
+        problem = f'"{first}" is not a date, so no time of day can follow it'
+        raise DataError(f"{table.source}: {problem}.")
     for column in others:
         time = _add_part(table, column, _part_of(table, column) or "hour", time)
     return time
@@ -288,9 +277,7 @@ def _in_half_of_day(table: Table, column: str, time: pd.Series) -> pd.Series:
 def _from_parts(table: Table, columns: list[str]) -> pd.Series:
     named = {_part_of(table, c) or part: c for part, c in zip(_PARTS, columns, strict=False)}
     if "year" not in named:
-        raise DataError(
-            f"{table.source}: give --time_column as year, month, day, hour, in that order."
-        )
+        raise DataError(f"{table.source}: give --time_column in the order year, month, day, hour.")
     parts = pd.DataFrame({"month": 1, "day": 1}, table.frame.index)
     for part in ("year", "month", "day") if "month" in named else ("year",):
         if part in named:
@@ -324,29 +311,27 @@ def _first_month(table: Table, column: str, parts: pd.DataFrame) -> int:
 
 
 def _part_numbers(table: Table, column: str, part: str) -> np.ndarray:
-    text = table.text(column)
-    if (
-        part in _PART_VALUES
-        and table.distinct(column)[0].str.lower().str.fullmatch(_PART_VALUES[part]).any()
-    ):
-        text = text.str.lower()
-        names = text.str[:3].map(dict(zip(MONTHS, range(1, 13), strict=True))).astype("float64")
-        numbers = names.fillna(text.str.extract(r"^[a-z ]*(\d\d?)$")[0].astype("float64"))
-        if (unread := numbers.isna() & ~is_gap(table, text)).any():
-            raise table.error(column, unread, f"is not a {part}. Mend it, or check --time_column.")
-        return numbers.to_numpy()
-    return np.asarray(read_numbers(table, column, required=True))
+    texts, places = table.distinct(column)
+    if part not in _PART_VALUES or not texts.str.lower().str.fullmatch(_PART_VALUES[part]).any():
+        return np.asarray(read_numbers(table, column, required=True))
+    months = texts.str.lower().str[:3].map(dict(zip(MONTHS, range(1, 13), strict=True)))
+    digits = texts.str.extract(r"^[A-Za-z ]*(\d\d?)$")[0]
+    numbers = months.astype("float64").fillna(digits.astype("float64"))
+    if (unread := (numbers.isna() & ~is_gap(table, texts)).take(places)).any():
+        raise table.error(column, unread, f"is not a {part}. Mend it, or check --time_column.")
+    return numbers.to_numpy()[places]
 
 
 def _add_part(table: Table, column: str, part: str, time: pd.Series) -> pd.Series:
     if looks_like(table, column, "clock"):
-        return add_clock(table, column, time)
+        # 10:00-11:00 is the hour from ten, and has no offset.
+        clocks = table.text(column).str.replace(r"^(\d+:\d\d) ?[-–] ?\d+:\d\d$", r"\1", regex=True)
+        gaps = is_gap(table, clocks)
+        return at_clock(table, column, time.mask(gaps), clocks.mask(gaps, "0"))
     numbers = pd.Series(_part_numbers(table, column, part), time.index)
     if part == "hour":
-        digits = _clock_digits(table.distinct(column)[0], numbers.drop_duplicates()) or int(
-            table.formats.get(column, 0)
-        )
-        if digits:
+        digits = _clock_digits(table.distinct(column)[0], numbers.drop_duplicates())
+        if digits := digits or int(table.formats.get(column, 0)):
             table.formats[column] = str(digits)
             table.note(f"{column} is read as {'HHMMSS'[:digits]}")
             clock = numbers * 10 ** (6 - digits)

@@ -28,23 +28,21 @@ def date_text(table: Table, column: str) -> pd.Series:
         return text
     if not text.head(10_000).str.fullmatch(r"\d{5,8}").any():
         return text
+    gaps, numbers = is_gap(table, text), pd.to_numeric(text, errors="coerce").astype("float64")
     parts = text.str.extract(r"^(\d\d?)??(\d\d|^\d)((?:19|20)\d\d)$")
-    is_year_last = (parts[2].notna() | is_gap(table, text)).all()
-    if not is_year_last and (text.str.fullmatch(r"\d{5,6}") | is_gap(table, text)).all():
+    if (parts[2].notna() | gaps).all():
+        slashed = ((parts[0] + "/").fillna("") + parts[1] + "/" + parts[2]).fillna("")
+        return slashed if compact_dates(numbers) is None else text
+    if (text.str.fullmatch(r"\d{5,6}") | gaps).all():
         slashed = text.str.replace(r"^(\d\d?)(\d\d)(\d\d)$", r"\1/\2/\3", regex=True)
-        if f"{column} digits" in table.formats or _runs_better_as_dates(text, slashed):
+        if f"{column} digits" in table.formats or _runs_better(slashed[~gaps], numbers[~gaps]):
             table.formats[f"{column} digits"] = "year last"
             return slashed
-    if not is_year_last or compact_dates(pd.to_numeric(text, errors="coerce")) is not None:
-        return text
-    return ((parts[0] + "/").fillna("") + parts[1] + "/" + parts[2]).fillna("")
+    return text
 
 
-def _runs_better_as_dates(digits: pd.Series, slashed: pd.Series) -> bool:
-    numbers = pd.to_numeric(digits, errors="coerce").astype("float64")
-    if not (turns := count_turns(numbers.dropna().to_numpy())):
-        return False
-    fields = parse_dates(slashed[numbers.notna()])
+def _runs_better(dates: pd.Series, numbers: pd.Series) -> bool:
+    fields, turns = parse_dates(dates), count_turns(numbers.to_numpy())
     readings = (days_in_order(fields, order) for order in ("dmy", "mdy"))
     return any(not np.isnat(days).any() and count_turns(days) < turns / 2 for days in readings)
 
@@ -79,14 +77,14 @@ def read_times(table: Table, column: str, text: pd.Series) -> pd.Series:
             return times.dt.tz_localize(None)
     fields = parse_dates(text.mask(gaps, ""))
     days = _choose_order(table, column, fields, gaps.to_numpy())
-    times = pd.Series(days + fields["microseconds"].to_numpy("timedelta64[us]"), text.index)
+    times = at_clock(table, column, pd.Series(days, text.index), fields["clock"])
     if fields["has_short_year"].any():
         first, last = times.min().year, times.max().year
         table.note(f"the two-digit years in {column} are taken to run from {first} to {last}")
     # A run's fingerprint depends on the unit, so it is the one that pandas would give these dates.
     if not fields["has_month_name"].any() and times.dropna().dt.year.between(1678, 2261).all():
         times = times.dt.as_unit(pd.to_datetime(["2000-01-01"]).unit)
-    return _in_utc(table, column, times, fields["zone"].to_numpy())
+    return times
 
 
 def _choose_order(table: Table, column: str, fields: pd.DataFrame, gaps: np.ndarray) -> np.ndarray:
@@ -103,10 +101,8 @@ def _choose_order(table: Table, column: str, fields: pd.DataFrame, gaps: np.ndar
     if not settled and fields["may_lack_year"].any() and fields["year"][~gaps].between(1, 31).all():
         as_days = (100 * fields["month"] + fields["year"]).to_numpy()[~gaps]
         if count_turns(as_days) < count_turns(fits["dmy"]) or fields["month"][~gaps].nunique() == 1:
-            problem = (
-                "may be a day without a year. Add the year; if it is one, set --date_order mdy."
-            )
-            raise table.error(column, ~gaps, problem)
+            remedy = "Add the year; if it is one, set --date_order mdy."
+            raise table.error(column, ~gaps, f"may be a day without a year. {remedy}")
 
     example = table.text(column)[fields["is_unordered"].to_numpy()].head(1).tolist()
     if settled in fits:
@@ -142,20 +138,16 @@ def _settle_year_first(fits: dict[str, np.ndarray], has_dashes: bool) -> dict[st
     return year_last if last < first else fits
 
 
-def add_clock(table: Table, column: str, days: pd.Series) -> pd.Series:
-    # 10:00-11:00 is the hour from ten, and has no offset.
-    text = table.text(column).str.replace(r"^(\d+:\d\d) ?[-–] ?\d+:\d\d$", r"\1", regex=True)
-    gaps = is_gap(table, text)
-    clocks = {value: parse_clock(value) for value in text[~gaps].unique()}
-    if unread := [value for value, clock in clocks.items() if clock is None]:
-        raise table.error(column, text.isin(unread), "is not a time of day. Check --time_column.")
-    fields = pd.DataFrame([clocks.get(value) or (0, "") for value in text.tolist()])
-    times = (days + fields[0].to_numpy("timedelta64[us]")).mask(gaps)
-    return _in_utc(table, column, times, fields[1].to_numpy())
-
-
-def _in_utc(table: Table, column: str, times: pd.Series, zones: np.ndarray) -> pd.Series:
-    names = set(zones) - {""}
+def at_clock(table: Table, column: str, days: pd.Series, clocks: pd.Series) -> pd.Series:
+    """The days at these times of day, in UTC where a time has an offset or a zone."""
+    places, texts = clocks.factorize()
+    found = [parse_clock(text) for text in texts.tolist()]
+    if None in found:
+        problem = "is not a date or a time of day that exists. Mend it, or check --time_column."
+        raise table.error(column, places == found.index(None), problem)
+    microseconds, zones = (np.array(each)[places] for each in zip(*found, strict=True))
+    times = days + microseconds.astype("timedelta64[us]")
+    names = {zone for _, zone in filter(None, found)} - {""}
     hours = _ZONE_HOURS | ({"CST": -6} if "CDT" in names else {})  # or else it may be China's
     for name in sorted(names):
         if name.upper() in hours:

@@ -5,8 +5,8 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from .grid import StoredNumber
 from .tables import Table, is_gap
+from .workbooks import StoredNumber
 
 DECIMAL = ""
 """The key of the decimal sign among a table's formats. No column has this name."""
@@ -25,13 +25,8 @@ def read_numbers(table: Table, column: str, required: bool = False) -> np.ndarra
 def _read_numbers(table: Table, column: str, required: bool) -> np.ndarray | None:
     if pd.api.types.is_numeric_dtype(table.frame[column]):
         numbers = table.frame[column].to_numpy(np.float64, na_value=np.nan, copy=True)
-    else:
-        stored = _stored_numbers(table, column)
-        is_stored = ~np.isnan(stored)
-        written = _from_text(table, column, is_stored, required or is_stored.mean() > 0.5)
-        if written is None:
-            return None
-        numbers = np.where(is_stored, stored, written)
+    elif (numbers := _from_text(table, column, required)) is None:
+        return None
     sentinels = pd.to_numeric(pd.Series(table.options.missing_values, dtype=str), errors="coerce")
     numbers[np.isin(numbers, sentinels.to_numpy(np.float64))] = np.nan
     if np.isinf(numbers).any():
@@ -48,94 +43,79 @@ def _stored_numbers(table: Table, column: str) -> np.ndarray:
     return np.array([float(str(c).rstrip("%")) if type(c) in kinds else np.nan for c in cells])
 
 
-def _from_text(
-    table: Table, column: str, is_stored: np.ndarray, required: bool
-) -> np.ndarray | None:
-    distinct, codes = table.distinct(column)
-    if is_stored.any():  # Those cells count as gaps here.
-        codes, texts = table.text(column).mask(is_stored, "").factorize()
-        distinct = pd.Series(texts)
-    gaps, text = is_gap(table, distinct), _bare_digits(distinct)
-    gaps |= text == "-"  # an accountant's "- €"
-    fits = {
-        style: (text.str.fullmatch(form) | gaps).to_numpy(bool)[codes]
-        for style, form in _STYLES.items()
-    }
-    is_number = (fits["point"] | fits["comma"])[~gaps.to_numpy(bool)[codes] | is_stored]
+def _from_text(table: Table, column: str, required: bool) -> np.ndarray | None:
+    texts, places = table.distinct(column)
+    digits, stored = _bare_digits(texts), _stored_numbers(table, column)
+    is_written = np.isnan(stored)
+    gaps = (is_gap(table, texts) | (digits == "-")).to_numpy(bool)  # An accountant writes "- €".
+    fits = {style: (fit | gaps)[places] | ~is_written for style, fit in _fits(digits).items()}
+    is_number = (fits["point"] | fits["comma"])[~gaps[places] | ~is_written]
     if not required and len(is_number) and is_number.mean() <= 0.5:
         return None
-    has_two_readings = text.str.contains(r"\d[.,]\d").to_numpy(bool)[codes]
-    style = _decimal_style(table, column, text, fits, has_two_readings)
+    if table.options.decimal:
+        style = table.options.decimal
+    elif not all(fit.all() for fit in fits.values()):
+        style = max(fits, key=lambda style: fits[style].sum())
+    else:
+        is_doubtful = digits.str.contains(r"\d[.,]\d").to_numpy(bool)[places] & is_written
+        style = _settle_style(table, column, is_doubtful) if is_doubtful.any() else "point"
     if not fits[style].all():
-        raise table.error(
-            column,
-            ~fits[style],
-            "is not a number. If it marks a gap, name it in --missing_values; otherwise mend "
-            "it, or check --decimal.",
-        )
+        remedy = "If it marks a gap, name it in --missing_values; otherwise mend it, or check"
+        raise table.error(column, ~fits[style], f"is not a number. {remedy} --decimal.")
     if style == "comma":
         table.has_decimal_commas = True
         table.note("numbers have decimal commas (--decimal)")
     if not all(fit.all() for fit in fits.values()):
         table.formats[DECIMAL] = style
     thousands, sign = (",", ".") if style == "point" else (".", ",")
-    text = text.str.replace(thousands, "").str.replace(sign, ".")
-    return text.mask(gaps).astype("float64").to_numpy()[codes]
+    digits = digits.str.replace(thousands, "").str.replace(sign, ".")
+    return np.where(is_written, digits.mask(gaps).astype("float64").to_numpy()[places], stored)
+
+
+def _fits(digits: pd.Series) -> dict[str, np.ndarray]:
+    return {style: digits.str.fullmatch(form).to_numpy(bool) for style, form in _STYLES.items()}
 
 
 def _bare_digits(text: pd.Series) -> pd.Series:
     """Without currency and percent signs or spaces between thousands, and with a plain minus."""
     if not text.str.contains(r"[^0-9.,eE+-]|\d-$").any():
         return text
-    text = (
-        text.str.normalize("NFKC")
-        .str.replace("[$£¥%₠-₿]", "", regex=True)
-        .str.strip()
-        .str.replace("−", "-")
-    )
+    text = text.str.normalize("NFKC").str.replace("[$£¥%₠-₿]", "", regex=True)
+    text = text.str.strip().str.replace("−", "-")
     for _ in range(2):
         text = text.str.replace("(\\d)[ '’](\\d{3})", r"\1\2", regex=True)
     text = text.str.replace(r"^([\d.,]+)-$", r"-\1", regex=True)
     return text.str.replace(r"^\((.*)\)$", r"-\1", regex=True)
 
 
-def _decimal_style(
-    table: Table,
-    column: str,
-    text: pd.Series,
-    fits: dict[str, np.ndarray],
-    two_readings: np.ndarray,
-) -> str:
-    """`text` has the column's distinct values, and the masks are by row."""
-    if table.options.decimal:
-        return table.options.decimal
-    if not (fits["point"].all() and fits["comma"].all()):
-        return max(fits, key=lambda style: fits[style].sum())
-    if not two_readings.any():
-        return "point"
-    # 1,234 and 1.234 fit both styles, so let the rest of the table decide.
-    if table.decimal_styles is None:
-        table.decimal_styles = set()
-        for other in table.frame:
-            is_written = np.isnan(_stored_numbers(table, other))
-            sample = _bare_digits(table.text(other)[is_written].head(10_000))
-            fit = {style: sample.str.fullmatch(form) for style, form in _STYLES.items()}
-            if (is_number := fit["point"] | fit["comma"]).mean() > 0.5:
-                one_way = is_number & (fit["point"] != fit["comma"])
-                table.decimal_styles |= {style for style in fit if (fit[style] & one_way).any()}
-    if len(table.decimal_styles) == 1:
-        (style,), example = table.decimal_styles, table.text(column)[two_readings].iloc[0]
-        if ("." if style == "comma" else ",") in example:  # so it is taken for thousands
+def _styles_shown(table: Table) -> set[str]:
+    """The decimal signs of those numbers in the table that can be read in only one way."""
+    styles = set()
+    for column in table.frame:
+        written = table.text(column)[np.isnan(_stored_numbers(table, column))].head(10_000)
+        fits = _fits(_bare_digits(written))
+        if (fits["point"] | fits["comma"]).sum() > len(written) / 2:
+            is_one_way = fits["point"] != fits["comma"]
+            styles |= {style for style, fit in fits.items() if fit[is_one_way].any()}
+    return styles
+
+
+def _settle_style(table: Table, column: str, is_doubtful: np.ndarray) -> str:
+    """1,234 and 1.234 fit both styles, so the other columns decide, or else the run does."""
+    doubtful = table.text(column)[is_doubtful]
+    styles = table.once("decimal styles", partial(_styles_shown, table))
+    if len(styles) == 1:
+        (style,), example = styles, doubtful.iloc[0]
+        if ("." if style == "comma" else ",") in example:  # It is taken for thousands.
             guess = f"{example} is read with a decimal {style}, as other columns are"
             table.note(f"in {column}, {guess} (--decimal)")
         return style
-    # Then the run decides, unless 1.100 may be a program's plain number.
-    if DECIMAL in table.formats and (table.delimiter == ";" or text.str.contains(",").any()):
+    # Without a comma or a semicolon about, 1.100 is what a program writes for a plain number.
+    may_be_local = table.delimiter == ";" or doubtful.str.contains(",").any()
+    if may_be_local and DECIMAL in table.formats:
         table.note(f"{column} has a decimal {table.formats[DECIMAL]}, as in training (--decimal)")
         return table.formats[DECIMAL]
-    may_have_commas = table.delimiter == ";" or (table.delimiter and table.has_decimal_commas)
-    if not (may_have_commas or text.str.contains(",").any()):
-        return "point"
-    raise table.error(
-        column, two_readings, "can be read in two ways. Set --decimal point or comma."
-    )
+    if may_be_local or (table.delimiter and table.has_decimal_commas):
+        problem = "can be read in two ways. Set --decimal point or comma."
+        raise table.error(column, is_doubtful, problem)
+    return "point"

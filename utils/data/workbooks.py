@@ -11,7 +11,7 @@ from typing import Any
 
 import pandas as pd
 
-from .grid import StoredNumber, plain_name
+from .grid import plain_name
 from .limits import MAX_BYTES, MAX_CELLS, MAX_WORKBOOK_BYTES, require_shape, require_within
 from .options import DataError, ReadOptions
 from .text_files import open_bytes
@@ -20,6 +20,10 @@ _EXCEL_ROWS = 2**20
 _MIDNIGHT = (timedelta(days=1), datetime(1900, 1, 1))
 Rows = dict[int, dict[int, str]]
 """The filled cells, by row and column from 1."""
+
+
+class StoredNumber(str):
+    """The text of a cell that a workbook holds as a number. Its decimal sign is a point."""
 
 
 def read_workbook(path: Path, options: ReadOptions, notes: list[str]) -> pd.DataFrame:
@@ -53,11 +57,8 @@ def read_workbook(path: Path, options: ReadOptions, notes: list[str]) -> pd.Data
         notes.append(f"read the sheet {chosen[0]}, of {', '.join(sheets)} (--sheet)")
     rows = sheets[chosen[0]]
     _fill_merged(book[chosen[0]], rows, notes)
-    numbers = range(1, max(rows) + 1)
     cells = pd.DataFrame(list(rows.values()), list(rows), dtype=object).sort_index(axis=1)
-    cells = cells.reindex(numbers).where(pd.notna, "")
-    cells.attrs["has_stored_numbers"] = True
-    return cells
+    return cells.reindex(range(1, max(rows) + 1)).where(pd.notna, "")
 
 
 def _filled_cells(path: Path, sheet: Any) -> Rows:
@@ -82,7 +83,7 @@ def _as_text(cell: Any) -> str:
     if cell.data_type == "d" and value in _MIDNIGHT and "y" not in cell.number_format.lower():
         return "24:00:00"
     if cell.data_type != "n":
-        return "" if cell.data_type == "e" else str(value)
+        return "" if cell.data_type == "e" else str(value).strip()
     if "%" in re.sub(r'"[^"]*"|[\\_*].', "", cell.number_format):  # not a literal sign
         return StoredNumber(f"{Decimal(f'{value:.15g}').scaleb(2):f}%")
     return StoredNumber(int(value) if float(value).is_integer() else value)
