@@ -34,10 +34,10 @@ def read_cells(
         notes += [f"fields are separated by {delimiter} (--delimiter)"] * (delimiter in ";|")
     if len(delimiter) != 1 or delimiter in '"\r\n':
         raise DataError(f"--delimiter takes one character or 'tab', not {delimiter!r}.")
-    require_within(path, text.count(delimiter) + text.count("\n"), MAX_CELLS, "cells")
-
     if (plain := _read_plain(path, text, delimiter)) is not None:
         return plain, delimiter
+
+    require_within(path, text.count(delimiter) + text.count("\n"), MAX_CELLS, "cells")
     rows, odd_lines = _split(text, delimiter, multiline is not False)
     if multiline is None and len(rows) < text.rstrip("\n").count("\n") + 1:
         # A stray quote that opens and one that closes may have swallowed the rows between them.
@@ -70,10 +70,11 @@ def _read_plain(path: Path, text: str, delimiter: str) -> pd.DataFrame | None:
     """By pyarrow, which is far faster. None unless each line is a full row, without quotes."""
     import pyarrow.csv
 
-    width = text.partition("\n")[0].count(delimiter) + 1
-    if width == 1 or '"' in text or "\n\n" in text or delimiter == " " or not delimiter.isascii():
+    width = text.count(delimiter, 0, text.find("\n")) + 1
+    if width == 1 or '"' in text or delimiter == " " or not delimiter.isascii():
         return None
-    require_shape(path, text.count("\n"), width)
+    lines = text.count("\n") + (not text.endswith("\n"))
+    require_shape(path, lines, width)
     names = list(map(str, range(width)))
     try:
         cells = pyarrow.csv.read_csv(
@@ -84,7 +85,11 @@ def _read_plain(path: Path, text: str, delimiter: str) -> pd.DataFrame | None:
         ).to_pandas()
     except pyarrow.ArrowInvalid:
         return None
-    return _stripped(cells.set_axis(cells.index + 1))
+    if len(cells) < lines:  # It has passed over blank lines, so the line numbers are lost.
+        return None
+    if not text.isascii() or any(space in text for space in " \t\v\f\x1c\x1d\x1e\x1f"):
+        cells = cells.apply(lambda column: column.str.strip())
+    return cells.set_axis(cells.index + 1)
 
 
 def _with_row_names(rows: Rows, is_quoted: bool) -> Rows:
@@ -162,14 +167,16 @@ def _usual_width(rows: Rows) -> tuple[int, float]:
 
 def _guess_delimiter(text: str) -> str:
     sample = re.sub(r"\A(?:#.*\n|\n)+(?=.*\n.)", "", text[: 2**18])
+    first_line = sample.lstrip().partition("\n")[0]
+    candidates = [delimiter for delimiter in _DELIMITERS if delimiter in sample]
+    if len(candidates) == 1 and candidates[0] in first_line:
+        return candidates[0]
     fits = {
         delimiter: max(_usual_width(_split(sample, delimiter, way)[0])[1] for way in (True, False))
-        for delimiter in _DELIMITERS
-        if delimiter in sample
+        for delimiter in candidates
     }
     best = max(fits, key=lambda delimiter: fits[delimiter], default=_ONE_COLUMN)
-    in_first_line = best in sample.lstrip().partition("\n")[0]
-    return best if in_first_line or fits.get(best, 0) >= 0.5 else _ONE_COLUMN
+    return best if best in first_line or fits.get(best, 0) >= 0.5 else _ONE_COLUMN
 
 
 def read_aligned(
@@ -243,11 +250,5 @@ def _leave_out(rows: Rows, comments: list[int], notes: list[str]) -> None:
 def _as_grid(path: Path, rows: Rows) -> pd.DataFrame:
     width = max(map(len, rows.values()), default=0)
     require_shape(path, len(rows), width)
-    padded = [row + (None,) * (width - len(row)) for row in rows.values()]
-    return _stripped(pd.DataFrame(padded, list(rows), dtype=str))
-
-
-def _stripped(cells: pd.DataFrame) -> pd.DataFrame:
-    cells = cells.apply(lambda column: column.str.strip())
-    cells.attrs["is_stripped"] = True  # This saves `Table.text` its work.
-    return cells
+    padded = [(*map(str.strip, row), *[None] * (width - len(row))) for row in rows.values()]
+    return pd.DataFrame(padded, list(rows), dtype=str)

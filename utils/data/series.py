@@ -114,14 +114,15 @@ def tidy(table: Table, roles: Roles) -> pd.DataFrame:
         return pd.DataFrame(columns).sort_values(["series", "row"], ignore_index=True)
 
     rows = pd.DataFrame({**columns, "time": time.to_numpy()})
-    _report_repeats(table, table.column(roles.time[0], flag), rows)
-    _report_disorder(table, rows)
     is_backwards = time.iloc[0] > time.iloc[-1]
-    rows = rows.sort_values(["series", "time", "row"], ascending=[True, True, not is_backwards])
-    steps = rows.groupby("series")["time"].diff().dropna()
+    ordered = rows.sort_values(["series", "time", "row"], ascending=[True, True, not is_backwards])
+    steps = ordered.groupby("series")["time"].diff().dropna()
+    if not steps.astype(bool).all():
+        _report_repeats(table, table.column(roles.time[0], flag), rows)
+    _report_disorder(table, rows)
     if len(steps) and (jumps := int((steps > steps.median() * 1.5).sum())):
         table.notes.append(f"time jumps ahead at {jumps} rows; a window counts rows, not time")
-    return rows.reset_index(drop=True)
+    return ordered.reset_index(drop=True)
 
 
 def _report_repeats(table: Table, column: str, rows: pd.DataFrame) -> None:
@@ -135,11 +136,10 @@ def _report_repeats(table: Table, column: str, rows: pd.DataFrame) -> None:
             "apart, as in --series_column store,item. If the time takes more columns, set "
             "--time_column; to keep the file's order, --time_column none.",
         )
-    if repeats.any():
-        table.notes.append(
-            f"{repeats.sum()} rows repeat the time of the row before, and are kept, the first on "
-            f"line {table.frame.index[repeats.argmax()][1]}"
-        )
+    table.notes.append(
+        f"{repeats.sum()} rows repeat the time of the row before, and are kept, the first on "
+        f"line {table.frame.index[repeats.argmax()][1]}"
+    )
 
 
 def _report_disorder(table: Table, rows: pd.DataFrame) -> None:

@@ -196,6 +196,7 @@ def _read_file(path: Path, table: Table, expected: set[str], keep_empty_rows: bo
         return lines.set_axis(lines.index + 1)[lambda line: line.str.strip() != ""].to_frame()
     if cells is None:
         cells, table.delimiter = read_cells(path, text, options, notes)
+    cells.attrs["is_stripped"] = True  # This saves `Table.text` its work.
     return find_table(path, cells, expected, options, notes, keep_empty_rows, table.layout)
 
 

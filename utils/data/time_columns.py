@@ -10,7 +10,7 @@ from .dates import MONTH_NAME, MONTHS, count_turns, with_century
 from .grid import plain_name
 from .options import DataError
 from .tables import Table, is_gap
-from .times import at_clock, compact_dates, date_text, looks_like, read_times, times_from_numbers
+from .times import at_clock, compact_dates, date_text, read_times, times_from_numbers, written_kind
 from .values import read_numbers
 
 _PARTS = ("year", "month", "day", "hour", "minute", "second")
@@ -124,11 +124,11 @@ def recognise_time(
 
 def _plain_numbers(table: Table, column: str) -> pd.Series:
     texts, places = table.distinct(column)
-    return pd.to_numeric(texts, errors="coerce").astype("float64").take(places)
+    return pd.Series(pd.to_numeric(texts, errors="coerce").to_numpy(float)[places], copy=False)
 
 
 def _kind_of(table: Table, column: str) -> str:
-    if kind := next((k for k in ("date", "clock") if looks_like(table, column, k)), None):
+    if kind := written_kind(table, column):
         return kind
     values = _plain_numbers(table, column)
     name, numbers, steps = plain_name(column), values.to_numpy(), np.diff(values)
@@ -251,7 +251,7 @@ def _read_time(table: Table, columns: list[str]) -> pd.Series:
     first, *others = columns
     if others and _part_of(table, others[-1]) == "half":
         return _in_half_of_day(table, others[-1], read_time(table, columns[:-1]))
-    is_date = looks_like(table, first, "date")
+    is_date = written_kind(table, first) == "date"
     numbers = None if is_date else read_numbers(table, first)
     if numbers is None:
         time = read_times(table, first, date_text(table, first))
@@ -323,7 +323,7 @@ def _part_numbers(table: Table, column: str, part: str) -> np.ndarray:
 
 
 def _add_part(table: Table, column: str, part: str, time: pd.Series) -> pd.Series:
-    if looks_like(table, column, "clock"):
+    if written_kind(table, column) == "clock":
         # 10:00-11:00 is the hour from ten, and has no offset.
         clocks = table.text(column).str.replace(r"^(\d+:\d\d) ?[-–] ?\d+:\d\d$", r"\1", regex=True)
         gaps = is_gap(table, clocks)

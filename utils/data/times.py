@@ -2,6 +2,7 @@
 
 import re
 import zoneinfo
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ from .grid import plain_name
 from .tables import Table, is_gap
 
 _ISO = r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d+)?)?(?:Z|[+-]\d\d:?\d\d)?)?"
+_CLOCK_START = re.compile(r"(?i)\d\d?(:\d\d|h\d\d$|(\.\d\d)? ?[ap]\.?m\b)")
 _ZONE_HOURS = {
     **dict.fromkeys(["", "Z", "UT", "UTC", "GMT", "WET"], 0),
     **{"WEST": 1, "BST": 1, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "MSK": 3, "JST": 9, "KST": 9},
@@ -47,25 +49,21 @@ def _runs_better(dates: pd.Series, numbers: pd.Series) -> bool:
     return any(not np.isnat(days).any() and count_turns(days) < turns / 2 for days in readings)
 
 
-def _is_named_date(column: str) -> bool:
-    return re.search("(?i)date|month|quarter|period", column) is not None
-
-
-def looks_like(table: Table, column: str, kind: str) -> bool:
-    """Whether most of the column's first values are a "date" or a "clock" time."""
-    if pd.api.types.is_numeric_dtype(table.frame[column]) and not _is_named_date(column):
-        return False
+def written_kind(table: Table, column: str) -> Literal["date", "clock"] | None:
+    """What most of the column's first values are, if they are dates or times of day."""
+    is_named = re.search("(?i)date|month|quarter|period", column)
+    if pd.api.types.is_numeric_dtype(table.frame[column]) and not is_named:
+        return None
     text = date_text(table, column).head(200)
     values = text[~is_gap(table, text)].tolist()
-    if any(re.fullmatch(r"\d\d?\.00\.\d\d", value) for value in values):  # there is no month 00
-        return kind == "clock"
-    if kind == "clock":
-        pattern = re.compile(r"(?i)\d\d?(:\d\d|h\d\d$|(\.\d\d)? ?[ap]\.?m\b)")
-        found = [value for value in values if len(value) < 40 and pattern.match(value)]
-    else:
-        shortest = 4 if _is_named_date(column) else 6  # 07/10, a score
-        found = [v for v in values if len(v) >= shortest and not v.isdigit() and match_date(v)]
-    return len(found) > len(values) / 2
+    if any(re.fullmatch(r"\d\d?\.00\.\d\d", value) for value in values):  # There is no month 00.
+        return "clock"
+    shortest = 4 if is_named else 6  # Otherwise 07/10 may be a score.
+    dates = [v for v in values if len(v) >= shortest and not v.isdigit() and match_date(v)]
+    if len(dates) > len(values) / 2:
+        return "date"
+    clocks = [value for value in values if len(value) < 40 and _CLOCK_START.match(value)]
+    return "clock" if len(clocks) > len(values) / 2 else None
 
 
 def read_times(table: Table, column: str, text: pd.Series) -> pd.Series:
@@ -168,7 +166,7 @@ def at_clock(table: Table, column: str, days: pd.Series, clocks: pd.Series) -> p
 def compact_dates(numbers: pd.Series) -> pd.Series | None:
     """Such as 202401, 20240131 or 2024013123, if all are. Unix times that fit lie after 2030."""
     known = numbers.dropna()
-    if known.empty or (known % 1).any() or not 1e5 < known.min() <= known.max() < 1e14:
+    if known.empty or not 1e5 < known.min() <= known.max() < 1e14 or (known % 1).any():
         return None
     low, high = str(int(known.min())), str(int(known.max()))
     earliest = "1800" if len(low) <= 8 else "1900"
