@@ -85,6 +85,7 @@ def read(content, expected=("y",), name="a.csv", **options):
         ),
         ("good,pos\nbad,neg\n", "text", ["good|pos", "bad|neg"], "took line 1 as the header"),
         ("1,,,\n2,3,4,5\n3,4,5,6\n", "1", ["0|1|2|3", "1|||", "2|3|4|5", "3|4|5|6"], "no header"),
+        ("t,y\n1,2\n\n2,3\nTotal,5\n", "y", ["t|y", "1|2", "2|3"], "line 5.*--skip_footer"),
         ('y\n1\n""\n3\n', "y", ["y", "1", "", "3"], ""),
     ],
 )
@@ -96,6 +97,8 @@ def test_layouts(content, expected, rows, note):
 def test_settings_decide():
     assert read("t,y\n1,2\n2,3\nTotal,5\n", skip_footer=0)[0][-1] == "Total|5"
     assert read('t,y\n"a,0\nb,1\nc",0\n', multiline=True)[0] == ["t|y", "a,0\nb,1\nc|0"]
+    with pytest.raises(DataError, match="no rows of data"):
+        read("1,2\n3,4\n", skip_footer=2)
     with pytest.raises(DataError, match="--header"):
         read("0,1,2\n0.5,1.5,2.5\n", ["1"])
 

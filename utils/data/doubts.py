@@ -8,7 +8,6 @@ import pandas as pd
 
 from .dates import MONTHS, parse_clock
 from .grid import plain_name
-from .options import DataError
 from .tables import Table, is_gap
 from .time_columns import names_a_time
 
@@ -35,10 +34,10 @@ def refuse_backward_columns(table: Table, columns: list[str]) -> None:
         return  # A time runs forwards.
     for column, cells in changes.items():
         if _runs_backwards(cells, is_a_time=column in named):
-            raise DataError(
-                f'{table.source}: "{column}" runs steadily backwards, from {cells[0]!r:.40}, '
-                "but is no known kind of time. If the newest rows come first, set --time_column "
-                "reverse. If the oldest do, set --time_column none."
+            raise table.question(
+                f'"{column}" runs steadily backwards, from {cells[0]!r:.40}, but is no known kind '
+                "of time. If the newest rows come first, set --time_column reverse. If the oldest "
+                "do, set --time_column none."
             )
 
 
@@ -75,11 +74,11 @@ def refuse_keys_of_a_day(table: Table, keys: list[str], names: list[str], time: 
         values = table.text(column).drop_duplicates().str.lower()
         if _divide_a_day(values) and not _KEY_NAMES.search(plain_name(column)):
             as_numbers = "" if values.str.isdigit().all() else "write it as a number, and "
-            raise DataError(
-                f'{table.source}: "{column}" tells apart the rows of one date, and may be the time '
-                f"of day. If it is the hour, {as_numbers}set --time_column {' '.join(names)} "
-                f"{column}. If it names series, set --series_column {','.join(keys)}. To keep the "
-                "file's order, set --time_column none."
+            raise table.question(
+                f'"{column}" tells apart the rows of one date, and may be the time of day. If it '
+                f"is the hour, {as_numbers}set --time_column {' '.join(names)} {column}. If it "
+                f"names series, set --series_column {','.join(keys)}. To keep the file's order, "
+                "set --time_column none."
             )
 
 

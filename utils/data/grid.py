@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -88,7 +89,7 @@ def find_table(
             f"{path}, line {frame.index[too_long][0]}, has more fields than the {width} on "
             f"line {lines[first]}. Quote the field, or set --delimiter or --skip_rows."
         )
-    used = np.flatnonzero(is_filled[first:end].any(axis=0))
+    used = np.flatnonzero(is_filled[first : max(end, first + 1)].any(axis=0))
     if not has_header:
         used = _numbered_columns(used, width, expected, layout)
     if len(short := frame.index[widths[is_row].iloc[start:end] <= used[-1]]):
@@ -195,10 +196,10 @@ def _read_header(grid: np.ndarray, first: int, expected: set[str]) -> tuple[int,
             break
         above -= 1
 
-    levels = pd.DataFrame(grid[above:start]).mask(grid[above:start] == "")
     # A group's name stands over the first of its columns only.
-    levels = [*levels[:-1].ffill(axis=1).to_numpy(), levels.iloc[-1]]
-    joined = [" ".join(dict.fromkeys(filter(pd.notna, each))) for each in zip(*levels, strict=True)]
+    groups = [accumulate(row, lambda left, cell: cell or left) for row in grid[above : start - 1]]
+    columns = zip(*groups, grid[start - 1], strict=True)
+    joined = [" ".join(dict.fromkeys(filter(None, column))) for column in columns]
     found = [len(expected & set(map(plain_name, each))) for each in (joined, names)]
     if found[0] > found[1] or (any(is_vague) and not found[1] and (repeats or start > first + 1)):
         return above, start, joined

@@ -80,14 +80,10 @@ def read_json(path: Path, text: str) -> pd.DataFrame:
     numbered: Sequence[tuple[int, Any]]
     require_within(path, text.count(","), MAX_CELLS, "cells")
     try:
-        whole = parse_json(text, str(path))
-    except DataError:
-        raise
-    except ValueError as error:
-        reason = getattr(error, "msg", error)
-        if suffix_of(path) == ".json" and reason != "Extra data":
-            line = getattr(error, "lineno", 1)
-            raise DataError(f"{path}, line {line}, is not valid JSON: {reason}.") from None
+        whole = parse_json(path, text)
+    except DataError as error:
+        if suffix_of(path) == ".json" and not str(error).endswith("Extra data."):
+            raise
         numbered = list(json_lines(path, text.split("\n")))
     else:
         if isinstance(whole, dict) and suffix_of(path) == ".json":

@@ -9,7 +9,6 @@ import pandas as pd
 
 from .doubts import refuse_backward_columns, refuse_keys_of_a_day
 from .grid import plain_name
-from .options import DataError
 from .series_keys import are_few, find_series
 from .tables import Table
 from .time_columns import read_time, recognise_time
@@ -50,8 +49,8 @@ def assign_roles(
     asks = not (order or table.options.legacy_reading)
     if time and not keys:
         times = read_time(table, time)
-        series = find_series(table, times, {target, *time, *tells_time})
-        keys = table.columns(series, "--series_column")
+        found = find_series(table, times, {target, *time, *tells_time})
+        keys = [column for column in table.frame if column in found]
         if asks and keys:
             refuse_keys_of_a_day(table, keys, time, times)
     elif asks and not time:
@@ -72,9 +71,7 @@ def assign_roles(
                 roles.numbers.append(column)
         elif (count := table.text(column).nunique()) > max(MAX_CATEGORIES, len(table.frame) / 2):
             if features:
-                raise DataError(
-                    f'{table.source}: "{column}" has {count} different texts, so is no category.'
-                )
+                raise table.question(f'"{column}" has {count} different texts, so is no category.')
             unused.append(f"{column} (free text)")
         elif count > 1 or features:
             roles.categories.append(column)

@@ -5,7 +5,6 @@ import itertools
 import numpy as np
 import pandas as pd
 
-from .options import DataError
 from .tables import Table
 from .time_columns import names_a_time
 
@@ -17,12 +16,12 @@ def are_few(repeats: np.ndarray) -> bool:
     return bool(repeats.sum() < 3 or repeats.mean() < 0.02)
 
 
-def find_series(table: Table, time: pd.Series, spared: set[str]) -> str | None:
+def find_series(table: Table, time: pd.Series, spared: set[str]) -> list[str]:
     """The fewest columns that, with the time, tell every row from every other."""
     is_known = time.notna().to_numpy()
     steps = pd.factorize(time[is_known], sort=True)[0]
     if _repeats(steps, steps * 0).sum() < 3:
-        return None
+        return []
     most = 2 * np.bincount(steps).max()
     codes = {
         column: pd.factorize(table.text(column).str.lower()[is_known])[0]
@@ -47,24 +46,18 @@ def find_series(table: Table, time: pd.Series, spared: set[str]) -> str | None:
             elif are_few(repeats):
                 near.append(key)
         if exact:
-            return _name(table, _without_rival(table, exact))
+            return list(_without_rival(table, exact))
         nearly = next(iter(near), None) if nearly is None else nearly
-    return _name(table, nearly or ())
+    return list(nearly or ())
 
 
 def _without_rival(table: Table, keys: dict[tuple[str, ...], np.ndarray]) -> tuple[str, ...]:
     best = min(keys, key=lambda key: keys[key].max())
     for key, series in keys.items():
         if series.max() == keys[best].max() and (series != keys[best]).any():
-            raise DataError(
-                f"{table.source}: the series may be told apart by {_name(table, best)} or by "
-                f"{_name(table, key)}. Set --series_column."
-            )
+            rivals = f"by {','.join(best)} or by {','.join(key)}"
+            raise table.question(f"the series may be told apart {rivals}. Set --series_column.")
     return best
-
-
-def _name(table: Table, key: tuple[str, ...]) -> str | None:
-    return ",".join(column for column in table.frame if column in key) or None
 
 
 def _repeats(steps: np.ndarray, series: np.ndarray) -> np.ndarray:
@@ -72,7 +65,6 @@ def _repeats(steps: np.ndarray, series: np.ndarray) -> np.ndarray:
 
 
 def _are_unbroken(steps: np.ndarray, series: np.ndarray) -> bool:
-    holes = pd.Series(steps).groupby(series).agg(["min", "max", "size"])
-    return bool(
-        (holes["max"] - holes["min"] < 1.02 * holes["size"]).all() and holes["size"].min() > 2
-    )
+    spans = pd.Series(steps).groupby(series).agg(["min", "max", "size"])
+    is_unbroken = spans["max"] - spans["min"] < 1.02 * spans["size"]
+    return bool(is_unbroken.all() and spans["size"].min() > 2)

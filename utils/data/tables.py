@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from .delimited import read_aligned, read_cells
 from .grid import GAPS, find_table, plain_name
@@ -114,20 +115,21 @@ class Table:
         self.note(f"in {column}, these differ from others only in letter case: {', '.join(merged)}")
         return text.map(lambda key: merged.get(key, key))
 
-    def error(self, column: str, where: Any, problem: str) -> DataError:
+    def question(self, problem: str) -> DataError:
+        return DataError(f"{self.source}: {problem}")
+
+    def error(self, column: str, where: ArrayLike, problem: str) -> DataError:
         """An error about the first cell that the mask `where` marks."""
-        row = int(pd.Series(where).to_numpy().argmax())
+        row = int(np.argmax(where))
         file, line = self.frame.index[row]
         value = str(self.frame[column].iloc[row])[:60]
         return DataError(f'{file}, line {line}, column "{column}": {value!r} {problem}')
 
-    def drop(self, where: Any, reason: str) -> None:
-        where = pd.Series(where).to_numpy(dtype=bool)
+    def drop(self, where: ArrayLike, reason: str) -> None:
+        where = np.asarray(where, bool)
         if where.any():
-            line = self.frame.index[where.argmax()][1]
-            self.notes.append(
-                LeftOut(f"left out {where.sum()} rows {reason}, the first on line {line}")
-            )
+            place = f"the first on line {self.frame.index[where.argmax()][1]}"
+            self.notes.append(LeftOut(f"left out {where.sum()} rows {reason}, {place}"))
             self.frame = self.frame[~where]
         if self.frame.empty:
             raise DataError(f"{self.source} has no usable rows: {'; '.join(self.notes)}.")

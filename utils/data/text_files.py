@@ -111,9 +111,12 @@ def lines_of(path: Path, file: io.TextIOBase) -> Iterator[str]:
         yield line
 
 
-def parse_json(text: str, place: str) -> Any:
+def parse_json(path: Path, text: str, first_line: int = 1) -> Any:
     try:
         value = json.loads(text, strict=False)
+    except ValueError as error:  # A number of too many digits has neither a line nor a `msg`.
+        line, reason = first_line + getattr(error, "lineno", 1) - 1, getattr(error, "msg", error)
+        raise DataError(f"{path}, line {line}, is not valid JSON: {reason}.") from None
     except RecursionError:
         depth = MAX_DEPTH + 1
     else:
@@ -121,7 +124,7 @@ def parse_json(text: str, place: str) -> Any:
         while level := [each for each in level if isinstance(each, (list, dict))]:
             depth += 1
             level = [v for each in level for v in (each.values() if type(each) is dict else each)]
-    require_within(place, depth, MAX_DEPTH, "levels of nesting")
+    require_within(f"{path}, line {first_line},", depth, MAX_DEPTH, "levels of nesting")
     return value
 
 
@@ -129,11 +132,4 @@ def json_lines(path: Path, lines: Iterable[str]) -> Iterator[tuple[int, Any]]:
     """Each record with its line number."""
     for number, line in enumerate(lines, 1):
         if line := line.strip("\ufeff\x1a\0 \t\n"):
-            place = f"{path}, line {number},"
-            try:
-                yield number, parse_json(line, place)
-            except DataError:
-                raise
-            except ValueError as error:
-                reason = getattr(error, "msg", error)
-                raise DataError(f"{place} is not valid JSON: {reason}.") from None
+            yield number, parse_json(path, line, number)

@@ -237,7 +237,7 @@ def _choose(table: Table, candidates: list[list[str]]) -> list[str]:
     rivals = [c for c in rivals if re.fullmatch("date|time(stamp)?", plain_name(c[0]))] or rivals
     if len(rivals) > 1:
         choices = " or ".join(" ".join(columns) for columns in rivals)
-        raise DataError(f"{table.source}: the time may be {choices}. Set --time_column.")
+        raise table.question(f"the time may be {choices}. Set --time_column.")
     table.note(f"of several possible times, {' '.join(rivals[0])} fits best (--time_column)")
     return list(rivals[0])
 
@@ -260,8 +260,7 @@ def _read_time(table: Table, columns: list[str]) -> pd.Series:
     else:
         time = times_from_numbers(table, first, pd.Series(numbers, table.frame.index))
     if others and time.dtype.kind != "M":
-        problem = f'"{first}" is not a date, so no time of day can follow it'
-        raise DataError(f"{table.source}: {problem}.")
+        raise table.question(f'"{first}" is not a date, so no time of day can follow it.')
     for column in others:
         time = _add_part(table, column, _part_of(table, column) or "hour", time)
     return time
@@ -277,7 +276,7 @@ def _in_half_of_day(table: Table, column: str, time: pd.Series) -> pd.Series:
 def _from_parts(table: Table, columns: list[str]) -> pd.Series:
     named = {_part_of(table, c) or part: c for part, c in zip(_PARTS, columns, strict=False)}
     if "year" not in named:
-        raise DataError(f"{table.source}: give --time_column in the order year, month, day, hour.")
+        raise table.question("give --time_column as year, month, day, hour, in that order.")
     parts = pd.DataFrame({"month": 1, "day": 1}, table.frame.index)
     for part in ("year", "month", "day") if "month" in named else ("year",):
         if part in named:
