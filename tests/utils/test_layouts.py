@@ -170,6 +170,14 @@ def test_a_tiny_western_table_is_not_taken_for_wide_text():
     assert read(None)[0] == ["text|y", "270°|1"]
 
 
+def test_the_encoding_of_a_long_file_is_judged_by_its_header_and_by_whole_characters():
+    Path("a.csv").write_text("date,y\n" + "1,2\n" * 9000 + "1,–\n", encoding="cp1252")
+    assert read(None)[0][-1] == "1|–"
+    for name in ("text", "texts"):
+        Path("a.csv").write_text(f"{name},y\n" + ("😀" * 99 + ",1\n\n") * 50, encoding="utf-16")
+        assert read(None)[0][-1] == "😀" * 99 + "|1"
+
+
 def save_somehow(rows, choose):
     """One of the ways in which people save a table. Returns the file's name."""
     kind = choose(["csv", "csv", "csv", "aligned", "xlsx", "jsonl", "parquet"])

@@ -3,7 +3,6 @@
 import re
 import unicodedata
 from collections import Counter
-from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -196,10 +195,11 @@ def _read_header(grid: np.ndarray, first: int, expected: set[str]) -> tuple[int,
             break
         above -= 1
 
-    # A group's name stands over the first of its columns only.
-    groups = [accumulate(row, lambda left, cell: cell or left) for row in grid[above : start - 1]]
-    columns = zip(*groups, grid[start - 1], strict=True)
-    joined = [" ".join(dict.fromkeys(filter(None, column))) for column in columns]
+    levels = grid[above:start].copy()
+    for column in range(1, len(names)):  # A group's name stands over its first column only.
+        is_empty = levels[:-1, column] == ""
+        levels[:-1, column][is_empty] = levels[:-1, column - 1][is_empty]
+    joined = [" ".join(dict.fromkeys(filter(None, column))) for column in levels.T]
     found = [len(expected & set(map(plain_name, each))) for each in (joined, names)]
     if found[0] > found[1] or (any(is_vague) and not found[1] and (repeats or start > first + 1)):
         return above, start, joined

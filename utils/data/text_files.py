@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import re
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -20,7 +21,9 @@ _ENCODINGS = [
     *("utf_8", "utf_8_sig", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"),
     "cp1252",  # A name or two cannot tell code pages apart, so the library is offered only one.
 ]
-_BLOCK = 2**13
+_BLOCK, _EXCERPT = 2**10, 2**14
+# A continuation byte of UTF-8, or the second half of a pair of UTF-16 in either byte order.
+_MID_CHARACTER = re.compile(rb"[\x80-\xbf]|.?[\xdc-\xdf]", re.DOTALL)
 _GZIP, _ZSTANDARD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 
 
@@ -52,15 +55,15 @@ def unpacked_size(path: Path) -> int:
 def _excerpt(path: Path) -> bytes:
     """A corpus is too large to hold, so this is its start and where it first leaves ASCII."""
     with open_bytes(path) as file:
-        blocks = islice(iter(partial(file.read, _BLOCK), b""), 2**15)
+        blocks = islice(iter(partial(file.read, _BLOCK), b""), 2**18)
         excerpt = next(blocks, b"\n")  # The library names no encoding for an empty file.
         if excerpt.isascii():
             excerpt += next(dropwhile(bytes.isascii, blocks), b"")
-        excerpt += file.read(_BLOCK)
+        excerpt += file.read(_EXCERPT)
         if not file.read(1):
             return excerpt
-    # It must end between two characters: after whole units, and before no continuation byte.
-    ends = (end for end in range(len(excerpt) - 4, 0, -4) if not 0x80 <= excerpt[end] < 0xC0)
+    # It must end between two characters, which in UTF-32 have four bytes.
+    ends = (end for end in range(len(excerpt) - 4, 0, -4) if not _MID_CHARACTER.match(excerpt, end))
     return excerpt[: next(ends, None)]
 
 
@@ -68,7 +71,7 @@ def _encoding_of(path: Path, notes: list[str]) -> str:
     excerpt = _excerpt(path)
     # Russian or Greek bytes are valid Windows-1252 too, but give words below this confidence.
     encoding = bytesense.from_bytes(
-        excerpt, cp_isolation=_ENCODINGS, min_confidence=0.25, use_hints=False
+        excerpt, cp_isolation=_ENCODINGS, min_confidence=0.25, sample_size=_EXCERPT, use_hints=False
     ).encoding
     if encoding is None:
         raise DataError(

@@ -53,7 +53,7 @@ def _from_text(table: Table, column: str, required: bool) -> np.ndarray | None:
     if not required and len(is_number) and is_number.mean() <= 0.5:
         return None
     if table.options.decimal:
-        style = table.options.decimal
+        style: str = table.options.decimal
     elif not all(fit.all() for fit in fits.values()):
         style = max(fits, key=lambda style: fits[style].sum())
     else:
