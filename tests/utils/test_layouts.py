@@ -85,6 +85,7 @@ def read(content, expected=("y",), name="a.csv", **options):
         ),
         ("good,pos\nbad,neg\n", "text", ["good|pos", "bad|neg"], "took line 1 as the header"),
         ("1,,,\n2,3,4,5\n3,4,5,6\n", "1", ["0|1|2|3", "1|||", "2|3|4|5", "3|4|5|6"], "no header"),
+        ("t,y\n1,2\n\n2,3\nTotal,5\n", "y", ["t|y", "1|2", "2|3"], "line 5.*--skip_footer"),
         ('y\n1\n""\n3\n', "y", ["y", "1", "", "3"], ""),
     ],
 )
@@ -96,6 +97,8 @@ def test_layouts(content, expected, rows, note):
 def test_settings_decide():
     assert read("t,y\n1,2\n2,3\nTotal,5\n", skip_footer=0)[0][-1] == "Total|5"
     assert read('t,y\n"a,0\nb,1\nc",0\n', multiline=True)[0] == ["t|y", "a,0\nb,1\nc|0"]
+    with pytest.raises(DataError, match="no rows of data"):
+        read("1,2\n3,4\n", skip_footer=2)
     with pytest.raises(DataError, match="--header"):
         read("0,1,2\n0.5,1.5,2.5\n", ["1"])
 
@@ -153,6 +156,26 @@ def test_one_sign_of_a_code_page_is_read_and_one_foreign_word_is_shown():
     assert read(None)[0] == ["date|y|½", "1|2|3"]
     Path("a.csv").write_text("text,y\nПривет,1\n", encoding="cp1251")
     assert 'cp1252, which gives "Ïðèâåò,1" (--encoding)' in read(None)[1]
+
+
+def test_a_code_page_without_a_letter_to_judge_it_by_is_a_question():
+    Path("a.csv").write_text("1,£5\n2,£7\n", encoding="cp1252")
+    with pytest.raises(DataError, match="--encoding, such as cp1252"):
+        read(None)
+    assert read(None, encoding="cp1252")[0][1:] == ["1|£5", "2|£7"]
+
+
+def test_a_tiny_western_table_is_not_taken_for_wide_text():
+    Path("a.csv").write_text("text,y\n270°,1\n", encoding="cp1252")
+    assert read(None)[0] == ["text|y", "270°|1"]
+
+
+def test_the_encoding_of_a_long_file_is_judged_by_its_header_and_by_whole_characters():
+    Path("a.csv").write_text("date,y\n" + "1,2\n" * 9000 + "1,–\n", encoding="cp1252")
+    assert read(None)[0][-1] == "1|–"
+    for name in ("text", "texts"):
+        Path("a.csv").write_text(f"{name},y\n" + ("😀" * 99 + ",1\n\n") * 50, encoding="utf-16")
+        assert read(None)[0][-1] == "😀" * 99 + "|1"
 
 
 def save_somehow(rows, choose):

@@ -8,25 +8,12 @@ import pandas as pd
 
 from .dates import MONTHS, parse_clock
 from .grid import plain_name
-from .options import DataError
 from .tables import Table, is_gap
 from .time_columns import names_a_time
 
 _WEEKDAYS = ["mon", "tue", "wed", "thu", "fri", "sat", "sun"]
 _NAMED = {name: number for names in (MONTHS, _WEEKDAYS) for number, name in enumerate(names)}
-_TIMES_OF_DAY = {
-    "morning",
-    "noon",
-    "midday",
-    "afternoon",
-    "evening",
-    "night",
-    "day",
-    "am",
-    "pm",
-    "a",
-    "p",
-}
+_TIMES_OF_DAY = "(?:morning|noon|midday|afternoon|evening|night|day|[ap]m?)"
 _KEY_NAMES = re.compile(
     r"\b(id|no|nr|code)\b|store|shop|item|product|sku|dept|station|site|sensor|meter|machine|device"
     "|unit|series|region|zone|area|city|customer|user|client|group|channel|line|route|room|plant"
@@ -47,10 +34,10 @@ def refuse_backward_columns(table: Table, columns: list[str]) -> None:
         return  # A time runs forwards.
     for column, cells in changes.items():
         if _runs_backwards(cells, is_a_time=column in named):
-            raise DataError(
-                f'{table.source}: "{column}" runs steadily backwards, from {cells[0]!r:.40}, '
-                "but is no known kind of time. If the newest rows come first, set --time_column "
-                "reverse. If the oldest do, set --time_column none."
+            raise table.question(
+                f'"{column}" runs steadily backwards, from {cells[0]!r:.40}, but is no known kind '
+                "of time. If the newest rows come first, set --time_column reverse. If the oldest "
+                "do, set --time_column none."
             )
 
 
@@ -87,16 +74,16 @@ def refuse_keys_of_a_day(table: Table, keys: list[str], names: list[str], time: 
         values = table.text(column).drop_duplicates().str.lower()
         if _divide_a_day(values) and not _KEY_NAMES.search(plain_name(column)):
             as_numbers = "" if values.str.isdigit().all() else "write it as a number, and "
-            raise DataError(
-                f'{table.source}: "{column}" tells apart the rows of one date, and may be the time '
-                f"of day. If it is the hour, {as_numbers}set --time_column {' '.join(names)} "
-                f"{column}. If it names series, set --series_column {','.join(keys)}. To keep the "
-                "file's order, set --time_column none."
+            raise table.question(
+                f'"{column}" tells apart the rows of one date, and may be the time of day. If it '
+                f"is the hour, {as_numbers}set --time_column {' '.join(names)} {column}. If it "
+                f"names series, set --series_column {','.join(keys)}. To keep the file's order, "
+                "set --time_column none."
             )
 
 
 def _divide_a_day(values: pd.Series) -> bool:
-    if values.isin(_TIMES_OF_DAY).all():
+    if values.str.fullmatch(_TIMES_OF_DAY).all():
         return True
     digits = values.str.extract(r"^\D{0,5}(\d+(?:\.\d+)?)(?:\D{0,5}|\D{1,3}\d+h?)$")[0]
     numbers = np.sort(digits.astype("float64").to_numpy())

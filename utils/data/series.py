@@ -9,7 +9,6 @@ import pandas as pd
 
 from .doubts import refuse_backward_columns, refuse_keys_of_a_day
 from .grid import plain_name
-from .options import DataError
 from .series_keys import are_few, find_series
 from .tables import Table
 from .time_columns import read_time, recognise_time
@@ -50,9 +49,9 @@ def assign_roles(
     asks = not (order or table.options.legacy_reading)
     if time and not keys:
         times = read_time(table, time)
-        series = find_series(table, times, {target, *time, *tells_time})
-        keys = table.columns(series, "--series_column")
-        if asks:
+        found = find_series(table, times, {target, *time, *tells_time})
+        keys = [column for column in table.frame if column in found]
+        if asks and keys:
             refuse_keys_of_a_day(table, keys, time, times)
     elif asks and not time:
         refuse_backward_columns(table, [c for c in table.frame if c not in (target, *keys)])
@@ -72,9 +71,7 @@ def assign_roles(
                 roles.numbers.append(column)
         elif (count := table.text(column).nunique()) > max(MAX_CATEGORIES, len(table.frame) / 2):
             if features:
-                raise DataError(
-                    f'{table.source}: "{column}" has {count} different texts, so is no category.'
-                )
+                raise table.question(f'"{column}" has {count} different texts, so is no category.')
             unused.append(f"{column} (free text)")
         elif count > 1 or features:
             roles.categories.append(column)
@@ -98,13 +95,13 @@ def tidy(table: Table, roles: Roles) -> pd.DataFrame:
     keys = [table.keys(column) for column in table.columns(roles.series, flag)]
     columns: dict[str, Any] = {
         "row": np.arange(1, len(table.frame) + 1),
-        "series": reduce(lambda left, right: left + " / " + right, keys).to_numpy() if keys else "",
+        "series": reduce(lambda left, right: left + " / " + right, keys).array if keys else "",
     }
     for number, name in enumerate(roles.numbers):
         columns[f"n{number}"] = read_numbers(table, table.column(name, flag), required=True)
     for number, name in enumerate(roles.categories):
         text = table.keys(table.column(name, flag))
-        columns[f"c{number}"] = text.mask(text.isin(table.options.missing_values), "").to_numpy()
+        columns[f"c{number}"] = text.mask(text.isin(table.options.missing_values), "").array
     target = columns["n0"]
     if len(target) > 9 and target[-1] and np.isclose(target[-1], np.nansum(target[:-1]), 1e-6, 0):
         table.note("the last row is kept, though it is the sum of those above it (--skip_footer)")
@@ -114,14 +111,15 @@ def tidy(table: Table, roles: Roles) -> pd.DataFrame:
         return pd.DataFrame(columns).sort_values(["series", "row"], ignore_index=True)
 
     rows = pd.DataFrame({**columns, "time": time.to_numpy()})
-    _report_repeats(table, table.column(roles.time[0], flag), rows)
-    _report_disorder(table, rows)
     is_backwards = time.iloc[0] > time.iloc[-1]
-    rows = rows.sort_values(["series", "time", "row"], ascending=[True, True, not is_backwards])
-    steps = rows.groupby("series")["time"].diff().dropna()
+    ordered = rows.sort_values(["series", "time", "row"], ascending=[True, True, not is_backwards])
+    steps = ordered.groupby("series")["time"].diff().dropna()
+    if not steps.astype(bool).all():
+        _report_repeats(table, table.column(roles.time[0], flag), rows)
+    _report_disorder(table, rows)
     if len(steps) and (jumps := int((steps > steps.median() * 1.5).sum())):
         table.notes.append(f"time jumps ahead at {jumps} rows; a window counts rows, not time")
-    return rows.reset_index(drop=True)
+    return ordered.reset_index(drop=True)
 
 
 def _report_repeats(table: Table, column: str, rows: pd.DataFrame) -> None:
@@ -135,11 +133,10 @@ def _report_repeats(table: Table, column: str, rows: pd.DataFrame) -> None:
             "apart, as in --series_column store,item. If the time takes more columns, set "
             "--time_column; to keep the file's order, --time_column none.",
         )
-    if repeats.any():
-        table.notes.append(
-            f"{repeats.sum()} rows repeat the time of the row before, and are kept, the first on "
-            f"line {table.frame.index[repeats.argmax()][1]}"
-        )
+    table.notes.append(
+        f"{repeats.sum()} rows repeat the time of the row before, and are kept, the first on "
+        f"line {table.frame.index[repeats.argmax()][1]}"
+    )
 
 
 def _report_disorder(table: Table, rows: pd.DataFrame) -> None:

@@ -2,6 +2,7 @@
 
 import re
 import zoneinfo
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ from .grid import plain_name
 from .tables import Table, is_gap
 
 _ISO = r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d+)?)?(?:Z|[+-]\d\d:?\d\d)?)?"
+_CLOCK_START = re.compile(r"(?i)\d\d?(:\d\d|h\d\d$|(\.\d\d)? ?[ap]\.?m\b)")
 _ZONE_HOURS = {
     **dict.fromkeys(["", "Z", "UT", "UTC", "GMT", "WET"], 0),
     **{"WEST": 1, "BST": 1, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "MSK": 3, "JST": 9, "KST": 9},
@@ -28,46 +30,40 @@ def date_text(table: Table, column: str) -> pd.Series:
         return text
     if not text.head(10_000).str.fullmatch(r"\d{5,8}").any():
         return text
+    gaps, numbers = is_gap(table, text), pd.to_numeric(text, errors="coerce").astype("float64")
     parts = text.str.extract(r"^(\d\d?)??(\d\d|^\d)((?:19|20)\d\d)$")
-    is_year_last = (parts[2].notna() | is_gap(table, text)).all()
-    if not is_year_last and (text.str.fullmatch(r"\d{5,6}") | is_gap(table, text)).all():
+    if (parts[2].notna() | gaps).all():
+        slashed = ((parts[0] + "/").fillna("") + parts[1] + "/" + parts[2]).fillna("")
+        return slashed if compact_dates(numbers) is None else text
+    if (text.str.fullmatch(r"\d{5,6}") | gaps).all():
         slashed = text.str.replace(r"^(\d\d?)(\d\d)(\d\d)$", r"\1/\2/\3", regex=True)
-        if f"{column} digits" in table.formats or _runs_better_as_dates(text, slashed):
+        if f"{column} digits" in table.formats or _runs_better(slashed[~gaps], numbers[~gaps]):
             table.formats[f"{column} digits"] = "year last"
             return slashed
-    if not is_year_last or compact_dates(pd.to_numeric(text, errors="coerce")) is not None:
-        return text
-    return ((parts[0] + "/").fillna("") + parts[1] + "/" + parts[2]).fillna("")
+    return text
 
 
-def _runs_better_as_dates(digits: pd.Series, slashed: pd.Series) -> bool:
-    numbers = pd.to_numeric(digits, errors="coerce").astype("float64")
-    if not (turns := count_turns(numbers.dropna().to_numpy())):
-        return False
-    fields = parse_dates(slashed[numbers.notna()])
+def _runs_better(dates: pd.Series, numbers: pd.Series) -> bool:
+    fields, turns = parse_dates(dates), count_turns(numbers.to_numpy())
     readings = (days_in_order(fields, order) for order in ("dmy", "mdy"))
     return any(not np.isnat(days).any() and count_turns(days) < turns / 2 for days in readings)
 
 
-def _is_named_date(column: str) -> bool:
-    return re.search("(?i)date|month|quarter|period", column) is not None
-
-
-def looks_like(table: Table, column: str, kind: str) -> bool:
-    """Whether most of the column's first values are a "date" or a "clock" time."""
-    if pd.api.types.is_numeric_dtype(table.frame[column]) and not _is_named_date(column):
-        return False
+def written_kind(table: Table, column: str) -> Literal["date", "clock"] | None:
+    """What most of the column's first values are, if they are dates or times of day."""
+    is_named = re.search("(?i)date|month|quarter|period", column)
+    if pd.api.types.is_numeric_dtype(table.frame[column]) and not is_named:
+        return None
     text = date_text(table, column).head(200)
     values = text[~is_gap(table, text)].tolist()
-    if any(re.fullmatch(r"\d\d?\.00\.\d\d", value) for value in values):  # there is no month 00
-        return kind == "clock"
-    if kind == "clock":
-        pattern = re.compile(r"(?i)\d\d?(:\d\d|h\d\d$|(\.\d\d)? ?[ap]\.?m\b)")
-        found = [value for value in values if len(value) < 40 and pattern.match(value)]
-    else:
-        shortest = 4 if _is_named_date(column) else 6  # 07/10, a score
-        found = [v for v in values if len(v) >= shortest and not v.isdigit() and match_date(v)]
-    return len(found) > len(values) / 2
+    if any(re.fullmatch(r"\d\d?\.00\.\d\d", value) for value in values):  # There is no month 00.
+        return "clock"
+    shortest = 4 if is_named else 6  # Otherwise 07/10 may be a score.
+    dates = [v for v in values if len(v) >= shortest and not v.isdigit() and match_date(v)]
+    if len(dates) > len(values) / 2:
+        return "date"
+    clocks = [value for value in values if len(value) < 40 and _CLOCK_START.match(value)]
+    return "clock" if len(clocks) > len(values) / 2 else None
 
 
 def read_times(table: Table, column: str, text: pd.Series) -> pd.Series:
@@ -79,14 +75,14 @@ def read_times(table: Table, column: str, text: pd.Series) -> pd.Series:
             return times.dt.tz_localize(None)
     fields = parse_dates(text.mask(gaps, ""))
     days = _choose_order(table, column, fields, gaps.to_numpy())
-    times = pd.Series(days + fields["microseconds"].to_numpy("timedelta64[us]"), text.index)
+    times = at_clock(table, column, pd.Series(days, text.index), fields["clock"])
     if fields["has_short_year"].any():
         first, last = times.min().year, times.max().year
         table.note(f"the two-digit years in {column} are taken to run from {first} to {last}")
     # A run's fingerprint depends on the unit, so it is the one that pandas would give these dates.
     if not fields["has_month_name"].any() and times.dropna().dt.year.between(1678, 2261).all():
         times = times.dt.as_unit(pd.to_datetime(["2000-01-01"]).unit)
-    return _in_utc(table, column, times, fields["zone"].to_numpy())
+    return times
 
 
 def _choose_order(table: Table, column: str, fields: pd.DataFrame, gaps: np.ndarray) -> np.ndarray:
@@ -103,10 +99,8 @@ def _choose_order(table: Table, column: str, fields: pd.DataFrame, gaps: np.ndar
     if not settled and fields["may_lack_year"].any() and fields["year"][~gaps].between(1, 31).all():
         as_days = (100 * fields["month"] + fields["year"]).to_numpy()[~gaps]
         if count_turns(as_days) < count_turns(fits["dmy"]) or fields["month"][~gaps].nunique() == 1:
-            problem = (
-                "may be a day without a year. Add the year; if it is one, set --date_order mdy."
-            )
-            raise table.error(column, ~gaps, problem)
+            remedy = "Add the year; if it is one, set --date_order mdy."
+            raise table.error(column, ~gaps, f"may be a day without a year. {remedy}")
 
     example = table.text(column)[fields["is_unordered"].to_numpy()].head(1).tolist()
     if settled in fits:
@@ -142,20 +136,16 @@ def _settle_year_first(fits: dict[str, np.ndarray], has_dashes: bool) -> dict[st
     return year_last if last < first else fits
 
 
-def add_clock(table: Table, column: str, days: pd.Series) -> pd.Series:
-    # 10:00-11:00 is the hour from ten, and has no offset.
-    text = table.text(column).str.replace(r"^(\d+:\d\d) ?[-–] ?\d+:\d\d$", r"\1", regex=True)
-    gaps = is_gap(table, text)
-    clocks = {value: parse_clock(value) for value in text[~gaps].unique()}
-    if unread := [value for value, clock in clocks.items() if clock is None]:
-        raise table.error(column, text.isin(unread), "is not a time of day. Check --time_column.")
-    fields = pd.DataFrame([clocks.get(value) or (0, "") for value in text.tolist()])
-    times = (days + fields[0].to_numpy("timedelta64[us]")).mask(gaps)
-    return _in_utc(table, column, times, fields[1].to_numpy())
-
-
-def _in_utc(table: Table, column: str, times: pd.Series, zones: np.ndarray) -> pd.Series:
-    names = set(zones) - {""}
+def at_clock(table: Table, column: str, days: pd.Series, clocks: pd.Series) -> pd.Series:
+    """The days at these times of day, in UTC where a time has an offset or a zone."""
+    places, texts = clocks.factorize()
+    found = [parse_clock(text) for text in texts.tolist()]
+    if None in found:
+        problem = "is not a date or a time of day that exists. Mend it, or check --time_column."
+        raise table.error(column, places == found.index(None), problem)
+    microseconds, zones = (np.array(each)[places] for each in zip(*found, strict=True))
+    times = days + microseconds.astype("timedelta64[us]")
+    names = {zone for _, zone in filter(None, found)} - {""}
     hours = _ZONE_HOURS | ({"CST": -6} if "CDT" in names else {})  # or else it may be China's
     for name in sorted(names):
         if name.upper() in hours:
@@ -176,7 +166,7 @@ def _in_utc(table: Table, column: str, times: pd.Series, zones: np.ndarray) -> p
 def compact_dates(numbers: pd.Series) -> pd.Series | None:
     """Such as 202401, 20240131 or 2024013123, if all are. Unix times that fit lie after 2030."""
     known = numbers.dropna()
-    if known.empty or (known % 1).any() or not 1e5 < known.min() <= known.max() < 1e14:
+    if known.empty or not 1e5 < known.min() <= known.max() < 1e14 or (known % 1).any():
         return None
     low, high = str(int(known.min())), str(int(known.max()))
     earliest = "1800" if len(low) <= 8 else "1900"
