@@ -149,11 +149,7 @@ def _call_on_own_part(model: Any, batch: Batch, split: Split) -> _Call:
     length = inputs["input_ids"].shape[1]
     for name in ("input_ids", "position_ids"):
         inputs[name] = split.own_part(inputs[name])
-
-    def run() -> Any:
-        with split.own_random_numbers(places.device):
-            return model(**inputs, parts=Parts(split, length), use_cache=False)
-
+    run = partial(model, **inputs, parts=Parts(split, length), use_cache=False)
     return _Call(run, inputs["input_ids"].shape, lambda own: _at(places, split.join(own, length)))
 
 

@@ -98,18 +98,15 @@ class Decoder(nn.Module):
     def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
         """(batch, length) -> logits, (batch, length, vocabulary)"""
         length = input_ids.shape[1]
-        turns = self.turns[:length]
-        if (split := self.sequence_split) is None:
-            hidden = self.embed(input_ids)
-            for block in self.blocks:
-                hidden = block(hidden, turns)
-            return self.head(self.norm(hidden))
-
-        with split.own_random_numbers(input_ids.device):
-            hidden, turns = self.embed(split.own_part(input_ids)), split.own_part(turns, dim=0)
-            for block in self.blocks:
-                hidden = block(hidden, turns, Parts(split, length))
-        return self.head(split.join(self.norm(hidden), length))
+        turns, parts = self.turns[:length], None
+        if split := self.sequence_split:
+            input_ids, turns = split.own_part(input_ids), split.own_part(turns, dim=0)
+            parts = Parts(split, length)
+        hidden = self.embed(input_ids)
+        for block in self.blocks:
+            hidden = block(hidden, turns, parts)
+        hidden = self.norm(hidden)
+        return self.head(split.join(hidden, length) if split else hidden)
 
     def generate(
         self,

@@ -56,8 +56,12 @@ def make_lora_lean(model: nn.Module) -> None:
     from peft.tuners.lora import Linear
 
     for layer in model.modules():
-        if type(layer) is Linear and not layer.lora_variant:
+        if type(layer) is Linear and _is_plain_lora(layer):
             layer.forward = partial(_adapted, layer)
+
+
+def _is_plain_lora(layer: Any) -> bool:
+    return not layer.lora_variant and all(up.bias is None for up in layer.lora_B.values())
 
 
 def _adapted(layer: Any, inputs: torch.Tensor, **options: Any) -> torch.Tensor:

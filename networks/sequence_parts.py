@@ -1,11 +1,9 @@
 """What a network needs in order to run on one rank's part of each sequence."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -21,8 +19,6 @@ class Split(Protocol):
     def attend(
         self, attention: Attention, query: Tensor, key: Tensor, value: Tensor, length: int
     ) -> Tensor: ...
-
-    def own_random_numbers(self, device: torch.device) -> AbstractContextManager: ...
 
 
 @dataclass(frozen=True)

@@ -199,6 +199,12 @@ def build_model(task: Task, engine: Engine) -> None:
     if not isinstance(task.model, nn.Module):
         raise TrainerError(f"build_model returned {type(task.model).__name__}, not an nn.Module.")
     check_model(task.model)
+    if engine.shards_model:
+        # Only rank 0 may have loaded weights, and loading can unfreeze one, as transformers' does.
+        parameters = dict(task.model.named_parameters())
+        is_trained = task.world.broadcast({name: p.requires_grad for name, p in parameters.items()})
+        for name, parameter in parameters.items():
+            parameter.requires_grad_(is_trained.get(name, parameter.requires_grad))
     start_training_mode(task.model)
 
 

@@ -235,7 +235,7 @@ class Step:
     ) -> Pass:
         is_split = will_be_replayed or len(micro_batches) > 1 or self._tools.engine.world.size > 1
         run_again = partial(self._run_again, function, micro_batches[-1])
-        this_pass = Pass(micro_batches, is_split, is_replay, run_again, loss)
+        this_pass = Pass(function, micro_batches, is_split, is_replay, run_again, loss)
         for observer in self._observers:
             observer.before_pass(this_pass)
         return this_pass

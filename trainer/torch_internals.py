@@ -5,6 +5,7 @@ elsewhere, because torch documents them and much other code depends on them: the
 operations, and a module's `_parameters`, `_buffers` and `_modules`.
 """
 
+import ctypes
 from collections.abc import Callable
 from datetime import timedelta
 from multiprocessing.process import BaseProcess
@@ -62,8 +63,12 @@ gradient_hook_tables = attrgetter("_backward_hooks", "_post_accumulate_grad_hook
 
 reduction_of = attrgetter("_saved_reduction")
 class_weights_of = attrgetter("_saved_weight")
-total_weight_of = attrgetter("_saved_total_weight")
-"""These three are of the node of an `nll_loss`, in which `cross_entropy` also ends."""
+"""These two are of the node of an `nll_loss`, in which `cross_entropy` also ends."""
+
+
+def labels_of(node: Any) -> tuple[torch.Tensor, int]:
+    """Of such a node, with the label that it ignores. autograd returns that without its sign."""
+    return node._saved_target, ctypes.c_int64(node._saved_ignore_index).value
 
 
 def next_backward_priority() -> int:

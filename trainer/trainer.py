@@ -327,8 +327,7 @@ class Trainer(Task):
             model.state.load_weights(weights)
         if weights and self.config.use_ema:
             model.state.load_average(weights)
-        probe = partial(self.export_probe, self.model, self.device)
-        model.audits.check_split_outputs(partial(self.__evaluator.call, probe))
+        model.audits.check_split_outputs(lambda module: self.export_probe(module, self.device))
         return model
 
     def __use_model(self, model: build.PlacedModel) -> None:

@@ -125,6 +125,7 @@ def test_qwen3_splits_by_tensors():
         ("mixtral", {"activation_checkpointing": True}),
         ("mixtral", {"packing": True, "max_length": 40, "lora_rank": 2}),
         ("gemma3", {}),
+        ("afmoe", {"weight_decay": 0.1}),  # Loading unfreezes a weight that is never used.
     ],
 )
 def test_experts_and_idle_towers_take_the_same_step_on_every_backend(kind, options):

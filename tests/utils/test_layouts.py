@@ -158,11 +158,9 @@ def test_one_sign_of_a_code_page_is_read_and_one_foreign_word_is_shown():
     assert 'cp1252, which gives "Ïðèâåò,1" (--encoding)' in read(None)[1]
 
 
-def test_a_code_page_without_a_letter_to_judge_it_by_is_a_question():
+def test_a_western_table_needs_no_letter_to_be_read():
     Path("a.csv").write_text("1,£5\n2,£7\n", encoding="cp1252")
-    with pytest.raises(DataError, match="--encoding, such as cp1252"):
-        read(None)
-    assert read(None, encoding="cp1252")[0][1:] == ["1|£5", "2|£7"]
+    assert read(None)[0][1:] == ["1|£5", "2|£7"]
 
 
 def test_a_tiny_western_table_is_not_taken_for_wide_text():

@@ -41,10 +41,11 @@ class ModelAudits:
         self._last_audited_step = step if self._weights.has_seen_a_split_pass else None
         self._choose_standing_observers()
 
-    def check_split_outputs(self, run_model: Callable[[], object]) -> None:
+    def check_split_outputs(self, function: Callable[[nn.Module], object]) -> None:
         """For a launch that takes no step."""
         for audit in self._of_outputs:
-            audit.check(run_model)
+            with self._engine.in_shards():
+                audit.check(function)
 
     def around_evaluation(self) -> AbstractContextManager:
         merger = self._weights.merger

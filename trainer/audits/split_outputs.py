@@ -1,59 +1,71 @@
 """Does a model that is split over ranks compute what it would compute whole?
 
 A split can be lifted for a moment, whether it is of the features or of the tokens. So the model
-runs twice on the same input, and what the ranks put together must come out the same.
+runs twice on the same input. Its result, and all that the ranks put together, must be the same.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from copy import deepcopy
 
 import torch
 from torch import nn
 
-from ..config import TrainConfig
-from ..data.batching import MicroBatch
+from ..data.batching import WHOLE_BATCH, MicroBatch
 from ..engines.base import Engine
 from ..errors import AuditError
 from ..messages import warn
 from ..model.layout import ModelSplit
 from ..model.passes import Pass
+from ..model.precision import allow_tf32, autocast_for
 from ..run.process_state import keeping_process_state
 from .no_trace import keeping_attributes, keeping_generators
 
+_AUDITED_PASSES = 3
+"""One is too few: behind a layer that begins as zeros, every output is the same."""
+_IN_FP32, IN_HALF_PRECISION = 1e-4, 0.1
+"""The share of a tensor's norm that rounding may account for."""
 _SAMPLED_VALUES = 4096
 Samples = dict[str, torch.Tensor]
 
 
 class SplitOutputsAudit:
-    """It runs once in a launch. All ranks must call it together."""
+    """All ranks must call it together."""
 
     def __init__(self, task: object, model: nn.Module, engine: Engine, split: ModelSplit) -> None:
         self._task, self._model, self._engine, self._split = task, model, engine, split
-        self._has_run = False
+        self._passes_left = _AUDITED_PASSES
+        self._failure = ""
+        """Why the model could not run in a trial, on this rank."""
 
-    def check(self, run_model: Callable[[], object]) -> None:
-        self._has_run = True
+    def check(self, function: Callable[[nn.Module], object]) -> None:
+        """`function` runs the model, and what it returns is compared too."""
         world, flag = self._engine.world, self._split.flag
-        split = self._trial(run_model, nullcontext())
-        whole = self._trial(run_model, self._split.lifted())
-        if world.any(split is None or whole is None):
-            warn(f"the outputs under {flag} go unchecked, as the model has failed in a trial.")
+        whole = self._trial(function, self._split.lifted())
+        split = self._trial(function, nullcontext())
+        if world.any(bool(self._failure)):
+            self._give_up(max(world.all_gather(self._failure), key=len))
             return
         different = self._differing(split, whole)
         if not world.any(bool(different)):
             return
-        if world.any(bool(self._differing(split, self._trial(run_model, nullcontext())))):
-            warn(f"the outputs under {flag} go unchecked, as the model is random in eval mode.")
+        if world.any(bool(self._differing(split, self._trial(function, nullcontext())))):
+            self._give_up("The model is random in eval mode.")
             return
         first = next(names[0] for names in world.all_gather(different) if names)
         raise AuditError(
-            f"{flag} changes the output of {first}. {self._split.rule} The nearest layout that "
-            f"works is {flag} 1."
+            f"{flag} changes {first}. {self._split.rule} The nearest layout that works is {flag} 1."
         )
 
     def before_pass(self, this_pass: Pass) -> None:
-        if not self._has_run:
-            self.check(this_pass.run_again)
+        if self._passes_left <= 0:
+            return
+        self._passes_left -= 1
+        engine, batch = self._engine, this_pass.micro_batches[-1].batch
+        # To the user's code and to the engine, these are repeats that must not count.
+        engine.micro_batch = MicroBatch(None, WHOLE_BATCH, weight=0, total_weight=0, share=0)
+        # A step may take fields out of its batch, or write to them.
+        self.check(lambda model: this_pass.function(model, engine.place_batch(deepcopy(batch))))
 
     def before_micro_batch(self, micro: MicroBatch) -> None:
         pass
@@ -62,36 +74,53 @@ class SplitOutputsAudit:
         pass
 
     def _trial(
-        self, run_model: Callable[[], object], way: AbstractContextManager
-    ) -> Samples | None:
-        """A sample of the first output under each name, or None if the model cannot run."""
-        outputs: Samples = {}
+        self, function: Callable[[nn.Module], object], way: AbstractContextManager
+    ) -> Samples:
+        """A sample of the first output under each name."""
+        engine, outputs = self._engine, Samples()
 
         def keep(name: str, output: torch.Tensor) -> None:
             outputs.setdefault(name, sample_of(output))
 
+        def run() -> None:
+            try:
+                with ExitStack() as afterwards:
+                    # If only some ranks run out of memory, this ends the trial on all of them.
+                    afterwards.callback(engine.check_same_calls)
+                    result = function(self._model)
+            except Exception as error:  # A fault of the program shows in its own step.
+                self._failure = f"{type(error).__name__}: {error!s:.200}"
+                return
+            result = result.get("loss") if isinstance(result, Mapping) else result
+            if isinstance(result, torch.Tensor):
+                keep("the model's result", result)
+
         owners = [self._task, *self._model.modules()]
+        precision = engine.config.precision if engine.config.half_weights else "fp32"
         with (
             keeping_process_state(),
             keeping_generators(owners),
             keeping_attributes(owners),
             torch.compiler.set_stance("force_eager"),
             torch.no_grad(),
+            autocast_for(precision, engine.world.device)(),
             way,
             self._split.showing_outputs(keep),
         ):
+            allow_tf32(False)
             for module in self._model.modules():
                 module.training = False
-            try:
-                run_model()
-            except (RuntimeError, ValueError, IndexError, AssertionError):
-                return None
+            engine.call_model(run)
         return outputs
 
-    def _differing(self, found: Samples | None, expected: Samples | None) -> list[str]:
-        found, expected, config = found or {}, expected or {}, self._engine.config
+    def _differing(self, found: Samples, expected: Samples) -> list[str]:
+        tolerance = IN_HALF_PRECISION if self._engine.config.half_weights else _IN_FP32
         names = [name for name in found if name in expected]
-        return [name for name in names if differ(found[name], expected[name], config)]
+        return [name for name in names if differ(found[name], expected[name], tolerance)]
+
+    def _give_up(self, reason: str) -> None:
+        self._passes_left = 0
+        warn(f"the outputs under {self._split.flag} go unchecked. {reason}")
 
 
 def sample_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -102,10 +131,8 @@ def sample_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def differ(
-    found: torch.Tensor, expected: torch.Tensor, config: TrainConfig, noise: float = 0.0
+    found: torch.Tensor, expected: torch.Tensor, tolerance: float, noise: float = 0.0
 ) -> bool:
-    """By more than rounding."""
     if found.shape != expected.shape:
         return True
-    tolerance = 1e-3 if config.precision == "fp32" and not config.tf32 else 0.1
     return bool((found - expected).norm() > tolerance * expected.norm() + noise)

@@ -47,7 +47,7 @@ def _check_ranges(config: TrainConfig) -> None:
         raise TrainerError("--eval_every_epochs and --stop_after_minutes must be above 0.")
     if config.ema_decay is not None and not 0 < config.ema_decay < 1:
         raise TrainerError(f"--ema_decay must lie between 0 and 1, not {config.ema_decay}.")
-    if not 0 <= config.activation_checkpointing <= 1:
+    if not 0 <= (config.activation_checkpointing or 0) <= 1:
         raise TrainerError(
             "--activation_checkpointing takes true, false or a share of the blocks from 0 to 1, "
             f"not {config.activation_checkpointing}."

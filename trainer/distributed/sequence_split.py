@@ -17,6 +17,7 @@ from ..errors import TrainerError
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Of queries, keys and values. They and the result are (rows, heads, tokens, width)."""
+_LONGEST_AUDITED = 2**15
 
 
 class SequenceSplit:
@@ -25,34 +26,36 @@ class SequenceSplit:
     flag = "--context_parallel"
     rule = (
         "Between split.own_part and split.join, tokens may depend on each other only inside "
-        "split.attend, and their positions must be those in the whole sequence."
+        "split.attend, whose attention gets only some of the heads. Their positions must be those "
+        "in the whole sequence."
     )
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        """Without a group, this rank takes all of the tokens."""
         self._group = group
-        self.size, self.index = group.size(), group.rank()
+        self.size, self.index = (1, 0) if group is None else (group.size(), group.rank())
         self._has_cut = self._has_joined = False
         self._show: Callable[[str, Tensor], None] | None = None
         # As a decorator, this would import the compiler along with the library.
         self._attend_uncompiled = torch.compiler.disable(self._attend)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "SequenceSplit":
-        """A copy of the model, such as a teacher, splits its sequences over the same ranks."""
-        return self
+    def __reduce__(self) -> Any:
+        """A copy of the model is a plain one, which a single rank may call."""
+        return SequenceSplit, (None,)
 
     def own_part(self, whole: Tensor, dim: int = 1) -> Tensor:
         """This rank's tokens. Zeros fill up a length that the ranks do not divide."""
-        self._has_cut = True
+        self._has_cut |= torch.is_grad_enabled()
         # A view would keep all of the tokens in memory.
         return self._filled_up(whole, dim).tensor_split(self.size, dim)[self.index].clone()
 
     def join(self, part: Tensor, length: int, dim: int = 1) -> Tensor:
         """The `length` tokens of the whole sequence, from every rank's part."""
-        self._has_joined = True
+        self._has_joined |= torch.is_grad_enabled()
         parts = self._exchange(part.expand(self.size, *part.shape))
         whole = torch.cat(parts.unbind(), dim).narrow(dim, 0, length)
         if self._show:
-            self._show("split.join", whole)
+            self._show("the output of split.join", whole)
         return whole
 
     def attend(
@@ -64,31 +67,21 @@ class SequenceSplit:
         """
         return self._attend_uncompiled(attention, query, key, value, length)
 
-    @contextmanager
-    def own_random_numbers(self, device: torch.device) -> Iterator[None]:
-        """Around the work on a part. Otherwise, dropout would repeat its mask in every part."""
-        seed = int(torch.randint(2**31, (), device="cpu")) + self.index
-        others = [] if device.type == "cpu" else [device]
-        with torch.random.fork_rng(others, device_type=device.type):
-            torch.default_generator.manual_seed(seed)
-            if others:
-                torch.get_device_module(device).manual_seed(seed)
-            yield
-
     # For the engine and the audit
 
     @property
     def was_used(self) -> bool:
+        """In training, as an evaluation may go another way through the model."""
         return self._has_cut and self._has_joined
 
     @contextmanager
     def lifted(self) -> Iterator[None]:
         """Inside, each rank acts as the only one, and so takes all of the tokens."""
-        self.size, self.index = 1, 0
+        before, self.size, self.index = (self.size, self.index), 1, 0
         try:
             yield
         finally:
-            self.size, self.index = self._group.size(), self._group.rank()
+            self.size, self.index = before
 
     @contextmanager
     def showing_outputs(self, show: Callable[[str, Tensor], None]) -> Iterator[None]:
@@ -101,6 +94,9 @@ class SequenceSplit:
     def _attend(
         self, attention: Attention, query: Tensor, key: Tensor, value: Tensor, length: int
     ) -> Tensor:
+        is_lifted = self.size == 1 and self._group is not None
+        if is_lifted and length > _LONGEST_AUDITED:
+            raise TrainerError(f"one rank would take too long for over {_LONGEST_AUDITED:,} tokens")
         if query.shape[1] % self.size:
             raise TrainerError(
                 f"--context_parallel {self.size} does not divide the {query.shape[1]} attention "

@@ -134,8 +134,8 @@ class FSDPEngine(ShardedEngine):
         if self._sequence_split and not self._sequence_split.was_used:
             raise TrainerError(
                 "The step has split no sequence, so every rank of --context_parallel would do all "
-                "of the work. A language model's step must go through target_logits or "
-                "self.target_losses. A model of your own must call split.own_part and split.join."
+                "of the work. Its loss must come through split.own_part and split.join, which a "
+                "direct call of a Hugging Face model does not. See Long sequences in the manual."
             )
         if not self.reducer.is_ordered:
             unmanaged = [s.parameter for name, s in self.shards.items() if name in self.unmanaged]

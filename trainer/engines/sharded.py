@@ -354,20 +354,27 @@ class ShardedEngine(Engine):
                 self.usage.used.add(name)
 
         self.call_order.end_pass()
-        used = self.world.any_on_device([self._keeps_gradient(name) for name in self.shards])
         self.take_reduced_gradients()
         for shard, copy in copies.items():
             if copy.requires_grad:
                 self._add_gradient_of_copy(shard, copy)
-        for shard, is_used in zip(self.shards.values(), used, strict=True):
-            if not is_used:
-                shard.clear_gradient()
+        self._drop_unused_gradients()
 
-    def _keeps_gradient(self, name: str) -> bool:
-        """A weight that has always been frozen has none to drop, so no rank need ask about it."""
-        shard = self.shards[name]
-        may_have_one = shard.was_trainable or shard.parameter.requires_grad
-        return name in self.usage.used or not may_have_one
+    def _drop_unused_gradients(self) -> None:
+        """The backend has reduced zeros for them. Only a rank that has one needs the answer."""
+        shards = list(self.shards.values())
+        used_here = [name in self.usage.used for name in self.shards]
+        used_anywhere = self.world.max_on_device(used_here)
+        doubtful = [
+            place
+            for place, shard in enumerate(shards)
+            if not used_here[place] and shard.gradient() is not None
+        ]
+        if doubtful:
+            answers = used_anywhere.tolist()
+            for place in doubtful:
+                if not answers[place]:
+                    shards[place].clear_gradient()
 
     def clear_gradients(self) -> None:
         # An update has just waited for the device, and nothing has been saved or logged since.

@@ -31,8 +31,9 @@ _STYLES: dict[str, Any] = {
 class TensorSplit:
     flag = "--tensor_parallel"
     rule = (
-        "The code before that layer must treat each feature or head by itself, and take their "
-        "number from the tensor's shape. A mean or a norm over all of them cannot be split."
+        "A colwise layer's output may reach nothing but a rowwise layer. The code in between must "
+        "treat each feature or head by itself, and take their number from the tensor's shape. A "
+        "mean or a norm over all of them cannot be split."
     )
 
     def __init__(self, model: nn.Module, plan: Mapping[str, str], mesh: DeviceMesh) -> None:
@@ -51,7 +52,10 @@ class TensorSplit:
         for layer in module.modules():
             if layer in self._styles and layer not in self._done:
                 style = _STYLES[self._styles[layer]]()
+                trained = {name: p.requires_grad for name, p in layer.named_parameters()}
                 parallelize_module(layer, self._mesh, style, src_data_rank=None)
+                for name, parameter in layer.named_parameters():  # torch may have unfrozen them.
+                    parameter.requires_grad_(trained[name])
                 self._done.add(layer)
 
     def layers(self, style: str) -> dict[str, nn.Module]:
@@ -71,7 +75,7 @@ class TensorSplit:
     @contextmanager
     def showing_outputs(self, show: Callable[[str, torch.Tensor], None]) -> Iterator[None]:
         def hook(path: str, layer: nn.Module, inputs: object, output: torch.Tensor) -> None:
-            show(path, output)
+            show(f"the output of {path}", output)
 
         with ExitStack() as hooks:
             for path, layer in self.layers("rowwise").items():

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from ..data.batching import MicroBatch
 from ..distributed.world import World
-from ..torch_internals import class_weights_of, reduction_of, total_weight_of
+from ..torch_internals import class_weights_of, labels_of, reduction_of
 
 _MEAN = 1
 _LOSS_NODES = ("NllLossBackward0", "NllLoss2DBackward0")
@@ -29,10 +29,13 @@ def denominator_of(loss: torch.Tensor) -> torch.Tensor | None:
         node = node.next_functions[0][0]
     if node is None or node.name() not in _LOSS_NODES or reduction_of(node) != _MEAN:
         return None
-    denominator = total_weight_of(node).detach().double()
-    if class_weights_of(node) is not None:
-        # torch gives an ignored label no gradient, but gives a class of weight zero 0 / 0.
-        node.register_hook(partial(_clear_gradient_if, denominator == 0))
+    # The node also holds a total of its own, but not every device fills that in.
+    labels, ignored_label = labels_of(node)
+    counts = labels != ignored_label
+    if (class_weights := class_weights_of(node)) is not None:
+        counts = class_weights.detach()[labels * counts] * counts
+    denominator = counts.sum(dtype=torch.float64)
+    node.register_hook(partial(_clear_gradient_if, denominator == 0))
     return denominator
 
 

@@ -32,6 +32,8 @@ class MeanLoss(NamedTuple):
 
 
 class Pass(NamedTuple):
+    function: Callable[[Any, Any], Any]
+    """Of the model and a batch."""
     micro_batches: list[MicroBatch]
     is_split: bool
     """Whether the model runs more than once over all ranks, where a plain loop runs it once."""

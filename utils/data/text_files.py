@@ -12,14 +12,14 @@ from itertools import dropwhile, islice
 from pathlib import Path
 from typing import Any
 
-import bytesense
+from charset_normalizer import CharsetMatch, from_bytes
 
 from .limits import MAX_BYTES, MAX_DEPTH, MAX_LINE, require_within
 from .options import DataError
 
 _ENCODINGS = [
-    *("utf_8", "utf_8_sig", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"),
-    "cp1252",  # A name or two cannot tell code pages apart, so the library is offered only one.
+    *("utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"),
+    "cp1252",  # The library cannot tell code pages apart by a name or two, so it is offered one.
 ]
 _BLOCK, _EXCERPT = 2**10, 2**14
 # A continuation byte of UTF-8, or the second half of a pair of UTF-16 in either byte order.
@@ -56,7 +56,7 @@ def _excerpt(path: Path) -> bytes:
     """A corpus is too large to hold, so this is its start and where it first leaves ASCII."""
     with open_bytes(path) as file:
         blocks = islice(iter(partial(file.read, _BLOCK), b""), 2**18)
-        excerpt = next(blocks, b"\n")  # The library names no encoding for an empty file.
+        excerpt = next(blocks, b"")
         if excerpt.isascii():
             excerpt += next(dropwhile(bytes.isascii, blocks), b"")
         excerpt += file.read(_EXCERPT)
@@ -67,22 +67,34 @@ def _excerpt(path: Path) -> bytes:
     return excerpt[: next(ends, None)]
 
 
+def _rank(match: CharsetMatch) -> tuple[bool, bool, bool, bool, CharsetMatch]:
+    """By itself, the library takes some tables of prices for UTF-16, and some UTF-8 for cp1252."""
+    lines = str(match).count("\n")
+    has_nul_in_each_line = str(match).count("\0") >= max(1, lines)
+    return (
+        has_nul_in_each_line,
+        not lines,
+        match.encoding != "utf_8",
+        match.encoding != "cp1252",
+        match,
+    )
+
+
 def _encoding_of(path: Path, notes: list[str]) -> str:
-    excerpt = _excerpt(path)
-    # Russian or Greek bytes are valid Windows-1252 too, but give words below this confidence.
-    encoding = bytesense.from_bytes(
-        excerpt, cp_isolation=_ENCODINGS, min_confidence=0.25, sample_size=_EXCERPT, use_hints=False
-    ).encoding
-    if encoding is None:
+    matches = from_bytes(
+        _excerpt(path), threshold=1, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    )
+    match = min(matches, key=_rank, default=None)
+    if match is None:
         raise DataError(
-            f"{path} is not text that is clearly in UTF-8, UTF-16 or Windows-1252. Set --encoding, "
-            "such as cp1252, cp1251, cp932 or gb18030, or save it as UTF-8, Parquet or xlsx."
+            f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Set --encoding, such as cp1251, "
+            "koi8-r, cp932 or gb18030, or save it as CSV, JSON Lines, Parquet or xlsx."
         )
-    if not encoding.startswith("utf_8"):
-        words = [word for word in excerpt.decode(encoding).split() if not word.isascii()]
-        shown = " ".join(words[:3])
-        notes.append(f'read {path.name} as {encoding}, which gives "{shown:.40}" (--encoding)')
-    return encoding
+    if match.encoding == "utf_8":
+        return "utf-8-sig"
+    words = " ".join([word for word in str(match).split() if not word.isascii()][:3])
+    notes.append(f'read {path.name} as {match.encoding}, which gives "{words:.40}" (--encoding)')
+    return match.encoding
 
 
 @contextmanager

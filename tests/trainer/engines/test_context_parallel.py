@@ -1,5 +1,6 @@
 """Ranks that split each sequence take the same step as one process."""
 
+import copy
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -119,24 +120,13 @@ def test_packing_makes_no_mask_of_tokens_by_tokens():
     assert max(on_ranks(2, largest_square_in_a_step, "fsdp", task, split).ok().results) < 30
 
 
-class KeepsMasks(Pretrain):
-    def training_step(self, model, batch):
-        masks = []
-        with model.blocks[0].dropout.register_forward_hook(lambda *a: masks.append(a[2] == 0)):
-            loss = super().training_step(model, batch)
-        if not (file := Path(f"mask-{self.world.rank}.pt")).exists():
-            torch.save(masks[0], file)
-        return loss
-
-
 @pytest.mark.slow
-def test_each_part_has_its_own_dropout_which_recomputing_repeats():
-    _, settings = decoder()
-    settings |= dict(dropout=0.3, context_parallel=2)
-    fit("fsdp", 2, "kept", KeepsMasks, **settings).ok()
-    assert not torch.equal(*(torch.load(f"mask-{rank}.pt") for rank in range(2)))
-    fit("fsdp", 2, "recomputed", Pretrain, activation_checkpointing=True, **settings).ok()
-    assert difference("kept", "recomputed") < 1e-6
+def test_the_parts_of_a_sequence_drop_the_same_layers():
+    opt = dict(pretrained_model=make_model("opt", "opt", layerdrop=0.5, dropout=0.0))
+    settings = dict(train_data=write_sums(), global_batch_size=4, **opt, **UPDATE)
+    fit("cpu", 1, "one", Finetune, **settings).ok()
+    fit("fsdp", 2, "split", Finetune, context_parallel=2, **settings).ok()
+    assert difference("one", "split") < 1e-5
 
 
 class Mixer(nn.Module):
@@ -169,6 +159,8 @@ class OwnModel(Toy):
 
     def split_sequences(self, model, split):
         model.split = split
+        if self.world.is_main:  # A copy needs no other rank.
+            copy.deepcopy(model)({"x": torch.ones(1, 5, dtype=torch.long)})
 
 
 @pytest.mark.slow
@@ -183,9 +175,6 @@ def test_a_model_of_ones_own_takes_the_same_step_or_is_refused_by_the_audit():
 class NeverSplits(Finetune):
     def training_step(self, model, batch):
         return model(input_ids=batch["input_ids"]).logits.square().mean()
-
-    def build_dataset(self, split):
-        return super().build_dataset(split) if split == "train" else None
 
 
 LONG_ROPE = dict(

@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from harness import difference, on_ranks, series, with_marks
+from families.tiny import save_tiny_model
+from harness import difference, on_ranks, series, weights, with_marks
 from tasks.finetune import Finetune
 from tasks.pretrain import Pretrain
 from tiny_models import make_model, write_sums, write_text
@@ -94,6 +95,13 @@ def test_a_pipeline_with_adapters_or_packing(options):
 def test_tensor_parallelism_with_adapters():
     task, settings = llama()
     settings |= dict(lora_rank=2, lora_targets=["q_proj", "o_proj", "down_proj"], max_epochs=2)
+    # Its norms for queries and keys are headwise, and must stay frozen.
+    save_tiny_model("qwen3", Path("qwen3"))
+    settings |= dict(pretrained_model="qwen3")
+    biased = settings | dict(lora_options={"lora_bias": True})
+    fit("cpu", 1, "biased", task, **biased).ok()
+    biases = [value for name, value in weights("biased").items() if "lora_B.default.bias" in name]
+    assert biases and all(bias.any() for bias in biases)
     fit("cpu", 1, "one", task, **settings).ok()
     fit("fsdp", 2, "split", task, tensor_parallel=2, **settings).ok()
     assert difference("one", "split") < 1e-5
@@ -106,15 +114,23 @@ class Gated(nn.Module):
         super().__init__()
         self.up, self.down, self.between = nn.Linear(4, 8), nn.Linear(8, 4), between
         self.scale, self.act = nn.Parameter(torch.tensor(0.7)), nn.PReLU()
+        self.norm = nn.LayerNorm(4)
+        if between == "zeros":
+            nn.init.zeros_(self.down.weight)
 
     def forward(self, inputs):
-        wide = self.up(inputs)
+        wide = self.up(self.norm(inputs))
         ways = {
             "nothing": torch.tanh,
             "softmax": lambda wide: wide.softmax(-1),
             "scalar": lambda wide: (wide * self.scale).tanh(),
             "slope": self.act,
+            "zeros": lambda wide: wide.softmax(-1),
+            "bf16": lambda wide: nn.functional.rms_norm(wide + 3, wide.shape[-1:]),
+            "penalty": torch.tanh,
+            "headwise": torch.tanh,
         }
+        self.penalty = wide.abs().mean() if self.between == "penalty" else 0
         return self.down(nn.functional.dropout(ways[self.between](wide), 0.1, self.training))
 
 
@@ -123,7 +139,7 @@ class OwnPlan(Toy):
         return Gated(Path(self.config.output_dir).name)
 
     def build_dataset(self, split):
-        return list(torch.randn(16, 4)) if split == "train" else None
+        return list(torch.randn(16, 3, 4)) if split == "train" else None
 
     def build_collator(self):
         return torch.stack
@@ -132,17 +148,22 @@ class OwnPlan(Toy):
         return len(batch)
 
     def training_step(self, model, batch):
-        return (model(batch) - batch).square().mean()
+        return (model(batch) - batch).square().mean() + model.penalty
 
     def tensor_parallel_plan(self, model):
-        return {"up": "colwise", "down": "rowwise"}
+        plan = {"up": "colwise", "down": "rowwise"}
+        return plan | {"norm": "headwise"} if model.between == "headwise" else plan
 
 
+@pytest.mark.slow
 def test_a_plan_of_ones_own_is_audited():
     assert "unchecked" not in fit("fsdp", 2, "nothing", OwnPlan, tensor_parallel=2).ok().output
     causes = {"softmax": "output of down", "scalar": "gradient of scale", "slope": "of act.weight"}
+    causes |= {"zeros": "output of down", "bf16": "output of down", "penalty": "model's result"}
+    causes |= {"headwise": "gradient of norm"}
     for between, cause in causes.items():
-        fit("fsdp", 2, between, OwnPlan, tensor_parallel=2).refused(cause)
+        precision = "bf16" if between == "bf16" else "fp32"
+        fit("fsdp", 2, between, OwnPlan, tensor_parallel=2, precision=precision).refused(cause)
 
 
 def test_split_models_generate_what_one_process_does():

@@ -53,6 +53,7 @@ def test_the_step_the_checkpoints_the_sharding_and_the_refusals(with_torch_xla):
         assert series("crossing", name) == pytest.approx(series("one", name), abs=1e-5)
     assert difference("toy", plain_loop(epochs=1)[0]) < 1e-5
     assert difference("hooked-xla", "hooked-cpu") < 1e-5
+    assert difference("classes-xla", "classes-cpu") < 1e-5
     assert difference("noisy", "resumed") == 0
 
     found = json.loads(Path("found.json").read_text())

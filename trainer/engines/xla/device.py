@@ -22,6 +22,8 @@ def start_xla() -> torch.device:
         )
     # Otherwise, each compilation warns of a change inside XLA that users can do nothing about.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    # If XLA reuses a weight's memory, a write through `weight.data` leaves the weight without any.
+    os.environ.setdefault("XLA_ENABLE_PARAM_ALIASING", "0")
     import torch_xla
     import torch_xla.backends
     import torch_xla.runtime

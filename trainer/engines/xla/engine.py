@@ -20,6 +20,7 @@ from ...model.shards import Shard, sparse_parameters
 from ...model.structure import sharing_memory
 from ...torch_internals import register_gradient_hooks_again, tree_map_only
 from ..base import Engine
+from .batch_norm import correct_running_variances
 from .device import start_xla
 
 _AXIS = "shard"
@@ -56,6 +57,7 @@ class XLAEngine(Engine):
 
     def place_model(self, model: nn.Module, blocks: list[nn.Module]) -> dict[str, Shard]:
         _refuse_what_xla_lacks(model)
+        correct_running_variances(model)
         _move_in_place(model, self.world.device)
         notice(f"XLA shards the model and each micro-batch over {self._count} devices.")
         return {name: _SpmdShard(p, self._shard_weight) for name, p in model.named_parameters()}
