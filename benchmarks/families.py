@@ -57,7 +57,9 @@ in fp32 on a CPU. Each causal model type is built from its default config, shrun
 layers of width 32 with windows of 4 tokens, and given random weights.
 
 "yes" means a difference of at most {tolerance:g} of the largest value. The largest was {worst:.0e}.
-"no" is a refusal at start-up, with its reason. A real model is [probed in the same
+"no" is a refusal at start-up or in the first step, with its reason. Context parallelism is refused
+for a window only if that is shorter than the sequences, and for a router only if its loss is on.
+A real model is [probed in the same
 way](../docs/language-models.md#model-families), so its own config may give another answer.
 """
 

@@ -251,7 +251,16 @@ class PretrainedModel:
 
     def load_export(self, folder: Path) -> "PreTrainedModel | None":
         """None if a task's own `export` has written another format."""
-        return self.load_as_published(str(folder)) if (folder / "config.json").is_file() else None
+        import transformers
+
+        if not (folder / "config.json").is_file():
+            return None
+        # The language model of a larger one may have a class that no automatic one picks.
+        named = load_config(str(folder)).architectures or []
+        own_class = next(
+            (name for name in named if hasattr(transformers, name)), self.auto_class_name
+        )
+        return replace(self, auto_class_name=own_class).load_as_published(str(folder))
 
     def load_as_published(self, name: str, in_4_bits: bool = False) -> "PreTrainedModel":
         # A kernel that was chosen for a GPU would not run on the CPU.

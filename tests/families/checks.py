@@ -111,7 +111,9 @@ class Checks:
     def _split_beside_whole(self, name: str, **layout: int) -> float:
         self._tuner(name, SplitTuner, **layout).fit()
         folders = (self.folder / name / "export", self.folder / "whole" / "export", self.model)
-        split, whole, start = (parameters_to_vector(_load(f).parameters()) for f in folders)
+        load = type(_load(self.model)).from_pretrained
+        models = (load(folder, dtype=torch.float32) for folder in folders)
+        split, whole, start = (parameters_to_vector(model.parameters()) for model in models)
         return _difference(split - start, whole - start)
 
     def _tuner(self, name: str, trainer_class: Any = Tuner, **changes: Any) -> Any:

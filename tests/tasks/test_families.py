@@ -110,6 +110,12 @@ def test_a_plan_that_changes_the_update_is_refused_with_its_cause():
 
 
 @pytest.mark.slow
+def test_a_language_model_that_no_automatic_class_loads_passes_the_export_audit(tmp_path):
+    save_tiny_model("mllama", tmp_path / "model")
+    assert Checks(tmp_path).export() < TOLERANCE
+
+
+@pytest.mark.slow
 def test_qwen3_splits_by_tensors():
     save_tiny_model("qwen3", Path("model"))
     settings = dict(pretrained_model="model", train_data=write_sums(), max_grad_norm=0.5, **SGD)

@@ -57,6 +57,7 @@ def test_equals_a_plain_loop(backend, ranks, way):
     assert difference(results(backend, ranks)[way], in_a_plain_loop(way)) < 1e-5
 
 
+@pytest.mark.slow
 def test_a_run_is_handed_from_backend_to_backend():
     for backend, ranks, stop in (("fsdp", 2, 1), ("ddp", 3, 2), ("zero2", 2, 4)):
         on_ranks(ranks, train_each, backend, "runs", stop_at_step=stop).ok()

@@ -330,15 +330,15 @@ def test_a_rank_gathers_on_while_its_tensor_is_being_written():
 
 def test_no_rank_gathers_far_ahead_of_the_one_that_writes():
     class Counts:
-        waits = 0
+        waits, size = 0, 2
 
         def wait_for_all(self):
             self.waits += 1
 
     large = torch.empty(2**26, device="meta")
     world, entry = Counts(), tensors.Entry(large.shape, large.dtype, lambda: large)
-    for number, _ in enumerate(tensors.assembled({"model": dict.fromkeys("abc", entry)}, world)):
-        assert world.waits == number
+    for number, _ in enumerate(tensors.assembled({"model": dict.fromkeys("abcde", entry)}, world)):
+        assert world.waits == number // 2  # Each of the two ranks has had one to write.
 
 
 @pytest.mark.parametrize("mode", ["train", "eval", "predict"])

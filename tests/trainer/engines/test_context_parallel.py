@@ -57,7 +57,9 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("layout", with_marks(LAYOUTS, slow=list(LAYOUTS)[1:], gpu=["2"]))
+@pytest.mark.parametrize(
+    "layout", with_marks(LAYOUTS, slow=list(LAYOUTS)[1:], sweep=["2 x replicas 2"], gpu=["2"])
+)
 def test_the_step_is_that_of_one_process(layout):
     ranks, split, names = LAYOUTS[layout]
     chosen = {n: each for n, each in programs(6 if ranks == 3 else 4).items() if n in names}

@@ -48,7 +48,11 @@ def decoder():
 
 @pytest.mark.parametrize(
     "layout",
-    with_marks(LAYOUTS, slow=["pipeline 2 x data 2", "hybrid 2 x 2"], sweep=["tensor 2 x fsdp 2"]),
+    with_marks(
+        LAYOUTS,
+        slow=["pipeline 2", "pipeline 2 x data 2", "hybrid 2 x 2"],
+        sweep=["tensor 2 x fsdp 2"],
+    ),
 )
 def test_a_llama_equals_one_process_and_its_checkpoints_cross_over(layout):
     (backend, ranks, split), (task, settings) = LAYOUTS[layout], llama()
