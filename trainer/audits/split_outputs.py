@@ -58,7 +58,8 @@ class SplitOutputsAudit:
         )
 
     def before_pass(self, this_pass: Pass) -> None:
-        if self._passes_left <= 0:
+        # A replay's function keeps notes on each call, and the pass before it has run the model.
+        if self._passes_left <= 0 or this_pass.is_replay:
             return
         self._passes_left -= 1
         engine, batch = self._engine, this_pass.micro_batches[-1].batch

@@ -174,6 +174,32 @@ def test_a_model_of_ones_own_takes_the_same_step_or_is_refused_by_the_audit():
         fit("fsdp", 2, slip, OwnModel, context_parallel=2).refused("changes the output")
 
 
+class Joint(OwnModel):
+    def train_batch(self, step):
+        def encode(model, batch):
+            return {"first": model(batch)[:, 0]}
+
+        step.backward_joint(encode, lambda model, outputs: outputs["first"].std(0).mean())
+        step.update()
+
+
+def with_a_low_limit(task, **settings):
+    with mock.patch("trainer.distributed.sequence_split._LONGEST_AUDITED", 4):
+        call("fit", "fsdp", task, output_dir="long", context_parallel=2, **settings)
+
+
+@pytest.mark.slow
+def test_the_audit_leaves_a_joint_loss_alone_and_gives_up_on_long_sequences():
+    fit("cpu", 1, "one", Joint, micro_batch_size=3).ok()
+    output = fit("fsdp", 2, "split", Joint, micro_batch_size=3, context_parallel=2).ok().output
+    assert difference("one", "split") < 1e-5 and "unchecked" not in output
+
+    task, settings = decoder()
+    fit("cpu", 1, "short", task, **settings).ok()
+    assert "go unchecked" in on_ranks(2, with_a_low_limit, task, **settings).ok().output
+    assert difference("short", "long") < 1e-5
+
+
 class NeverSplits(Finetune):
     def training_step(self, model, batch):
         return model(input_ids=batch["input_ids"]).logits.square().mean()
