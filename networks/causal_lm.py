@@ -308,9 +308,6 @@ def split_of_linear_layers(model: Any) -> dict[str, str]:
             **{f"blocks.*.{name}": "rowwise" for name in ("attention.out", "down")},
         }
     base = _without_adapters(model)
-    plan = {}
-    for path, module in model.named_modules():
-        if module is base.base_model:
-            patterns = base.config.base_model_tp_plan.items()
-            plan = {f"{path}.{pattern}": TENSOR_STYLES[style] for pattern, style in patterns}
-    return plan
+    prefix = next(path for path, module in model.named_modules() if module is base.base_model)
+    plan = base.config.base_model_tp_plan
+    return {f"{prefix}.{path}": TENSOR_STYLES[style] for path, style in plan.items()}

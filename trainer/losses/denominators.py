@@ -31,6 +31,7 @@ def denominator_of(loss: torch.Tensor) -> torch.Tensor | None:
         return None
     # The node also holds a total of its own, but not every device fills that in.
     labels, ignored_label = labels_of(node)
+    labels = labels.long()  # As an index, labels of one byte would be taken for a mask.
     counts = labels != ignored_label
     if (class_weights := class_weights_of(node)) is not None:
         counts = class_weights.detach()[labels * counts] * counts
